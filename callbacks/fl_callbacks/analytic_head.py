@@ -1,0 +1,63 @@
+"""AFL's closed-form head for an ordinary training run."""
+
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from fl_callbacks import analytic
+from fl_callbacks.errors import check_choice
+from fl_callbacks.isolation import evaluating, own_randomness
+from fl_callbacks.loaders import TrainingData, gather
+from fl_callbacks.probe import Probe, labels_of
+
+
+class AnalyticHead(Callback):
+    """Fits the head by least squares on the training set's features, `when` "before" or "after" training.
+
+    With `fit_scale`, the solution is multiplied by the factor that gives the lowest cross-entropy.
+    """
+
+    federated_counterpart = "fl_lightning.methods.AFL"
+
+    def __init__(
+        self, when: Literal["before", "after"] = "before", *, fit_scale: bool = True, head: str | None = None
+    ) -> None:
+        check_choice("when", when, ("before", "after"))
+        self.when, self.fit_scale, self.head = when, fit_scale, head
+        self.scale: float | None = None
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(when=self.when)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.when == "before" and trainer.global_step == 0:
+            self._fit(trainer, pl_module)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.when == "after":
+            self._fit(trainer, pl_module)
+
+    @torch.no_grad()
+    def _fit(self, trainer: Trainer, module: LightningModule) -> None:
+        data = TrainingData(trainer, module, "AnalyticHead")
+        share = range(trainer.global_rank, data.size, trainer.world_size)
+        with own_randomness(0, module.device), evaluating(module):
+            probe = Probe(module, data.example(), self.head)
+            parts = [(probe.features(batch).cpu(), labels_of(batch).cpu()) for batch in data.batches(share)]
+        features = torch.cat([torch.zeros(0, probe.head.in_features), *(part[0] for part in parts)]).double()
+        labels = torch.cat([torch.zeros(0, dtype=torch.long), *(part[1] for part in parts)])
+        grams, crosses = zip(*gather(trainer, analytic.moments(features, labels, probe.head.out_features)), strict=True)
+        weight = analytic.solve(torch.stack(grams).sum(0), torch.stack(crosses).sum(0))
+        self.scale = 1.0
+        if self.fit_scale:
+            losses = gather(trainer, analytic.losses_by_scale(features @ weight, labels))
+            self.scale = analytic.best_scale(torch.stack(losses).sum(0))
+        analytic.write_head(probe.head, weight * self.scale)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scale": self.scale}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.scale = state_dict["scale"]

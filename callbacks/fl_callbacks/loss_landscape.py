@@ -1,0 +1,185 @@
+"""A callback that draws the loss around the trained model and along its training path."""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from fl_callbacks import landscape
+from fl_callbacks.errors import check_count, check_range
+from fl_callbacks.figures import log_figure
+from fl_callbacks.files import load_tree, save_tree, write_json
+from fl_callbacks.flat import Layout
+from fl_callbacks.isolation import own_randomness
+from fl_callbacks.landscape import Plane, Point
+from fl_callbacks.landscape_plots import draw_paths, draw_surface
+from fl_callbacks.loaders import TrainingData, gather, spread
+
+Measure = Callable[[Plane, Sequence[Point], int], list[float]]
+SNAPSHOTS = 10
+SMALLEST_GRID = (5, 64)  # resolution, samples
+DRAWING_SECONDS = 1.5
+
+
+def load_path(folder: Path) -> Tensor:
+    """The snapshots in a folder as rows of weights. All but the first are stored as half-precision offsets."""
+    start, *offsets = (load_tree(file) for file in sorted(folder.glob("*.safetensors")))
+    return torch.stack([start, *(start + offset for offset in offsets)])
+
+
+def measure_grid(measure: Measure, plane: Plane, a: list[float], b: list[float], samples: int) -> dict[str, Any]:
+    losses = measure(plane, landscape.grid(a, b), samples)
+    return {
+        "a": a,
+        "b": b,
+        "loss": [losses[row : row + len(a)] for row in range(0, len(losses), len(a))],
+        "samples": samples,
+    }
+
+
+class LossLandscape(Callback):
+    """When training ends, draws the loss around the model and on the plane of its path, and measures sharpness.
+
+    The grid has `resolution` points a side, reaches `span` from the centre and uses `samples` training samples.
+    With `time_share`, it shrinks until it takes at most that share of the training time.
+    """
+
+    def __init__(
+        self,
+        resolution: int = 11,
+        samples: int = 256,
+        *,
+        span: float = 0.5,
+        path: bool = True,
+        time_share: float | None = None,
+        dirpath: str | Path | None = None,
+        seed: int = 0,
+    ) -> None:
+        check_count("resolution", resolution, 3)
+        check_count("samples", samples)
+        check_range("span", span, exclusive=True)
+        self.resolution, self.samples, self.span, self.path = resolution, samples, span, path
+        self.time_share, self.dirpath, self.seed = time_share, dirpath, seed
+        self.sharpness: float | None = None
+        self._epochs_done = 0
+        self._earlier_seconds = 0.0
+        self._began: float | None = None
+        self._folder: Path | None = None
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Every rank asks for log_dir, which is a collective.
+        folder = Path(self.dirpath or trainer.log_dir or trainer.default_root_dir)
+        earlier, self._folder, self._began = self._folder, folder, time.perf_counter()
+        self._epochs_done = trainer.current_epoch
+        if not (self.path and trainer.is_global_zero):
+            return
+        snapshots = folder / "landscape" / "path"
+        if self._epochs_done and earlier and earlier.resolve() != folder.resolve():  # a resumed run in a new log folder
+            for file in (earlier / "landscape" / "path").glob("*.safetensors"):
+                save_tree(snapshots / file.name, load_tree(file))
+        for file in snapshots.glob("*.safetensors"):
+            if not self._epochs_done or int(file.stem) > self._epochs_done:
+                file.unlink()
+        if not any(snapshots.glob("*.safetensors")):
+            self._snapshot(pl_module)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        done = self._epochs_done = trainer.current_epoch + 1
+        total = trainer.max_epochs or -1
+        # Denser at first, where the weights move most.
+        due = {round(total * (k / SNAPSHOTS) ** 2) for k in range(1, SNAPSHOTS + 1)} if total > 0 else set()
+        if self.path and trainer.is_global_zero and (done in due or (total <= 0 and done.bit_count() == 1)):
+            self._snapshot(pl_module)
+
+    def _snapshot(self, module: LightningModule) -> None:
+        assert self._folder is not None
+        folder = self._folder / "landscape" / "path"
+        file, first = folder / f"{self._epochs_done:06d}.safetensors", min(folder.glob("*.safetensors"), default=None)
+        weights = Layout.trainable(module).read().cpu()
+        save_tree(file, weights if first in (None, file) else (weights - load_tree(first or file)).half())
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert self._folder is not None
+        with own_randomness(self.seed, pl_module.device):
+            measure = getattr(trainer, "measure_plane", None) or _shared_among_ranks(trainer, pl_module)
+            plane = landscape.random_plane(Layout.trainable(pl_module), self.seed)
+            training_seconds = self._seconds()
+            self.sharpness = landscape.sharpness(measure(plane, landscape.sharpness_points(), self.samples))
+            resolution, samples = trainer.strategy.broadcast(self._affordable(training_seconds))
+            axis = torch.linspace(-self.span, self.span, resolution).tolist()
+            surface = measure_grid(measure, plane, axis, axis, samples) | {"sharpness": self.sharpness}
+            path = self._path_surface(trainer, pl_module, measure, resolution, samples) if self.path else None
+            if trainer.is_global_zero:
+                self._publish(trainer, self._folder, surface, path)
+
+    def _seconds(self) -> float:
+        return self._earlier_seconds + (0.0 if self._began is None else time.perf_counter() - self._began)
+
+    def _affordable(self, training_seconds: float) -> tuple[int, int]:
+        resolution, samples = self.resolution, self.samples
+        if self.time_share is None:
+            return resolution, samples
+        spent = self._seconds() - training_seconds
+        seconds_a_sample = spent / (len(landscape.sharpness_points()) * samples)
+        # A fifth is kept back for the snapshots and for small batches, which cost more a sample.
+        budget = 0.8 * self.time_share * training_seconds - spent - DRAWING_SECONDS
+        while (1 + self.path) * resolution**2 * samples * seconds_a_sample > budget:
+            if samples > SMALLEST_GRID[1] and (samples > 2 * SMALLEST_GRID[1] or resolution <= 9):
+                samples //= 2
+            elif resolution > SMALLEST_GRID[0]:
+                resolution -= 2
+            else:
+                break
+        return resolution, samples
+
+    def _path_surface(
+        self, trainer: Trainer, module: LightningModule, measure: Measure, resolution: int, samples: int
+    ) -> dict[str, Any] | None:
+        assert self._folder is not None
+        found = None
+        if trainer.is_global_zero:
+            self._snapshot(module)
+            snapshots = load_path(self._folder / "landscape" / "path")
+            found = landscape.principal_plane([snapshots]) if len(snapshots) > 2 else None
+        if (found := trainer.strategy.broadcast(found)) is None:
+            return None
+        plane, coordinates, explained = found
+        surface = measure_grid(measure, plane, *landscape.path_axes(coordinates, resolution), samples)
+        return surface | {"explained": explained, "path": coordinates[0].tolist()}
+
+    def _publish(self, trainer: Trainer, folder: Path, surface: dict[str, Any], path: dict[str, Any] | None) -> None:
+        write_json(folder / "landscape" / "surface.json", surface)
+        pictures = [folder / "figures" / "landscape.png"]
+        draw_surface(pictures[0], surface)
+        if path:
+            write_json(folder / "landscape" / "path.json", path)
+            pictures.append(folder / "figures" / "landscape_path.png")
+            draw_paths(pictures[1], path, {"this run": path["path"]})
+        for picture in pictures:
+            log_figure(trainer.loggers, picture, trainer.global_step)
+        for logger in trainer.loggers:
+            logger.log_metrics({"landscape/sharpness": surface["sharpness"]}, trainer.global_step)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seconds": self._seconds(), "folder": self._folder and str(self._folder), "sharpness": self.sharpness}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._earlier_seconds, self._began, self.sharpness = state_dict["seconds"], None, state_dict["sharpness"]
+        self._folder = Path(state_dict["folder"]) if state_dict["folder"] else None
+
+
+def _shared_among_ranks(trainer: Trainer, module: LightningModule) -> Measure:
+    data = TrainingData(trainer, module, "LossLandscape")
+
+    def measure(plane: Plane, points: Sequence[Point], samples: int) -> list[float]:
+        batches = list(data.batches(spread(data.size, samples)))
+        with trainer.precision_plugin.forward_context():
+            own = landscape.losses_on(module, plane, points[trainer.global_rank :: trainer.world_size], batches)
+        shares = gather(trainer, own)
+        return [shares[index % len(shares)][index // len(shares)] for index in range(len(points))]
+
+    return measure

@@ -1,0 +1,45 @@
+"""The proximal penalty (mu / 2) * ||w - w0||^2 of FedProx (Li et al., 2020)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from fl_callbacks.errors import check_range
+
+
+@torch.no_grad()
+def add_proximal_gradient(parameters: Sequence[Tensor], anchors: Sequence[Tensor], mu: float) -> None:
+    """Add mu * (w - anchor) to every gradient that exists."""
+    if mu:
+        for parameter, anchor in zip(parameters, anchors, strict=True):
+            if parameter.grad is not None:
+                parameter.grad.add_(parameter - anchor, alpha=mu)
+
+
+class ProximalTerm(Callback):
+    """Holds the weights near those that training started from, with strength `mu`."""
+
+    def __init__(self, mu: float = 0.01) -> None:
+        check_range("mu", mu)
+        self.mu = mu
+        self._anchors: dict[str, Tensor] = {}
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._anchors = {
+            name: self._anchors.get(name, parameter.detach()).to(parameter.device, copy=True)
+            for name, parameter in pl_module.named_parameters()
+        }
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        stepped = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        named = {name: parameter for name, parameter in pl_module.named_parameters() if parameter in stepped}
+        add_proximal_gradient(list(named.values()), [self._anchors[name] for name in named], self.mu)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"anchors": self._anchors}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._anchors = dict(state_dict["anchors"])

@@ -1,0 +1,105 @@
+"""The `fl-lightning` command. Each subcommand imports what it needs only when it runs."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from fl_lightning import recipe
+from fl_lightning.experiment import flags
+from fl_lightning.experiment.settings import PRESETS
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="fl-lightning", description="Federated learning on PyTorch Lightning and Fabric."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str, **options: Any) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=text, description=text, allow_abbrev=False, **options)
+
+    demo = command("demo", "compare four methods on handwritten digits; needs no download or key")
+    demo.add_argument("--out", help="the folder for the runs (default: a new one under runs/)")
+    demo.add_argument("--devices", type=int, default=2, help="CPU workers (default: 2)")
+    flags.add_flags(command("train", "run one experiment", epilog=flags.EPILOG, usage="%(prog)s [flags]"))
+    command("methods", "list the methods, their arguments and their papers")
+    sweep = command(
+        "sweep",
+        "run methods by alphas by seeds; finished runs are skipped, broken ones resumed",
+        epilog="Any flag of `train` applies to every run.",
+        usage="%(prog)s [FILE] [flags]",
+    )
+    sweep.add_argument("--methods", nargs="+", metavar="METHOD", default=argparse.SUPPRESS)
+    sweep.add_argument("--alphas", nargs="+", metavar="ALPHA", default=argparse.SUPPRESS)
+    sweep.add_argument("--seeds", nargs="+", metavar="SEED", default=argparse.SUPPRESS)
+    sweep.add_argument("--out", help="the folder for the runs (default: runs/ and the file's name)")
+    sweep.add_argument("--dry-run", action="store_true", help="check and list the runs, and stop")
+    compare = command("compare", "turn runs into tables and one HTML page")
+    compare.add_argument("runs", nargs="+", metavar="RUN", help="run folders, or folders that hold them")
+    compare.add_argument("--out", default="comparison", help="the folder for the results (default: comparison)")
+    compare.add_argument("--baseline", help="the name that differences are taken from (default: fedavg)")
+    compare.add_argument("--last", type=int, default=10, metavar="N", help="average the last N rounds (default: 10)")
+    compare.add_argument(
+        "--target", type=float, help="an accuracy to reach, from 0 to 1 (default: 95%% of the baseline's)"
+    )
+    compare.add_argument(
+        "--paths", action="store_true", help="draw the runs' paths on one loss plane; reads their data"
+    )
+    dashboard = command("dashboard", "build a W&B workspace that compares a project's runs")
+    dashboard.add_argument("--entity", help="the W&B user or team (default: yours)")
+    dashboard.add_argument("--project", default="fl-lightning")
+    dashboard.add_argument(
+        "--print", action="store_true", dest="only_print", help="print the definition instead of saving it"
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser, arguments = _parser(), list(sys.argv[1:] if argv is None else argv)
+    # A sweep's file is taken off first, or argparse would mistake the value of a flag it does not know for it.
+    sweep_file = (
+        arguments.pop(1) if arguments[:1] == ["sweep"] and arguments[1:2] and not arguments[1].startswith("-") else None
+    )
+    takes_settings = arguments[:1] in (["train"], ["sweep"])
+    given = flags.parse(parser, arguments) if takes_settings else vars(parser.parse_args(arguments))
+    with recipe.plain_errors():
+        match given.pop("command"):
+            case "train":
+                recipe.train(given, PRESETS, {})
+            case "demo":
+                from fl_lightning.experiment.demo import run_demo
+
+                run_demo(**given)
+            case "methods":
+                print(_method_list())
+            case "sweep":
+                from fl_lightning.experiment.sweep import run_sweep
+
+                run_sweep(sweep_file, given)
+            case "compare":
+                from fl_lightning.report.compare import compare
+
+                compare(**given)
+            case "dashboard":
+                from fl_lightning.report.dashboard import publish
+
+                publish(**given)
+
+
+def _method_list() -> str:
+    import textwrap
+
+    from fl_lightning.experiment.resolve import parameters_of
+    from fl_lightning.methods import built_in
+
+    lines = []
+    for name, kind in built_in().items():
+        lines.append(f"{name:<12} {kind.paper}")
+        arguments = ", ".join(
+            f"{key}={str(entry.default).replace(' ', '')}" for key, entry in parameters_of(kind).items()
+        )
+        lines += textwrap.wrap(arguments, 100, initial_indent=" " * 15, subsequent_indent=" " * 15)
+    return "\n".join(
+        [*lines, "", "Stack them with +, and set arguments by name: --method fedprox+fedegg --fedprox.mu 0.1"]
+    )

@@ -1,0 +1,306 @@
+"""Finding a dataset by name or path, in any of its usual layouts."""
+
+import os
+import re
+import string
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from fl_callbacks.errors import UserError, suggestion
+from fl_lightning.data import archives, decoding, listing, parquet
+from fl_lightning.data.images import ImageSet
+
+ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar", ".zip")
+MAX_CLASSES = 50_000
+FASHION = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
+IDX_FILES = tuple(f"{split}-{kind}-ubyte.gz" for split in ("train", "t10k") for kind in ("images-idx3", "labels-idx1"))
+
+
+@dataclass(frozen=True)
+class Splits:
+    """A dataset. `client_ids` has one entry a training image, where the data says whose it is."""
+
+    train: ImageSet
+    test: ImageSet | None
+    client_ids: Sequence[str] | None = None
+
+
+@dataclass(frozen=True)
+class Known:
+    folders: tuple[str, ...]  # its usual folder names, without case or punctuation
+    url: str = ""
+    checksums: tuple[tuple[str, str], ...] = ()  # file name, MD5
+
+
+KNOWN = {
+    "cifar10": Known(
+        ("cifar10", "cifar10batchespy", "cifar10dataset"),
+        "https://www.cs.toronto.edu/~kriz/",
+        (("cifar-10-python.tar.gz", "c58f30108f718f92721af3b95e74349a"),),
+    ),
+    "cifar100": Known(
+        ("cifar100", "cifar100python", "cifar100dataset"),
+        "https://www.cs.toronto.edu/~kriz/",
+        (("cifar-100-python.tar.gz", "eb9058c3a382ffc7106e4002c42a8d85"),),
+    ),
+    "tiny-imagenet": Known(
+        ("tinyimagenet200", "tinyimagenet"),
+        "https://cs231n.stanford.edu/",
+        (("tiny-imagenet-200.zip", "90528d7ca1a48142e341f4ef8d21d0de"),),
+    ),
+    "mnist": Known(
+        ("mnist",),
+        "https://ossci-datasets.s3.amazonaws.com/mnist/",
+        tuple(zip(IDX_FILES, (
+            "f68b3c2dcbeaaa9fbdd348bbdeb94873", "d53e105ee54ea40749a09fcbcd1e9432",
+            "9fb629c4189551a2d022fa330f9573f3", "ec29112dd5afa0611ce80d1b7f02629c",
+        ), strict=True)),
+    ),
+    "fashion-mnist": Known(
+        ("fashionmnist",),
+        "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
+        tuple(zip(IDX_FILES, (
+            "8d4fb7e6c68d591d4c3dfef9ec88bf0d", "25c81989df183df01b3e8a0aad5dffbe",
+            "bef4ecab320f06d8554ea6380940ec79", "bb300cfdad3c16e7a12a480ee83cd310",
+        ), strict=True)),
+    ),
+    "emnist": Known(
+        ("emnist", "emnistletters"),
+        "https://biometrics.nist.gov/cs_links/EMNIST/",
+        (("gzip.zip", "58c8d27c78d21e728a6bc7b3cc06412e"),),
+    ),
+    "imagenet": Known(("imagenet", "imagenet1k", "ilsvrc2012")),
+}  # fmt: skip
+NAMES = (*KNOWN, "digits")
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", name.lower())
+
+
+def known_name(dataset: str) -> str | None:
+    if plain(dataset) == dataset == "digits":
+        return dataset
+    is_path = os.sep in dataset or "." in dataset
+    return None if is_path else next((name for name, known in KNOWN.items() if plain(dataset) in known.folders), None)
+
+
+def data_folder(data: str | Path | None) -> Path:
+    return Path(data or os.environ.get("FL_LIGHTNING_DATA") or decoding.cache_folder() / "data").expanduser()
+
+
+def load(
+    dataset: str, data: str | Path | None = None, *, image_size: int | None = None, by_client: bool = False
+) -> Splits:
+    """Read a dataset given by name, or by the path of a folder, CSV, Parquet file or archive.
+
+    A named one is looked for in `data` and downloaded there if it is missing. Images larger than `image_size` are
+    kept at that size. `by_client` reads a folder as <client>/<class>/<image>.
+    """
+    name = known_name(dataset)
+    if name == "digits":
+        return _digits()
+    path = locate(name, data) if name else own_path(dataset, data)
+    if name in ("cifar10", "cifar100") and (folder := _cifar_folder(path, name)):
+        return _cifar(folder, name)
+    if name in ("mnist", "fashion-mnist", "emnist") and (files := _idx_files(path, name)):
+        return _idx(files, name)
+    if tables := parquet.parquet_files(path):
+        return _from_parquet(tables, image_size)
+    train, test = listing.list_csv(path) if path.is_file() else listing.list_folder(path, by_client=by_client)
+    classes = _sorted_classes(train.labels)
+    if (expected := {"cifar10": 10, "cifar100": 100}.get(name or "")) not in (None, len(classes)):
+        raise UserError(f"{path} holds {len(classes)} classes, and {name} has {expected}. Check --data and --dataset.")
+    side = decoding.side_of_files(train.files, image_size)
+    return Splits(from_listing(train, classes, side), test and from_listing(test, classes, side), train.clients or None)
+
+
+def guess(data: str | Path | None) -> str:
+    """The dataset that `data` means when none is named: itself if it is one, else CIFAR-100."""
+    root = data_folder(data)
+    if name := known_name(plain(root.name)):
+        return name
+    holds_known = root.is_dir() and any(known_name(plain(child.name)) for child in listing.subfolders(root))
+    return (
+        "custom"
+        if data and not holds_known and (root.is_file() or (root.is_dir() and any(root.iterdir())))
+        else "cifar100"
+    )
+
+
+def from_listing(found: listing.Listing, classes: Sequence[str], side: int) -> ImageSet:
+    targets = _targets(found.labels, classes)
+    pixels, digest = decoding.decode_files(found.files, side)
+    return ImageSet(pixels, targets, classes, digest=digest)
+
+
+def own_path(dataset: str, data: str | Path | None) -> Path:
+    root = data_folder(data)
+    for path in [root] if dataset in ("custom", "folder") else [Path(dataset).expanduser(), root / dataset]:
+        if path.exists():
+            return _descended(_unpacked(path))
+    raise UserError(
+        f"The dataset {dataset!r} is not a file or folder, here or in --data {root}.{suggestion(dataset, NAMES)} "
+        f"Known names: {', '.join(NAMES)}."
+    )
+
+
+def locate(name: str, data: str | Path | None, *, own_folder: bool = True) -> Path:
+    """Where a named dataset lies. With `own_folder`, `data` itself may be that place under any name."""
+    root, known = data_folder(data), KNOWN[name]
+    if root.is_file() and own_folder:
+        return _descended(_unpacked(root))
+    if data and not root.exists() and not root.parent.is_dir():
+        raise UserError(
+            f"--data {root} does not exist. Check the path, or try `fl-lightning demo`, which needs no data."
+        )
+    if root.is_dir():
+        archive_names = [file for file, _ in known.checksums if file.endswith(ARCHIVE_SUFFIXES)]
+        for folder in (*(child for child in listing.subfolders(root) if plain(child.name) in known.folders), root):
+            other = any(plain(folder.name) in entry.folders for entry in KNOWN.values() if entry is not known)
+            may_be_it = plain(folder.name) in known.folders or (own_folder and not other)
+            if _cifar_folder(folder, name) or (may_be_it and (_idx_files(folder, name) or _holds_images(folder))):
+                return _descended(folder)
+            if archive := next((folder / file for file in archive_names if (folder / file).exists()), None):
+                return _descended(_unpacked(archive))
+    cure = "Point --data at a folder that holds it, or try `fl-lightning demo`, which needs no data."
+    if not known.url:
+        raise UserError(f"{name} is not in {root}, and has no public download. {cure}")
+    target = root / name
+    try:
+        for file, md5 in known.checksums:
+            if not (target / file).exists():
+                archives.download(known.url + file, md5, target / file)
+    except ConnectionError as error:
+        raise UserError(f"{name} is not in {root} and could not be downloaded ({error}). {cure}") from error
+    return target if len(known.checksums) > 1 else _descended(_unpacked(target / known.checksums[0][0]))
+
+
+def _holds_images(folder: Path) -> bool:
+    folder = _descended(folder)
+    if listing.named_subfolders(folder, listing.TRAIN_NAMES) or any(folder.glob("*.parquet")):
+        return True
+    members = listing.subfolders(folder)
+    if any(member.name in ("data", "default", "plain_text", folder.name) for member in members):
+        return bool(parquet.parquet_files(folder))
+    return len(members) > 1 and all(listing.images_in(member, deep=False) for member in members[:3])
+
+
+def _unpacked(path: Path) -> Path:
+    if not (path.is_file() and path.name.lower().endswith(ARCHIVE_SUFFIXES)):
+        return path
+    destination = decoding.cache_folder() / "unpacked" / decoding.stamp([path])
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(destination.with_suffix(".lock")):
+        if not destination.exists():
+            archives.unpack(path, destination)
+    return destination
+
+
+def _descended(path: Path) -> Path:
+    """Past the wrapping folder that unpacking often leaves: one that holds nothing but the dataset's own folder."""
+    if path.is_dir() and len(children := listing.subfolders(path)) == 1:
+        is_wrapper = path.parent.name == "unpacked" or plain(children[0].name) == plain(path.name)
+        if is_wrapper and children[0].name.lower() not in listing.TRAIN_NAMES:
+            return _descended(children[0])
+    return path
+
+
+def _sorted_classes(labels: Sequence[str]) -> list[str]:
+    classes = sorted(set(labels))
+    if not 2 <= len(classes) <= MAX_CLASSES:
+        raise UserError(f"The training data has {len(classes)} classes; from 2 to {MAX_CLASSES:,} are supported.")
+    return sorted(classes, key=int) if all(name.isdecimal() for name in classes) else classes
+
+
+def _targets(labels: Sequence[str], classes: Sequence[str]) -> np.ndarray:
+    index = {name: position for position, name in enumerate(classes)}
+    if unknown := sorted(set(labels) - set(index)):
+        raise UserError(
+            f"The test class {unknown[0]!r} is not among the training classes.{suggestion(unknown[0], classes)}"
+        )
+    return np.array([index[label] for label in labels])
+
+
+def _from_parquet(files: list[Path], image_size: int | None) -> Splits:
+    train, test = parquet.read_tables(files)
+    classes = train.classes or _sorted_classes(train.labels)
+    side = decoding.stored_side(islice(train.images(), decoding.SIZE_SAMPLE), image_size)
+
+    def decoded(table: parquet.Table) -> ImageSet:
+        pixels, digest = decoding.decode_cached(decoding.stamp(table.files), len(table.labels), side, table.images)
+        return ImageSet(pixels, _targets(table.labels, classes), classes, digest=digest)
+
+    return Splits(decoded(train), test and decoded(test), train.clients or None)
+
+
+def _cifar_folder(path: Path, name: str) -> Path | None:
+    inner, marker = {"cifar10": ("cifar-10-batches-py", "data_batch_1"), "cifar100": ("cifar-100-python", "train")}.get(
+        name, ("", "")
+    )
+    return next((folder for folder in (path, path / inner) if marker and (folder / marker).is_file()), None)
+
+
+def _cifar(folder: Path, name: str) -> Splits:
+    if name == "cifar10":
+        prefix, meta, files = "", "batches.meta", ([f"data_batch_{index}" for index in range(1, 6)], ["test_batch"])
+    else:
+        prefix, meta, files = "fine_", "meta", (["train"], ["test"])
+    try:
+        splits = [[archives.read_cifar_pickle(folder / file) for file in split] for split in files]
+        names = archives.read_cifar_pickle(folder / meta)[f"{prefix}label_names"]
+        classes = [name.decode() if isinstance(name, bytes) else name for name in names]
+        train, test = (
+            ImageSet(
+                np.concatenate([batch["data"] for batch in batches])
+                .reshape(-1, 3, 32, 32)
+                .transpose(0, 2, 3, 1)
+                .copy(),
+                np.concatenate([batch[f"{prefix}labels"] for batch in batches]),
+                classes,
+            )
+            for batches in splits
+        )
+    except KeyError as error:
+        raise UserError(f"The files in {folder} are not {name}: they lack {error}.") from error
+    return Splits(train, test)
+
+
+def _idx_files(path: Path, name: str) -> list[Path] | None:
+    if name not in ("mnist", "fashion-mnist", "emnist"):
+        return None
+    wanted = [
+        plain(f"emnist-letters-{file}".replace("t10k", "test") if name == "emnist" else file) for file in IDX_FILES
+    ]
+    for folder in (path, path / "raw", path / "gzip", path / "raw" / "gzip"):
+        found = {plain(file.name).removesuffix("gz"): file for file in folder.glob("*ubyte*") if file.is_file()}
+        if all(file.removesuffix("gz") in found for file in wanted):
+            return [found[file.removesuffix("gz")] for file in wanted]
+    return None
+
+
+def _idx(files: list[Path], name: str) -> Splits:
+    classes = {"mnist": string.digits, "fashion-mnist": FASHION, "emnist": string.ascii_lowercase}[name]
+    sets = []
+    for images, labels in (files[:2], files[2:]):
+        pixels, targets = archives.read_idx(images), archives.read_idx(labels).astype(np.int64)
+        if name == "emnist":  # stored transposed, with letters counted from 1
+            pixels, targets = np.ascontiguousarray(pixels.transpose(0, 2, 1)), targets - 1
+        sets.append(ImageSet(pixels[..., None], targets, list(classes)))
+    return Splits(*sets)  # type: ignore[arg-type]
+
+
+def _digits() -> Splits:
+    """scikit-learn's handwritten digits, of which a fixed random fifth is the test set."""
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    pixels = (digits.images * (255 / 16)).round().astype(np.uint8)[..., None]
+    is_test = np.random.default_rng(0).permutation(len(pixels)) % 5 == 0
+    train, test = (ImageSet(pixels[rows], digits.target[rows], list(string.digits)) for rows in (~is_test, is_test))
+    return Splits(train, test)

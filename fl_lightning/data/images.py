@@ -1,0 +1,94 @@
+"""Decoded images, held once as uint8 and prepared by the batch."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from fl_callbacks.errors import UserError
+from fl_callbacks.isolation import CPU
+
+GPU_MEMORY_SHARE = 0.25
+
+
+@dataclass(eq=False, repr=False)
+class ImageSet(Dataset[tuple[Tensor, int]]):
+    """Images as a uint8 array (count, height, width, channels), which may be memory-mapped, with their labels.
+
+    Batches come out resized to `size`, with as many channels as `mean` has entries, scaled to [0, 1] and
+    normalised. `augment` adds a random shift and mirror in training. `digest` identifies the pixels.
+    """
+
+    pixels: np.ndarray
+    targets: np.ndarray
+    classes: Sequence[str]
+    size: int | None = None
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    augment: bool = False
+    digest: str = ""
+    _on_device: dict[torch.device, Tensor | None] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        if self.pixels.dtype != np.uint8 or self.pixels.ndim != 4 or self.pixels.shape[3] not in (1, 3):
+            raise UserError("Pixels must be a uint8 array of shape (count, height, width, 1 or 3 channels).")
+        self.targets = np.array(self.targets, dtype=np.int64)
+        if len(self.targets) != len(self.pixels):
+            raise UserError(f"There are {len(self.pixels)} images but {len(self.targets)} labels.")
+        self.digest = self.digest or hashlib.sha256(np.ascontiguousarray(self.pixels).data).hexdigest()
+        self.channels = len(self.mean) if self.mean else self.pixels.shape[3]
+        mean, std = torch.tensor(self.mean or [0.0]), torch.tensor(self.std or [1.0])
+        self._gain, self._offset = (1 / (255 * std)).view(-1, 1, 1), (-mean / std).view(-1, 1, 1)
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        images, labels = self.batch(np.array([index]), CPU, training=True)
+        return images[0], int(labels[0])
+
+    def with_options(self, **changes: Any) -> "ImageSet":
+        """The same pixels under another `size`, `mean`, `std` or `augment`."""
+        return replace(self, **changes)
+
+    def fingerprint(self) -> str:
+        options = (self.digest, self.pixels.shape, self.size, self.mean, self.std, self.augment)
+        return hashlib.sha256(repr(options).encode() + self.targets.tobytes()).hexdigest()
+
+    def batch(self, indices: np.ndarray, device: torch.device, *, training: bool) -> tuple[Tensor, Tensor]:
+        pixels = self._gather(indices, device)
+        if self.augment and training:
+            pixels = _shifted_and_mirrored(pixels)
+        images = pixels.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
+        if images.shape[1] > self.channels:
+            images = images.mean(1, keepdim=True)
+        offset, gain = (part.to(device, non_blocking=True) for part in (self._offset, self._gain))
+        images = torch.addcmul(offset, images, gain)
+        if self.size and images.shape[2:] != (self.size, self.size):
+            images = F.interpolate(images, self.size, mode="bilinear", antialias=self.size < images.shape[2])
+        return images, torch.from_numpy(self.targets[indices]).to(device, non_blocking=True)
+
+    def _gather(self, indices: np.ndarray, device: torch.device) -> Tensor:
+        if device not in self._on_device:
+            fits = device.type == "cuda" and self.pixels.nbytes < GPU_MEMORY_SHARE * torch.cuda.mem_get_info(device)[0]
+            self._on_device[device] = torch.from_numpy(np.array(self.pixels)).to(device) if fits else None
+        if (resident := self._on_device[device]) is not None:
+            return resident[torch.from_numpy(indices).to(device, non_blocking=True)]
+        return torch.from_numpy(np.asarray(self.pixels)[indices]).to(device, non_blocking=True)
+
+
+def _shifted_and_mirrored(pixels: Tensor) -> Tensor:
+    count, height, width, _ = pixels.shape
+    reach = max(1, height // 8)
+    rows = torch.arange(height) + torch.randint(2 * reach + 1, (count, 1))
+    columns = torch.arange(width) + torch.randint(2 * reach + 1, (count, 1))
+    columns = torch.where(torch.rand(count, 1) < 0.5, columns.flip(1), columns)
+    index = (torch.arange(count)[:, None, None], rows[:, :, None], columns[:, None, :])
+    padded = F.pad(pixels, (0, 0, reach, reach, reach, reach))
+    return padded[tuple(part.to(pixels.device, non_blocking=True) for part in index)]

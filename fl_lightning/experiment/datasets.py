@@ -1,0 +1,154 @@
+"""An experiment's data: the clients' parts, the test set and the guiding set."""
+
+import logging
+import random
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Subset
+
+from fl_callbacks.errors import UserError, check_choice, check_count, check_range
+from fl_callbacks.loaders import spread
+from fl_lightning import guiding
+from fl_lightning.data import catalog, partition
+from fl_lightning.data.images import ImageSet
+from fl_lightning.experiment.models import Inputs
+from fl_lightning.experiment.settings import Settings
+from fl_lightning.guiding.public import SOURCES
+
+log = logging.getLogger("fl_lightning")
+PARTITIONS = ("iid", "dirichlet", "shards", "client")
+GENERATED_PER_CLASS = 32
+
+
+@dataclass
+class Data:
+    settings: Settings  # completed by what the data says
+    inputs: Inputs
+    clients: list[Subset[Any]]
+    test: Any
+
+
+def viewed(images: ImageSet, inputs: Inputs, *, augment: bool = False) -> ImageSet:
+    return images.with_options(size=inputs.size, mean=inputs.mean, std=inputs.std, augment=augment)
+
+
+def load_data(settings: Settings) -> Data:
+    assert settings.dataset is not None
+    check_range("train_fraction", settings.train_fraction, 0, 1, exclusive=True)
+    check_range("holdout", settings.holdout, 0, 0.9)
+    for name in ("image_size", "test_samples"):
+        check_count(name, 1 if getattr(settings, name) is None else getattr(settings, name))
+    if not settings.partition.endswith(".json"):
+        check_choice("partition", settings.partition, PARTITIONS)
+    splits = catalog.load(
+        settings.dataset, settings.data, image_size=settings.image_size, by_client=settings.partition == "client"
+    )
+    if splits.client_ids and not {"partition", "clients", "alpha"} & settings.given:
+        settings = replace(settings, partition="client")
+    size, channels = settings.image_size or splits.train.pixels.shape[1], splits.train.pixels.shape[3]
+    inputs = Inputs.choose(settings.model, list(splits.train.classes), size, channels)
+    train, test = viewed(splits.train, inputs, augment=settings.augment), splits.test and viewed(splits.test, inputs)
+    # The same for every seed, so that runs are scored on the same samples.
+    order = np.random.default_rng(0).permutation(len(train))
+    held, rest = np.split(order, [round(settings.holdout * len(order))])
+    rows = np.sort(rest[: max(1, round(settings.train_fraction * len(order)))])
+    scored: Any = Subset(viewed(splits.train, inputs), np.sort(held).tolist()) if len(held) else test
+    if scored is None:
+        log.info("The data has no test split, so no accuracy is measured. --holdout 0.1 sets a tenth aside for that.")
+    elif settings.test_samples:
+        scored = Subset(scored, sorted(spread(len(scored), settings.test_samples)))
+    parts = _split(settings, splits, rows)
+    cohort = settings.clients_per_round
+    cohort = cohort if "clients_per_round" in settings.given else min(cohort, len(parts))
+    settings = replace(settings, clients=len(parts), clients_per_round=cohort, image_size=size)
+    return Data(settings, inputs, [Subset(train, part) for part in parts], scored)  # type: ignore[arg-type]
+
+
+def _split(settings: Settings, splits: catalog.Splits, rows: np.ndarray) -> list[np.ndarray]:
+    labels = splits.train.targets[rows]
+    match settings.partition:
+        case "iid":
+            parts = partition.iid(labels, settings.clients, settings.seed)
+        case "dirichlet":
+            parts = partition.dirichlet(labels, settings.clients, settings.alpha, settings.seed, settings.min_size)
+        case "shards":
+            parts = partition.shards(labels, settings.clients, settings.shards_per_client, settings.seed)
+        case "client" if splits.client_ids:
+            parts = partition.by_client(np.array(splits.client_ids)[rows])
+        case "client":
+            raise UserError(
+                f"--partition client needs a client column or client folders, and {settings.dataset} has none."
+            )
+        case path:
+            return [part[np.isin(part, rows) | (part >= len(splits.train))] for part in partition.load(path)]
+    return [rows[part] for part in parts]
+
+
+def load_guiding(settings: Settings, inputs: Inputs, out: Path) -> tuple[ImageSet, guiding.Selection | None]:
+    """The guiding images, and the selection that they came from if they are part of a public set."""
+    source, few_classes, selection = settings.guide_data, len(inputs.classes) <= 10, None
+    if settings.guide_images is not None:
+        check_count("guide_images", settings.guide_images)
+    if public := _public_set(settings):
+        selection = _selection(settings, inputs, public, out)
+        count = settings.guide_classes or min(20 if few_classes else 40, len(public.ids))
+        chosen = selection.choose(count, public.ids, settings.guide_level, settings.seed)
+        images = public.images(chosen, settings.guide_images, inputs.size)
+    elif settings.guide_level != "low":
+        raise UserError(
+            f"--guide-level {settings.guide_level} needs a public set to draw from: tiny-imagenet or imagenet."
+        )
+    elif source == "generated":
+        count = min(settings.guide_classes or (10 if few_classes else 30), len(inputs.classes))
+        names = sorted(random.Random(0).sample(inputs.classes, count))
+        per_class = settings.guide_images if "guide_images" in settings.given else None
+        images = guiding.generated_images(
+            names, per_class or GENERATED_PER_CLASS, model=settings.llm_model, image_model=settings.image_model
+        )
+    elif source == "fonts":
+        images = guiding.rendered_digits(side=inputs.size)
+    else:
+        images = catalog.load(source, settings.data, image_size=inputs.size).train
+    log.info(f"Guiding task: {len(images):,} images of {len(images.classes)} classes from {source}.")
+    return viewed(images, inputs), selection
+
+
+def _public_set(settings: Settings) -> guiding.PublicSet | None:
+    source, name = settings.guide_data, catalog.known_name(settings.guide_data)
+    try:
+        if name in ("tiny-imagenet", "imagenet"):
+            root = catalog.data_folder(settings.data)
+            beside = [
+                path
+                for path in root.parent.glob("*")
+                if path.is_dir() and catalog.known_name(catalog.plain(path.name)) == name
+            ]
+            within = root.is_dir() and any(
+                catalog.known_name(catalog.plain(path.name)) == name for path in root.iterdir()
+            )
+            # --data may be the clients' own folder, which a download must not land in.
+            is_own = catalog.guess(settings.data) == "custom" or catalog.known_name(catalog.plain(root.name))
+            data = root if within or not is_own else root.parent if beside else None
+            return guiding.PublicSet(catalog.locate(name, data, own_folder=False))
+        if name or source in ("generated", "fonts") or not (path := catalog.own_path(source, settings.data)).is_dir():
+            return None
+    except UserError as error:
+        raise UserError(f"FedEGG's guiding data (--guide-data): {error}") from error
+    public = guiding.PublicSet(path)
+    return public if public.is_imagenet else None
+
+
+def _selection(settings: Settings, inputs: Inputs, public: guiding.PublicSet, out: Path) -> guiding.Selection:
+    if settings.guide_level == "high":
+        return guiding.Selection("a random draw", {})
+    # A resumed run keeps its own, whatever has become of the cache or the key.
+    saved = out / "guiding.json"
+    if (settings.resume and saved.exists()) or settings.guide_source not in SOURCES:
+        path = saved if settings.resume and saved.exists() else Path(settings.guide_source).expanduser()
+        selection = guiding.Selection.load(path)
+        log.info(f"Guiding classes come from {selection.source}, as saved in {path}")
+        return selection
+    return guiding.select(inputs.classes, public.ids, settings.guide_source, settings.llm_model)

@@ -1,0 +1,53 @@
+"""The command line of recipes and of `fl-lightning train`."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
+
+from fl_lightning.experiment.settings import Settings
+
+EPILOG = (
+    "A method's arguments are set as --fedprox.mu 0.1, and your own model's as --model-args.NAME VALUE; "
+    "`fl-lightning methods` lists them. A flag beats --config, which beats the preset."
+)
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="a YAML file of settings, such as a run's config.yaml")
+    parser.add_argument("--print-config", action="store_true", help="print the resolved settings and stop")
+    group: Any = parser
+    for setting in fields(Settings):
+        if not setting.metadata:
+            continue
+        if section := setting.metadata["section"]:
+            group = parser.add_argument_group(section)
+        flag = "--" + setting.name.replace("_", "-")
+        options = {"default": argparse.SUPPRESS, "help": setting.metadata["help"].replace("%", "%%")}
+        if setting.type is bool or setting.name == "wandb":
+            metavar = "BOOL" if setting.type is bool else "MODE"
+            group.add_argument(flag, nargs="?", const="true", metavar=metavar, **options)
+            group.add_argument(
+                f"--no-{flag[2:]}",
+                dest=setting.name,
+                action="store_const",
+                const="false",
+                default=argparse.SUPPRESS,
+                help=argparse.SUPPRESS,
+            )
+        else:
+            group.add_argument(flag, metavar=setting.name.rpartition("_")[2].upper(), **options)
+
+
+def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> dict[str, Any]:
+    """The flags that were given, as text. Unknown ones are kept, for the settings' own check to name or use."""
+    spelt = [re.sub(r"^--[\w-]+", lambda match: match[0].replace("_", "-"), argument) for argument in arguments]
+    known, rest = parser.parse_known_args(spelt)
+    given = vars(known)
+    while rest:
+        flag, has_value, value = rest.pop(0).partition("=")
+        if not flag.startswith("--"):
+            parser.error(f"unexpected argument {flag!r}")
+        given[flag[2:]] = value if has_value else rest.pop(0) if rest and not rest[0].startswith("--") else "true"
+    return given

@@ -1,0 +1,222 @@
+"""The model of an experiment, and loading a finished run's."""
+
+import inspect
+import logging
+import pickle
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from lightning.pytorch import LightningModule
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from fl_callbacks.errors import UserError, check_count, check_range, suggestion
+from fl_callbacks.files import read_json
+from fl_callbacks.isolation import derive_seed, own_randomness
+from fl_callbacks.wide_head import WideHead
+from fl_lightning.experiment.networks import SMALL
+from fl_lightning.experiment.plugins import imported
+from fl_lightning.experiment.resolve import resolve
+from fl_lightning.experiment.settings import PRESETS, Settings
+from fl_lightning.trimming import trim_convolutions
+
+
+class Classifier(LightningModule):
+    """A network under cross-entropy and SGD."""
+
+    export_prefix = "network."
+
+    def __init__(
+        self, network: nn.Module, lr: float, momentum: float = 0, weight_decay: float = 0, clip: float | None = None
+    ) -> None:
+        super().__init__()
+        self.network, self.clip = network, clip
+        self.sgd: dict[str, Any] = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
+
+    def forward(self, images: Tensor) -> Any:
+        return self.network(images)
+
+    def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
+        return F.cross_entropy(self(batch[0]), batch[1])
+
+    def configure_gradient_clipping(self, optimizer: torch.optim.Optimizer, *_: Any, **__: Any) -> None:
+        if self.clip:
+            nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], self.clip, foreach=True)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD([parameter for parameter in self.parameters() if parameter.requires_grad], **self.sgd)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a model takes and gives. It is stored as a run's model.json."""
+
+    classes: list[str]
+    size: int
+    mean: list[float]
+    std: list[float]
+
+    @classmethod
+    def choose(cls, model: str, classes: list[str], size: int, channels: int) -> "Inputs":
+        if model in SMALL or ":" in model:
+            return cls(classes, size, [0.5] * channels, [0.5] * channels)
+        config = _timm_config(model)
+        return cls(classes, size, list(config.mean), list(config.std))
+
+
+def _timm_config(name: str) -> Any:
+    import timm
+
+    try:
+        if timm.is_model(name):
+            return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    except RuntimeError:
+        pass  # an unknown tag
+    options = [*SMALL, *timm.list_models(), *timm.list_pretrained()]
+    raise UserError(
+        f"Unknown model {name!r}.{suggestion(name, options)} Use a timm name, {', '.join(SMALL)} or package.module:Class."
+    )
+
+
+def _from_timm(name: str, inputs: Inputs, pretrained: bool) -> nn.Module:
+    import timm
+
+    options: dict[str, Any] = {"img_size": inputs.size} if _timm_config(name).fixed_input_size else {}
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    try:
+        return timm.create_model(name, pretrained=pretrained, num_classes=len(inputs.classes), **options)
+    except Exception as error:
+        if not pretrained:
+            raise
+        raise UserError(
+            f"The weights of {name} could not be fetched ({type(error).__name__}: {str(error).splitlines()[0][:160]}). "
+            "Pass a local file with --weights, another --model, or --no-pretrained."
+        ) from error
+
+
+def _own_model(settings: Settings, inputs: Inputs) -> nn.Module:
+    build = imported(settings.model)
+    accepted = inspect.signature(build).parameters
+    offers = {"num_classes": len(inputs.classes), "in_channels": len(inputs.mean), "image_size": inputs.size}
+    offers |= {
+        "lr": settings.lr,
+        "learning_rate": settings.lr,
+        "momentum": settings.momentum,
+        "weight_decay": settings.weight_decay,
+    }  # type: ignore[dict-item]
+    arguments = {name: value for name, value in offers.items() if name in accepted} | settings.arguments.get(
+        "model_args", {}
+    )
+    try:
+        inspect.signature(build).bind(**arguments)
+    except TypeError as error:
+        raise UserError(
+            f"Cannot build {settings.model}: {error}. Set its arguments with --model-args.NAME VALUE."
+        ) from error
+    model = build(**arguments)
+    if not isinstance(model, nn.Module):
+        raise UserError(f"{settings.model} gives a {type(model).__name__}, not a LightningModule or torch module.")
+    for name in ("lr", "momentum", "weight_decay", "gradient_clip_val") if isinstance(model, LightningModule) else ():
+        is_taken = name in accepted or (name == "lr" and "learning_rate" in accepted)
+        if not is_taken and name in settings.flagged:
+            raise UserError(
+                f"{settings.model} has its own optimiser and no argument {name}, so that flag would be ignored."
+            )
+    return model
+
+
+def _read_weights(path: Path) -> dict[str, Tensor]:
+    try:
+        state = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+    except (OSError, SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError) as error:
+        raise UserError(
+            f"Cannot read weights from {path}: it is missing, damaged, or holds more than tensors."
+        ) from error
+    return dict(state.get("state_dict", state))
+
+
+def _load_all_but_head(network: nn.Module, path: Path) -> None:
+    state, own, head = _read_weights(path), network.state_dict(), _last_linear(network)
+    fitting = {name: value for name, value in state.items() if name in own and own[name].shape == value.shape}
+    if missing := [
+        name
+        for name in own
+        if name not in fitting and not (name.startswith(f"{head}.") or name.endswith("num_batches_tracked"))
+    ]:
+        raise UserError(
+            f"{path} does not fit the model: {len(missing)} tensors are missing or of another shape, such as {missing[0]}."
+        )
+    network.load_state_dict(fitting, strict=False)
+
+
+def _last_linear(network: nn.Module) -> str | None:
+    return next((name for name, layer in reversed(list(network.named_modules())) if isinstance(layer, nn.Linear)), None)
+
+
+def build_network(settings: Settings, inputs: Inputs) -> nn.Module:
+    with own_randomness(derive_seed(settings.seed, "model")):
+        if settings.model in SMALL:
+            network: nn.Module = SMALL[settings.model](len(inputs.mean), inputs.size, len(inputs.classes))
+        elif ":" in settings.model:
+            network = _own_model(settings, inputs)
+        else:
+            network = _from_timm(settings.model, inputs, settings.pretrained and not settings.weights)
+        if settings.weights:
+            _load_all_but_head(network, Path(settings.weights).expanduser())
+        if not (settings.projection or settings.freeze_backbone):
+            return network
+        if (name := settings.head or _last_linear(network)) not in dict(network.named_modules()):
+            raise UserError(
+                f"--projection and --freeze-backbone need a Linear head, and {settings.model} has none named {name}."
+            )
+        if settings.projection:
+            check_count("projection", settings.projection)
+            width, middle = network.get_submodule(name).in_features, settings.projection  # type: ignore[arg-type]
+            layers = (
+                nn.Linear(width, width),
+                nn.ReLU(),
+                nn.Linear(width, middle),
+                nn.Linear(middle, len(inputs.classes)),
+            )  # type: ignore[arg-type]
+            network.set_submodule(name, nn.Sequential(*layers))  # type: ignore[arg-type]
+        if settings.freeze_backbone:
+            network.requires_grad_(False).get_submodule(name).requires_grad_(True)  # type: ignore[arg-type]
+        return network
+
+
+def build_module(settings: Settings, inputs: Inputs) -> LightningModule:
+    network = build_network(settings, inputs)
+    if isinstance(network, LightningModule):
+        return network
+    for name in ("lr", "momentum", "weight_decay"):
+        check_range(name, getattr(settings, name))
+    check_range("gradient_clip_val", settings.gradient_clip_val or 0)
+    if settings.trim:
+        trim_convolutions(network, torch.zeros(2, len(inputs.mean), inputs.size, inputs.size))
+    return Classifier(network, settings.lr, settings.momentum, settings.weight_decay, settings.gradient_clip_val)
+
+
+def settings_of_run(run: Path) -> Settings:
+    if not (run / "model.json").exists():
+        raise UserError(
+            f"{run} is not a run of a recipe or of `fl-lightning train`. Load its model.safetensors into your own module."
+        )
+    return resolve({}, PRESETS, str(run / "config.yaml"))
+
+
+def load_model(run: str | Path) -> nn.Module:
+    """The final model of a run of a recipe or `fl-lightning train`, in eval mode, with AFL's wide head if it has one.
+
+    The run's model.json gives the class names, and the size and normalisation of the inputs.
+    """
+    run = Path(run).expanduser()
+    settings = replace(settings_of_run(run), pretrained=False, weights=None)
+    network = build_network(settings, Inputs(**read_json(run / "model.json")))
+    network.load_state_dict(_read_weights(run / "model.safetensors"))
+    if (run / "wide_head.safetensors").exists():
+        WideHead.load(run / "wide_head.safetensors").attach(network)
+    return network.eval()

@@ -1,0 +1,201 @@
+"""Settings from their layers: flags beat --config, which beats a resumed run's own settings and the preset."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from types import NoneType
+from typing import Any, get_args, get_origin, get_type_hints
+
+import yaml
+from lightning.fabric.accelerators.cuda import num_cuda_devices
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from fl_callbacks.errors import UserError, check_choice, suggestion
+from fl_callbacks.files import FORMAT_VERSION, check_version
+from fl_lightning.data import catalog
+from fl_lightning.data.listing import read_text
+from fl_lightning.engine.identity import flattened, plain
+from fl_lightning.engine.method import Method
+from fl_lightning.experiment.plugins import method_classes
+from fl_lightning.experiment.settings import Settings
+from fl_lightning.methods import built_in
+
+TYPES = {setting.name: setting.type for setting in fields(Settings) if setting.metadata}
+HARDWARE = ("accelerator", "devices", "workers_per_device", "num_nodes")
+WANDB_WORDS = {
+    "true": "auto",
+    "on": "auto",
+    "false": "disabled",
+    "off": "disabled",
+    "none": "disabled",
+    "no": "disabled",
+}
+Presets = Mapping[str, Mapping[str, Any]]
+
+
+class _Loader(yaml.BaseLoader):
+    """Leaves every value as text, so that 1e-3, 010 and `no` mean what their setting's type says; refuses a repeated key."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        keys = [_spelt(str(key.value)) for key, _ in node.value]
+        if repeated := [key for key in keys if keys.count(key) > 1]:
+            raise yaml.YAMLError(f"the key {repeated[0]} is given twice")
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: str | Path) -> dict[str, Any]:
+    text = read_text(Path(path).expanduser())
+    try:
+        content = yaml.load(re.sub(r"(?m)^\t+", lambda tabs: "  " * len(tabs[0]), text.replace("\xa0", " ")), _Loader)
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(content, dict | NoneType):
+        raise UserError(f"{path} must hold lines of the form `name: value`.")
+    content = content or {}
+    version = content.pop("format_version", str(FORMAT_VERSION))
+    check_version(int(version) if str(version).isdecimal() else version, Path(path))
+    return content
+
+
+def _spelt(key: str) -> str:
+    section, dot, name = key.strip().lstrip("-").replace("-", "_").partition(".")
+    return section.lower() + dot + (name if section == "model_args" else name.lower())
+
+
+def normalised(layer: Mapping[str, Any]) -> dict[str, Any]:
+    """Flat, with keys such as `fedprox.mu`, and with underscores for dashes."""
+    return {_spelt(key): value for key, value in flattened(layer).items()}
+
+
+def typed(name: str, value: Any, kind: Any) -> Any:
+    if isinstance(value, str):
+        value = value.strip()
+        if value.lower() in ("", "none", "null", "~") and (NoneType in get_args(kind) or kind is Any):
+            return None
+        if get_origin(kind) is tuple:
+            value = [part for part in re.split(r"[\s,]+", value.strip("[]()")) if part]
+        elif kind is Any:
+            return _guessed(value)
+    try:
+        return TypeAdapter(
+            kind, config=ConfigDict(coerce_numbers_to_str=True, arbitrary_types_allowed=True)
+        ).validate_python(value)
+    except ValidationError as error:
+        raise UserError(
+            f"{name} cannot be {value!r}: {error.errors()[0]['msg'].replace('Input should', 'it should')}."
+        ) from error
+
+
+def _guessed(text: str) -> Any:
+    for kind in (int, float, yaml.safe_load):
+        try:
+            return kind(text)
+        except (ValueError, yaml.YAMLError):
+            continue
+    return text
+
+
+def parameters_of(kind: type[Method]) -> dict[str, inspect.Parameter]:
+    """The arguments of a method that settings can give."""
+    return {name: parameter for name, parameter in inspect.signature(kind).parameters.items() if name != "dataset"}
+
+
+def resolve(flags: Mapping[str, Any], presets: Presets, config_file: str | None = None) -> Settings:
+    from_flags = normalised(flags)
+    from_file = normalised(read_yaml(config_file)) if config_file else {}
+    if (
+        config_file
+        and from_file.get("out")
+        and (Path(from_file["out"]) / "config.yaml").resolve() == Path(config_file).resolve()
+    ):
+        resumes = typed("resume", (from_file | from_flags).get("resume", False), bool)
+        from_file = from_file if resumes else from_file | {"out": None}  # repeating a run must not land on it
+    given = from_file | from_flags
+    layers = [_resumed_settings(given), from_file, from_flags]
+    preset = next((name for layer in layers[::-1] if (name := typed("preset", layer.get("preset"), str | None))), None)
+    if preset is None:
+        preset = (
+            "paper"
+            if given.get("accelerator") != "cpu" and num_cuda_devices() and "paper" in presets
+            else list(presets)[-1]
+        )
+    check_choice("preset", preset, presets)
+    merged: dict[str, Any] = {}
+    for layer in (normalised(presets[preset]), *layers):
+        for one, other in (("local_steps", "local_epochs"), ("local_epochs", "local_steps")):
+            if typed(one, layer.get(one), int | None) is not None:
+                merged[other] = None
+        merged |= layer
+    merged |= {"preset": preset, "wandb": WANDB_WORDS.get(mode := str(merged.get("wandb", "auto")).lower(), mode)}
+    for key in merged:
+        if "." not in key and key not in TYPES:
+            raise UserError(f"Unknown setting {key!r}.{suggestion(key, TYPES)} --help lists them all.")
+    values = {key: typed(key, value, TYPES[key]) for key, value in merged.items() if key in TYPES}
+    settings = Settings(
+        **values, given=frozenset(key for layer in layers for key in layer), flagged=frozenset(from_flags)
+    )
+    return _completed(replace(settings, arguments=_arguments(settings.method, merged, from_flags)))
+
+
+def _resumed_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    if not (given.get("out") and typed("resume", given.get("resume", False), bool)):
+        return {}
+    path = Path(str(given["out"])).expanduser() / "config.yaml"
+    if not (path.exists() and path.with_name("checkpoint").joinpath("state.safetensors").exists()):
+        return {}
+    saved = normalised(read_yaml(path))
+    if "preset" not in saved:
+        raise UserError(f"The run in {path.parent} was made by a script. Resume it there, with fit(..., resume=True).")
+    return (
+        {key: value for key, value in saved.items() if key not in HARDWARE}
+        if given.get("preset", saved["preset"]) == saved["preset"]
+        else {}
+    )
+
+
+def _arguments(method: str, merged: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    in_use = {kind.name: kind for kind in method_classes(method)}
+    known = built_in() | in_use
+    arguments: dict[str, dict[str, Any]] = {
+        name: {key: entry.default for key, entry in parameters_of(kind).items() if entry.default is not entry.empty}
+        for name, kind in in_use.items()
+    }
+    for key, value in merged.items():
+        section, _, name = key.partition(".")
+        if not name:
+            continue
+        if section == "model_args":
+            arguments.setdefault(section, {})[name] = typed(key, value, Any)
+            continue
+        if section not in known or name not in parameters_of(known[section]):
+            options = [f"{owner}.{parameter}" for owner, kind in known.items() for parameter in parameters_of(kind)]
+            raise UserError(
+                f"Unknown setting {key!r}.{suggestion(key, options)} `fl-lightning methods` lists the arguments."
+            )
+        if section in in_use:
+            arguments[section][name] = typed(key, value, get_type_hints(in_use[section].__init__).get(name, Any))
+        elif key in flags:
+            raise UserError(f"--{key} would have no effect, since the method is {method}. Add +{section} to --method.")
+    return arguments
+
+
+def _completed(settings: Settings) -> Settings:
+    names = [kind.name for kind in method_classes(settings.method)]
+    changes: dict[str, Any] = {
+        "dataset": catalog.known_name(name := settings.dataset or catalog.guess(settings.data)) or name
+    }
+    if ":" not in settings.method:
+        changes["method"] = "+".join(names)
+    if names == ["afl"]:
+        changes["rounds"] = 0  # to train on from its head, the method is afl+fedavg
+    if "clients_per_round" not in settings.given:
+        changes["clients_per_round"] = max(1, min(settings.clients_per_round, settings.clients))
+    return replace(settings, **changes)
+
+
+def as_config(settings: Settings) -> dict[str, Any]:
+    """What config.yaml holds."""
+    values = {name: value for name, value in asdict(settings).items() if name in TYPES and name != "resume"}
+    return dict(plain(values | {name: own for name, own in settings.arguments.items() if own}))

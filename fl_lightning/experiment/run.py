@@ -1,0 +1,157 @@
+"""One experiment, from its resolved settings to its run folder."""
+
+import hashlib
+import itertools
+import logging
+import os
+import re
+import shlex
+import sys
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import WandbLogger
+
+from fl_callbacks.errors import UserError, check_range
+from fl_callbacks.files import write_json
+from fl_callbacks.loss_landscape import LossLandscape
+from fl_lightning.engine.hardware import Hardware, is_follower
+from fl_lightning.engine.method import stacked
+from fl_lightning.engine.run_folder import check_free, holds_run
+from fl_lightning.experiment.datasets import load_data, load_guiding
+from fl_lightning.experiment.models import Classifier, Inputs, build_module
+from fl_lightning.experiment.plugins import method_classes
+from fl_lightning.experiment.resolve import as_config
+from fl_lightning.experiment.settings import Settings
+from fl_lightning.guiding import Selection
+from fl_lightning.methods import FedEGG
+from fl_lightning.trainer import FREE_SETTINGS, FederatedTrainer
+
+log = logging.getLogger("fl_lightning")
+LANDSCAPE_SHARE = 0.1
+TRAINER_SETTINGS = (
+    "clients_per_round", "local_epochs", "local_steps", "batch_size", "weighting", "batchnorm", "client_dropout",
+    "eval_every", "accelerator", "devices", "workers_per_device", "num_nodes", "precision", "seed", "out",
+)  # fmt: skip
+
+
+def slug(text: str) -> str:
+    """Text as one harmless part of a path."""
+    return re.sub(r"[^\w+=.-]+", "_", text).strip("._-")[:80] or "run"
+
+
+def choose_out(settings: Settings) -> Path:
+    if settings.out:
+        return Path(settings.out).expanduser()
+    name = slug(f"{settings.name or settings.method}-{Path(settings.dataset or '').stem}-seed{settings.seed}")
+    candidates = (Path("runs") / (name if count == 1 else f"{name}-{count}") for count in itertools.count(1))
+    return next(path for path in candidates if settings.resume or not holds_run(path))
+
+
+def run_experiment(settings: Settings) -> FederatedTrainer:
+    if is_follower():
+        log.setLevel(logging.ERROR)
+    # Forked CPU workers start at once and share the decoded data.
+    on_cpu = (
+        Hardware.choose(
+            settings.accelerator,
+            settings.devices,
+            settings.workers_per_device,
+            settings.num_nodes,
+            settings.precision,
+            "ddp",
+        ).accelerator
+        == "cpu"
+    )
+    strategy = "ddp_fork" if on_cpu and sys.platform == "linux" else "auto"
+    classes, out = method_classes(settings.method), choose_out(settings)
+    try:
+        methods = stacked([
+            kind(*([None] if issubclass(kind, FedEGG) else []), **settings.arguments[kind.name]) for kind in classes
+        ])  # fmt: skip
+    except TypeError as error:
+        raise UserError(f"Cannot build --method {settings.method}: {error}.") from error
+    if not is_follower():
+        check_free(out, settings.resume)
+    data = load_data(replace(settings, out=str(out)))
+    settings, module, selection = data.settings, build_module(data.settings, data.inputs), None
+    for method in methods:
+        if isinstance(method, FedEGG) and not is_follower():
+            method.dataset, selection = load_guiding(settings, data.inputs, out)
+    callbacks: list[Callback] = [_Describe(out, data.inputs, selection)]
+    if settings.landscape and settings.rounds:
+        callbacks.append(LossLandscape(time_share=LANDSCAPE_SHARE))
+    trainer = FederatedTrainer(
+        settings.rounds,
+        methods=methods,
+        lr_schedule=_schedule(settings),
+        head=settings.head and f"network.{settings.head}" if isinstance(module, Classifier) else settings.head,
+        strategy=strategy,
+        callbacks=callbacks,
+        logger=None if is_follower() else _wandb_logger(settings, out),
+        config=as_config(settings),
+        **{name: getattr(settings, name) for name in TRAINER_SETTINGS},
+    )
+    try:
+        trainer.fit(module, data.clients, data.test, resume=settings.resume)
+    except BaseException as error:
+        if (out / "checkpoint" / "state.safetensors").exists() and not (isinstance(error, UserError) or is_follower()):
+            print(f"\nThe run is saved. To go on: {_resume_command(settings, out)}", file=sys.stderr, flush=True)
+        raise
+    log.info(_closing_lines(trainer.summary, out))
+    return trainer
+
+
+class _Describe(Callback):
+    """Writes what is needed to use the model and to repeat the guiding task, once the folder is ours."""
+
+    def __init__(self, out: Path, inputs: Inputs, selection: Selection | None) -> None:
+        self.out, self.inputs, self.selection = out, inputs, selection
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        write_json(self.out / "model.json", asdict(self.inputs))
+        if self.selection:
+            self.selection.save(self.out / "guiding.json")
+
+
+def _schedule(settings: Settings) -> Any:
+    check_range("lr_decay", settings.lr_decay)
+    check_range("lr_gamma", settings.lr_gamma)
+    return lambda number: (
+        settings.lr_decay ** (number - 1) * settings.lr_gamma ** sum(number > m for m in settings.lr_milestones)
+    )
+
+
+def _wandb_logger(settings: Settings, out: Path) -> WandbLogger | None:
+    mode = os.environ.get("WANDB_MODE", "auto") if settings.wandb == "auto" else settings.wandb
+    if mode == "disabled":
+        return None
+    import wandb
+
+    label = settings.name or settings.method
+    same = {name: value for name, value in as_config(settings).items() if name not in (*FREE_SETTINGS, "seed")}
+    return WandbLogger(
+        name=f"{label} seed {settings.seed}",
+        save_dir=out,
+        project=settings.wandb_project,
+        group=f"{label[:80]} {hashlib.sha256(repr(same).encode()).hexdigest()[:6]}",  # the seeds of one setting
+        mode="online" if mode == "auto" else mode,
+        # A short flush interval, since rows still in W&B's buffer are lost when the process is killed.
+        settings=wandb.Settings(silent=True, console="off", init_timeout=20, x_transaction_log_flush_interval=1),
+    )
+
+
+def _resume_command(settings: Settings, out: Path) -> str:
+    hardware = {name: getattr(settings, name) for name in ("accelerator", "devices", "workers_per_device", "num_nodes")}
+    flags = [f"--{name.replace('_', '-')} {value}" for name, value in hardware.items() if name in settings.given]
+    return " ".join(["fl-lightning train --out", shlex.quote(str(out)), "--resume", *flags])
+
+
+def _closing_lines(summary: dict[str, Any], out: Path) -> str:
+    seconds = summary["seconds"]
+    parts = ", ".join(f"{name} {seconds[name]:.1f}" for name in ("clients", "waiting", "server", "evaluation"))
+    accuracy = "" if summary["test_accuracy"] is None else f"Accuracy {summary['test_accuracy']:.2%}. "
+    after = f"saving {seconds['saving']:.1f} s; landscape {seconds['final_callbacks']:.1f} s"
+    return f"Time: {seconds['rounds']:.1f} s in rounds ({parts}); {after}.\n{accuracy}The run is in {out}"

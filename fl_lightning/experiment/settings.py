@@ -1,0 +1,110 @@
+"""Every setting of an experiment. This module imports nothing heavy, so that --help is quick."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+def about(default: Any, text: str, *, section: str | None = None) -> Any:
+    return field(default=default, metadata={"help": text, "section": section})
+
+
+@dataclass
+class Settings:
+    """The defaults are FedEGG's laptop preset for CIFAR-100, but for the method."""
+
+    method: str = about(
+        "fedavg", "a name, names joined by + (scaffold+fedegg), or package.module:Class", section="method"
+    )
+    rounds: int = about(60, "rounds of training")
+    clients_per_round: int = about(10, "clients sampled in a round")
+    local_epochs: int | None = about(1, "passes over its data that a client makes in a round")
+    local_steps: int | None = about(None, "batches a client trains on in a round, instead of --local-epochs")
+    batch_size: int = about(32, "the clients' batch size")
+    lr: float = about(0.02, "the clients' SGD rate")
+    momentum: float = about(0.0, "the clients' SGD momentum")
+    weight_decay: float = about(0.0, "the clients' weight decay")
+    gradient_clip_val: float | None = about(None, "clip the norm of the clients' gradients")
+    lr_decay: float = about(1.0, "multiplies the rate after each round")
+    lr_milestones: tuple[int, ...] = about((), "rounds after which the rate is multiplied by --lr-gamma, as 33,66")
+    lr_gamma: float = about(0.1, "see --lr-milestones")
+    weighting: Literal["size", "uniform"] = about("uniform", "a client's weight in the mean: size or uniform")
+    batchnorm: Literal["average", "frozen"] = about("frozen", "running statistics: average or frozen")
+    client_dropout: float = about(0.0, "the chance that a sampled client does not answer")
+    seed: int = about(0, "seeds the split, the initial weights, the cohorts and all training")
+
+    dataset: str | None = about(
+        None,
+        "cifar10, cifar100, tiny-imagenet, mnist, fashion-mnist, emnist, digits, or the path of a folder, CSV, "
+        "Parquet file or archive",
+        section="data",
+    )
+    data: str | None = about(
+        None, "a dataset's folder, or one that holds datasets (default: $FL_LIGHTNING_DATA, else a cache)"
+    )
+    image_size: int | None = about(32, "the side that images are resized to")
+    augment: bool = about(False, "shift and mirror training images at random")
+    partition: str = about("dirichlet", "iid, dirichlet, shards, client (as the data says), or a saved partition.json")
+    clients: int = about(100, "the number of clients")
+    alpha: float = about(0.01, "of the Dirichlet partition; smaller is more skewed")
+    min_size: int = about(1, "the fewest samples a client gets from the Dirichlet partition")
+    shards_per_client: int = about(2, "of the shards partition")
+    train_fraction: float = about(1.0, "the share of the training data to use")
+    holdout: float = about(0.0, "evaluate on this share of the training data instead of the test set, for tuning")
+    test_samples: int | None = about(None, "evaluate on this many test samples instead of all")
+
+    model: str = about(
+        "resnet18.a1_in1k", "a timm name, cnn, lenet5, cifar-cnn, mlp, or package.module:Class", section="model"
+    )
+    pretrained: bool = about(True, "load a timm model's weights from the hub")
+    weights: str | None = about(None, "a local file of initial weights, instead of the hub's")
+    freeze_backbone: bool = about(False, "train only the head")
+    projection: int | None = about(None, "put MOON's projection of this width before the head")
+    head: str | None = about(None, "the Linear layer whose input counts as the features (default: the last)")
+    trim: bool = about(True, "skip convolution taps that only ever meet padding")
+
+    guide_data: str = about(
+        "tiny-imagenet", "tiny-imagenet, imagenet, generated, fonts, or a dataset's path", section="FedEGG"
+    )
+    guide_level: Literal["low", "medium", "high"] = about("low", "task heterogeneity: low, medium or high")
+    guide_source: str = about("auto", "who picks the classes: auto, llm, shipped, text, or a selection's JSON file")
+    guide_classes: int | None = about(None, "the number of guiding classes (default: the paper's)")
+    guide_images: int | None = about(16, "images of each class from a public set; none takes all")
+    llm_model: str | None = about(None, "the LLM's name (default: $OPENAI_MODEL, else gpt-5.4-mini)")
+    image_model: str | None = about(None, "the image model's name, for --guide-data generated")
+
+    accelerator: str = about("auto", "auto, cpu or gpu", section="hardware")
+    devices: int | Literal["auto"] = about("auto", "GPUs on each node, or else CPU workers (default: all)")
+    workers_per_device: int = about(1, "processes that share a device")
+    num_nodes: int = about(1, "machines, under torchrun or SLURM")
+    precision: str = about("32-true", "32-true or bf16-mixed")
+
+    preset: str | None = about(None, "paper or laptop (default: paper on a GPU, else laptop)", section="run")
+    out: str | None = about(None, "the run's folder (default: a new one under runs/)")
+    resume: bool = about(False, "go on from the checkpoint in --out, or start afresh if there is none")
+    name: str | None = about(None, "the run's label in W&B and in comparisons (default: the method)")
+    eval_every: int = about(1, "evaluate after every so many rounds")
+    landscape: bool = about(True, "draw the loss landscape at the end")
+    wandb: Literal["auto", "online", "offline", "disabled"] = about(
+        "auto", "online, offline or disabled (default: online with a key)"
+    )
+    wandb_project: str = about("fl-lightning", "the W&B project")
+
+    # Arguments of methods and of a user's model, as {"fedprox": {"mu": 0.1}, "model_args": {...}}.
+    arguments: dict[str, dict[str, Any]] = field(default_factory=dict)
+    given: frozenset[str] = frozenset()  # the names that did not come from a preset
+    flagged: frozenset[str] = frozenset()  # those of them that were flags
+
+
+# The setting of FedEGG's paper.
+_PAPER = {
+    "model": "resnet18.tv_in1k",
+    "image_size": 224,
+    "rounds": 300,
+    "clients_per_round": 20,
+    "local_epochs": 5,
+    "lr": 0.01,
+    "lr_milestones": (33, 66, 100),
+    "batchnorm": "average",
+    "guide_images": None,
+}
+PRESETS: dict[str, dict[str, Any]] = {"paper": _PAPER, "laptop": {}}  # of `fl-lightning train`

@@ -1,0 +1,8 @@
+"""Choosing and generating FedEGG's guiding data."""
+
+from fl_lightning.guiding.fonts import rendered_digits
+from fl_lightning.guiding.generated import generated_images
+from fl_lightning.guiding.public import PublicSet, select
+from fl_lightning.guiding.selection import Selection
+
+__all__ = ["PublicSet", "Selection", "generated_images", "rendered_digits", "select"]

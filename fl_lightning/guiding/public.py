@@ -1,0 +1,117 @@
+"""A public image set, and the choice of its classes for a guiding task."""
+
+import hashlib
+import json
+import logging
+import os
+import re
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from filelock import FileLock
+
+from fl_callbacks.errors import UserError, check_choice
+from fl_lightning.data import catalog, decoding, listing
+from fl_lightning.data.images import ImageSet
+from fl_lightning.guiding import llm
+from fl_lightning.guiding.selection import Selection
+from fl_lightning.guiding.text_match import match_by_text, words
+
+log = logging.getLogger("fl_lightning")
+SOURCES = ("auto", "llm", "shipped", "text")
+CLASSES_PER_REQUEST = 10
+WEAK_MATCH = 0.1
+
+
+@cache
+def imagenet_descriptions() -> dict[str, str]:
+    from timm.data import ImageNetInfo
+
+    return dict(ImageNetInfo().label_descriptions(detailed=True, as_dict=True))
+
+
+def readable(name: str) -> str:
+    """The name of an ImageNet id; any other name as it is."""
+    return re.split("[,:]", imagenet_descriptions()[name])[0] if name in imagenet_descriptions() else name
+
+
+class PublicSet:
+    """A folder of class folders, such as ImageNet-1k or Tiny-ImageNet. Only the classes asked for are decoded."""
+
+    def __init__(self, folder: str | Path) -> None:
+        root = Path(folder).expanduser()
+        root = next(iter(listing.named_subfolders(root, listing.TRAIN_NAMES)), root)
+        self._folders = {path.name: path for path in listing.subfolders(root)}
+        self.ids = list(self._folders)
+
+    @property
+    def is_imagenet(self) -> bool:
+        return bool(self.ids) and all(name in imagenet_descriptions() for name in self.ids)
+
+    def images(self, ids: Sequence[str], per_class: int | None = None, image_size: int | None = None) -> ImageSet:
+        found = listing.Listing()
+        for name in ids:
+            if not (files := listing.images_in(self._folders[name])):
+                raise UserError(f"The guiding class {self._folders[name]} holds no images.")
+            found.add(files[:per_class], name)
+        classes = [listing.canonical(name) for name in ids]
+        return catalog.from_listing(found, classes, decoding.side_of_files(found.files, image_size))
+
+
+def select(
+    classes: Sequence[str], public_ids: Sequence[str], source: str = "auto", model: str | None = None
+) -> Selection:
+    """The nearest public classes for each class, from a cached file that may be edited.
+
+    "auto" asks an LLM if one is configured; else it takes the shipped selection if that covers the classes, or a text match.
+    """
+    check_choice("guide source", source, SOURCES)
+    classes = list(dict.fromkeys(map(readable, classes)))
+    shipped = _shipped(classes, public_ids)
+    if source == "auto":
+        source = "llm" if llm.is_configured() else "shipped" if shipped else "text"
+    if source == "shipped" and not shipped:
+        raise UserError(
+            "The shipped selection covers CIFAR-10 and -100 on ImageNet or Tiny-ImageNet. Use --guide-source text."
+        )
+    model = llm.model_name(model)
+    asked = [model, os.environ.get("OPENAI_BASE_URL")] if source == "llm" else []
+    key = hashlib.sha256(json.dumps([sorted(classes), sorted(public_ids), *asked]).encode()).hexdigest()[:16]
+    path = decoding.cache_folder() / "guiding" / f"{source}-{key}.json"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        if source == "llm":
+            _complete_by_llm(path, classes, public_ids, model)
+        elif not path.exists():
+            descriptions = {name: imagenet_descriptions().get(name, name) for name in public_ids}
+            (shipped if shipped and source == "shipped" else match_by_text(classes, descriptions)).save(path)
+        selection = Selection.load(path)
+    log.info(f"Guiding classes come from {selection.source}; to change them, edit {path}")
+    weak = [name for name, found in selection.matches.items() if not found or found[0].similarity < WEAK_MATCH]
+    if weak:
+        log.warning(f"No public class is like {len(weak)} of the {len(classes)} classes, such as {weak[0]!r}.")
+    return selection
+
+
+def _shipped(classes: Sequence[str], public_ids: Sequence[str]) -> Selection | None:
+    for name in ("imagenet", "tiny-imagenet"):
+        whole = Selection.load(Path(__file__).with_name(f"{name}.json"))
+        by_words = {words(key): found for key, found in whole.matches.items()}
+        matches = {key: by_words.get(words(key), []) for key in classes}
+        if all(matches.values()) and {match.id for found in matches.values() for match in found} <= set(public_ids):
+            return Selection(whole.source, matches)
+    return None
+
+
+def _complete_by_llm(path: Path, classes: Sequence[str], public_ids: Sequence[str], model: str) -> None:
+    selection = Selection.load(path) if path.exists() else Selection(f"the LLM {model} (model-labelled)", {})
+    if missing := [name for name in classes if name not in selection.matches]:
+        log.info(f"Asking {model} for the public classes nearest to {len(missing)} class names.")
+        names = {name: readable(name) for name in public_ids}
+        with llm.connection("Choosing guiding classes by LLM", "Try again, or use --guide-source text.") as client:
+            for start in range(0, len(missing), CLASSES_PER_REQUEST):
+                selection.matches |= llm.rank_classes(
+                    client, model, missing[start : start + CLASSES_PER_REQUEST], names
+                )
+                selection.save(path)

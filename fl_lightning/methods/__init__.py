@@ -1,0 +1,38 @@
+"""The methods, and what is needed to write another."""
+
+from fl_lightning.engine.client import Client, Message, Reply
+from fl_lightning.engine.local import Step
+from fl_lightning.engine.method import Method
+from fl_lightning.engine.server import Server
+from fl_lightning.methods.afl import AFL
+from fl_lightning.methods.centralised import Centralised
+from fl_lightning.methods.fedadam import FedAdam
+from fl_lightning.methods.fedavg import FedAvg
+from fl_lightning.methods.fedavgm import FedAvgM
+from fl_lightning.methods.fedcl import FedCL
+from fl_lightning.methods.feddc import FedDC
+from fl_lightning.methods.feddisco import FedDisco
+from fl_lightning.methods.feddistill import FedDistill
+from fl_lightning.methods.feddyn import FedDyn
+from fl_lightning.methods.fedegg import FedEGG
+from fl_lightning.methods.fedftg import FedFTG
+from fl_lightning.methods.fedgen import FedGen
+from fl_lightning.methods.fednova import FedNova
+from fl_lightning.methods.fedntd import FedNTD
+from fl_lightning.methods.fedprox import FedProx
+from fl_lightning.methods.fedyogi import FedYogi
+from fl_lightning.methods.moon import MOON
+from fl_lightning.methods.scaffold import Scaffold
+
+__all__ = [
+    "AFL", "MOON", "Centralised", "Client", "FedAdam", "FedAvg", "FedAvgM", "FedCL", "FedDC", "FedDisco", "FedDistill",
+    "FedDyn", "FedEGG", "FedFTG", "FedGen", "FedNTD", "FedNova", "FedProx", "FedYogi", "Message", "Method", "Reply",
+    "Scaffold", "Server", "Step", "built_in",
+]  # fmt: skip
+
+
+def built_in() -> dict[str, type[Method]]:
+    """Every method of this package, by its name."""
+    exported = (globals()[name] for name in __all__)
+    found = [kind for kind in exported if isinstance(kind, type) and issubclass(kind, Method) and kind is not Method]
+    return {kind.name: kind for kind in sorted(found, key=lambda kind: kind.name)}

@@ -1,0 +1,161 @@
+"""AFL: He et al., "A Single-Round Analytic Approach for Federated Learning with Pre-trained Models"."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from fl_callbacks import analytic
+from fl_callbacks.errors import UserError, check_count, check_range
+from fl_callbacks.files import load_tree, save_tree
+from fl_callbacks.isolation import evaluating
+from fl_callbacks.probe import Probe, labels_of
+from fl_callbacks.wide_head import WideHead
+from fl_lightning.data.shard import Shard
+from fl_lightning.engine.client import Client, Reply
+from fl_lightning.engine.method import Method
+from fl_lightning.engine.plan import Plan
+from fl_lightning.engine.server import Server
+from fl_lightning.engine.sums import GRAM_MAX_ROWS, Gram
+from fl_lightning.methods import roles
+
+MAX_WIDTH = 32_768
+EXPANSION_ROWS = 64
+
+
+@dataclass
+class AFL(Method):
+    """The head by least squares on the backbone's features, in one pass. With rounds after it, it is a warm start.
+
+    Args:
+        width: Above 0, fit a `WideHead` with so many random features as well, and predict with it.
+        stages: The layers whose outputs the wide head reads; by default a timm network's later blocks.
+        ridge: Of the wide head, as a share of the mean eigenvalue.
+        scale: Multiplies the solution in a warm start; by default the factor with the lowest cross-entropy.
+    """
+
+    paper = "He et al., A Single-Round Analytic Approach for Federated Learning with Pre-trained Models"
+    order = roles.FIRST
+
+    width: int = 0
+    stages: tuple[str, ...] | None = None
+    ridge: float = 0.03
+    scale: float | None = None
+
+    def __post_init__(self) -> None:
+        check_count("afl.width", self.width, 0)
+        check_range("afl.width", self.width, 0, MAX_WIDTH)
+        check_range("afl.ridge", self.ridge, exclusive=True)
+        check_range("afl.scale", 1 if self.scale is None else self.scale, exclusive=True)
+
+    def arrange(self, plan: Plan) -> Plan:
+        if self.width and plan.rounds:
+            raise UserError(
+                "AFL's wide head cannot be a warm start, since later rounds train the model's own head. Drop afl.width."
+            )
+        if self.width and plan.samples > GRAM_MAX_ROWS:
+            raise UserError(f"AFL's wide head takes at most {GRAM_MAX_ROWS:,} samples.")
+        return plan
+
+    def start(self, server: Server) -> None:
+        wide = self._wide_head(server)
+        server.embed(wide)
+        # A client gets the seed; the layout of the stages is part of the architecture.
+        sums = server.survey(
+            {"sizes": torch.tensor(wide.sizes), "seed": torch.tensor(wide.seed)} if wide else {}, embedded=True
+        ).summed
+        gram, cross = self.state["moments"] = _unpacked(sums["gram"]), sums["cross"]
+        weight = analytic.solve(gram, cross)
+        self.state["scale"] = self._scale(server, weight) if server.plan.rounds else None
+        analytic.write_head(server.head, weight * (self.state["scale"] or 1))
+        server.log("scale", self.state["scale"] or 1)
+        if wide:
+            joint = sums["wide_gram"]
+            gram, cross = joint[: self.width, : self.width], joint[: self.width, self.width :]
+            gram.diagonal().add_(self.ridge * gram.diagonal().mean())
+            wide.weight = self.state["wide_weight"] = (
+                torch.cholesky_solve(cross, torch.linalg.cholesky(gram)).float().cpu()
+            )
+            server.evaluate_with(wide)
+
+    def _wide_head(self, server: Server) -> WideHead | None:
+        if not self.width:
+            return None
+        with torch.no_grad(), evaluating(server.model):
+            return WideHead.for_model(server.probe, server.example, self.stages, self.width, server.plan.seed)
+
+    def _scale(self, server: Server, weight: Tensor) -> float:
+        return self.scale or analytic.best_scale(server.survey({"weight": weight}, embedded=True).summed["losses"])
+
+    def survey(self, client: Client) -> Reply:
+        if "weight" in client.message:
+            losses = [analytic.losses_by_scale(x.double() @ client.message["weight"], y) for x, y in client.features()]
+            return Reply(summed={"losses": torch.stack(losses).sum(0)})
+        size, classes = client.head.in_features, client.head.out_features
+        gram, cross, rows = torch.zeros(()), torch.zeros(()), []
+        for features, labels in client.features():
+            own = analytic.moments(features[:, -size:], labels, classes)
+            gram, cross = own[0] + gram, own[1] + cross
+            if self.width:
+                rows.append(torch.cat([self._expanded(client, features), F.one_hot(labels, classes)], 1))
+        # X'X is symmetric, so half of it goes up.
+        summed: dict[str, Any] = {"gram": gram[*torch.triu_indices(size, size)], "cross": cross}
+        return Reply(summed=summed | ({"wide_gram": Gram(torch.cat(rows))} if rows else {}))
+
+    def _expanded(self, client: Client, features: Tensor) -> Tensor:
+        if "_wide" not in vars(self):
+            self._wide = WideHead("", [], client.message["sizes"].tolist(), self.width, int(client.message["seed"]))
+        # In blocks of one shape, so that a sample's rounding does not depend on how many others its client has.
+        blocks = F.pad(features, (0, 0, 0, -len(features) % EXPANSION_ROWS)).split(EXPANSION_ROWS)
+        return torch.cat([self._wide.expand(block) for block in blocks])[: len(features)]
+
+    def select(self, server: Server, clients: list[int]) -> list[int]:
+        if self.state["scale"] is None:
+            raise UserError(
+                "This run finished as plain AFL, whose head is not scaled for training. Start a new run with rounds."
+            )
+        return clients
+
+    def finish(self, server: Server) -> None:
+        if server.folder and not server.plan.rounds:
+            save_tree(server.folder / "analytic.safetensors", self.state["moments"])
+        if wide := self._wide_head(server):
+            wide.weight = self.state["wide_weight"]
+            wide.attach(server.model)
+            if server.folder:
+                wide.save(
+                    server.folder / "wide_head.safetensors", strip_prefix=getattr(server.model, "export_prefix", "")
+                )
+
+    @staticmethod
+    def load_solution(run: str | Path) -> analytic.Solution:
+        """What a finished run of plain AFL knows about its clients, for `add_client`."""
+        return analytic.Solution.from_moments(*load_tree(Path(run) / "analytic.safetensors"))
+
+    @staticmethod
+    def add_client(
+        module: nn.Module, solution: analytic.Solution, dataset: Dataset[Any], head: str | None = None
+    ) -> analytic.Solution:
+        """Refit the module's head as if the client had been there from the start, and return the new solution."""
+        shard, device = Shard.of(dataset, "The late client's data"), next(module.parameters()).device
+        if not len(shard):
+            return solution
+        with torch.no_grad(), evaluating(module):
+            probe = Probe(module, shard.batch([0, -1], device), head)
+            parts = [(probe.features(batch).cpu(), labels_of(batch).cpu()) for batch in shard.batches(32, device)]
+        features, labels = (torch.cat(column) for column in zip(*parts, strict=True))
+        solution = analytic.merge(solution, analytic.local_solution(features, labels, probe.head.out_features))
+        analytic.write_head(probe.head, solution.unregularised())
+        return solution
+
+
+def _unpacked(triangle: Tensor) -> Tensor:
+    size = int((2 * len(triangle)) ** 0.5)
+    rows, columns = torch.triu_indices(size, size)
+    matrix = triangle.new_zeros(size, size)
+    matrix[rows, columns] = matrix[columns, rows] = triangle
+    return matrix

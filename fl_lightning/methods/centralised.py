@@ -1,0 +1,23 @@
+"""Training on the pooled data: the upper bound in comparison tables."""
+
+from dataclasses import replace
+
+from fl_lightning.data.shard import Shard
+from fl_lightning.engine.method import Method
+from fl_lightning.engine.plan import Plan
+
+
+class Centralised(Method):
+    """One client holds all the data. A round is `local_epochs` passes, or as many steps as a whole cohort takes."""
+
+    paper = "(no federation)"
+
+    def arrange(self, plan: Plan) -> Plan:
+        return replace(
+            plan,
+            clients=[Shard.union(plan.clients)],
+            clients_per_round=1,
+            local_steps=plan.local_steps and plan.local_steps * plan.clients_per_round,
+            client_dropout=0.0,
+            has_traffic=False,
+        )

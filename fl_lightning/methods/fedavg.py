@@ -1,0 +1,9 @@
+"""FedAvg: McMahan, Moore, Ramage, Hampson and Agüera y Arcas, AISTATS 2017."""
+
+from fl_lightning.engine.method import Method
+
+
+class FedAvg(Method):
+    """Local SGD, then the weighted mean. It is what the trainer does with no hooks at all."""
+
+    paper = "McMahan et al., AISTATS 2017"

@@ -1,0 +1,218 @@
+"""FedCL: Wang, Guo and Jia, "Federated Multi-Phase Curriculum Learning", arXiv 2211.07248."""
+
+import logging
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fl_callbacks.curriculum import curriculum_loss, difficulty, fit_mixture, sample_mixture
+from fl_callbacks.errors import UserError, check_count, check_range
+from fl_callbacks.probe import labels_of
+from fl_lightning.engine.client import Client, Message, Reply
+from fl_lightning.engine.local import Step
+from fl_lightning.engine.method import Method
+from fl_lightning.engine.server import Server
+from fl_lightning.methods import roles
+from fl_lightning.methods.generators import (
+    GENERATED_BATCH,
+    FeatureGenerator,
+    class_weights,
+    classify,
+    generate,
+    head_of,
+)
+from fl_lightning.methods.phases import Phases, quantiles
+from fl_lightning.report.run_figures import draw_difficulty, draw_frozen
+
+log = logging.getLogger("fl_lightning")
+POOL_POINTS = 256  # evenly spaced quantiles stand for the pool on the way down
+MAX_FROZEN_TEACHERS = 64
+IDLE, TRAINED, FROZEN = range(3)
+
+
+@dataclass
+class FedCL(Method):
+    """A curriculum loss on clients, a generator conditioned on difficulty, and phases in which easy clients freeze.
+
+    Args:
+        curriculum, generator, freezing: Switches for the three parts.
+        lam, tau: Of the curriculum loss; by default 1 (0.25 from 100 classes on) and ln(classes).
+        components: Of each client's Gaussian mixture.
+        thresholds: The pool's quantile that counts as easy in each phase.
+        v: A client freezes when more than this share of its draws is easy.
+        phase_rounds, frozen_share: A phase ends after so many rounds, or when this share of the clients is frozen.
+        stop_after_phases: End the run with the last phase, instead of going on without freezing.
+        alpha, decay: Generated features count alpha * decay^(round - 1) in the clients' loss.
+    """
+
+    paper = "Wang et al., arXiv 2211.07248"
+    order = roles.MIXING
+    roles = (roles.GENERATES_FEATURES,)
+
+    curriculum: bool = True
+    generator: bool = True
+    freezing: bool = True
+    lam: float | None = None
+    tau: float | None = None
+    components: int = 3
+    thresholds: tuple[float, ...] = (0.9, 0.7, 0.5, 0.3)
+    v: float = 0.5
+    phase_rounds: int = 10
+    frozen_share: float = 1.0
+    stop_after_phases: bool = False
+    alpha: float = 10.0
+    decay: float = 0.98
+    generator_steps: int = 50
+    generator_lr: float = 3e-4
+
+    def __post_init__(self) -> None:
+        if (
+            not all(0 < value < 1 for value in self.thresholds)
+            or list(self.thresholds) != sorted(self.thresholds)[::-1]
+        ):
+            raise UserError(f"fedcl.thresholds must lie between 0 and 1 and never rise, not {self.thresholds}.")
+        check_range("fedcl.lam", 1 if self.lam is None else self.lam, exclusive=True)
+        check_range("fedcl.v", self.v, 0, 1)
+        check_range("fedcl.frozen_share", self.frozen_share, 0, 1, exclusive=True)
+        for name in ("components", "phase_rounds", "generator_steps"):
+            check_count(f"fedcl.{name}", getattr(self, name))
+        for name in ("alpha", "decay", "generator_lr"):
+            check_range(f"fedcl.{name}", getattr(self, name))
+
+    def loss(self, client: Client, step: Step) -> Tensor | None:
+        term = None
+        if self.curriculum:  # in place of the module's own loss
+            term = curriculum_loss(step.logits, labels_of(step.batch), self.lam, self.tau) - step.loss
+        if client.message:
+            labels, scores = _draw(client.message["prior"], client.message["pool"], client.generator)
+            synthetic = F.cross_entropy(classify(client, generate(client, labels, torch.randn, scores)), labels)
+            term = self.alpha * self.decay ** (client.round - 1) * synthetic + (0 if term is None else term)
+        return term
+
+    def reply(self, client: Client) -> Reply:
+        scores = torch.cat(
+            [difficulty(classify(client, x), labels, self.lam, self.tau) for x, labels in client.features()]
+        )
+        model = {"head": head_of(client)} if self.generator else {}
+        model |= {"weights": client.weights(), "statistics": client.statistics()} if self.freezing else {}
+        sent = {"mixture": fit_mixture(scores, self.components), "label_counts": client.label_counts()}
+        return Reply(individual=sent | model, from_model=tuple(model))
+
+    def setup(self, server: Server) -> None:
+        thresholds = self.thresholds if self.freezing else ()
+        self.state["phases"] = Phases(thresholds, self.v, self.phase_rounds, self.frozen_share, len(server.clients))
+        self.state["counts"] = torch.zeros(len(server.sizes), server.head.out_features, device=server.device)
+        self.state.update(mixtures={}, frozen_sums=None, quantiles=[], status={})
+        if self.generator:
+            generator = self.state["generator"] = FeatureGenerator(server.head, conditions=1)
+            self.state["optimizer"] = torch.optim.Adam(
+                generator.parameters(), self.generator_lr, weight_decay=0.01, fused=True
+            )
+
+    def select(self, server: Server, clients: list[int]) -> list[int]:
+        return [client for client in clients if client not in self.state["phases"].frozen]
+
+    def broadcast(self, server: Server) -> Message:
+        if not (self.generator and "pool" in self.state):
+            return {}
+        return {
+            **self.state["generator"].as_message(),
+            "prior": self.state["counts"].sum(0),
+            "pool": self.state["pool"],
+        }
+
+    def aggregate(self, server: Server) -> None:
+        """The frozen clients' last models join the mean."""
+        if frozen := sorted(self.state["phases"].frozen):
+            weights = server.base_weights([*frozen, *(visit.client for visit in server.visits)])
+            share = sum(weights[client] for client in frozen)
+            total, *sums = self.state["frozen_sums"]
+            updates, current = (server.update, server.statistics_update), (server.weights(), server.statistics())
+            for update, summed, value in zip(updates, sums, current, strict=True):
+                update.lerp_((summed / total - value).to(update), share)
+
+    def refine(self, server: Server) -> None:
+        state, phases = self.state, self.state["phases"]
+        status = state["status"][server.round] = torch.full((len(server.sizes),), IDLE, dtype=torch.uint8)
+        status[sorted(phases.frozen)] = FROZEN
+        for visit in server.visits:
+            status[visit.client] = TRAINED
+            state["mixtures"][visit.client], state["counts"][visit.client] = (
+                visit.sent["mixture"],
+                visit.sent["label_counts"],
+            )
+            if phases.running:
+                server.keep(f"model-{visit.client}", [visit.sent["weights"], visit.sent["statistics"]])
+                server.keep(f"head-{visit.client}", visit.sent.get("head"))
+        draws = {
+            client: sample_mixture(mixture, server.sizes[client])
+            for client, mixture in sorted(state["mixtures"].items())
+        }
+        pool = torch.cat(list(draws.values())).sort().values
+        state["pool"] = quantiles(pool, (torch.arange(POOL_POINTS) + 0.5) / POOL_POINTS).float()
+        state["quantiles"].append(quantiles(pool, torch.tensor([0.05, 0.25, 0.5, 0.75, 0.95])).tolist())
+        server.log("difficulty_median", state["quantiles"][-1][2])
+        if self.generator:
+            self._train_generator(server)
+        self._freeze(server, draws, pool)
+
+    def _train_generator(self, server: Server) -> None:
+        generator, optimizer, counts = self.state["generator"], self.state["optimizer"], self.state["counts"]
+        frozen = sorted(self.state["phases"].frozen)
+        frozen = [frozen[index] for index in torch.randperm(len(frozen))[:MAX_FROZEN_TEACHERS]]
+        heads = torch.stack(
+            [visit.sent["head"] for visit in server.visits] + [server.recall(f"head-{c}") for c in frozen]
+        )
+        weights = class_weights(counts[[visit.client for visit in server.visits] + frozen])
+        optimizer.param_groups[0]["lr"] = self.generator_lr * self.decay ** (server.round - 1)
+        for _ in range(self.generator_steps):
+            labels, scores = _draw(counts.sum(0), self.state["pool"], None)
+            noise = torch.randn(GENERATED_BATCH, generator.noise_size)
+            server.log("generator_loss", generator.learn(optimizer, heads, weights, noise, labels, scores))
+
+    def _freeze(self, server: Server, draws: dict[int, Tensor], pool: Tensor) -> None:
+        phases = self.state["phases"]
+        server.log("phase", phases.index + 1)
+        if not phases.running:
+            server.log("frozen", 0)
+            return
+        outcome = phases.advance(draws, pool)
+        server.log("threshold", outcome.threshold)
+        server.log("frozen", outcome.frozen)
+        for reason in ("share", "cap"):
+            server.log(f"ended_by_{reason}", outcome.ended_by == reason)
+        if outcome.ended_by:
+            why = (
+                f"{outcome.frozen} clients were frozen"
+                if outcome.ended_by == "share"
+                else f"it had run {self.phase_rounds} rounds"
+            )
+            log.info(f"FedCL's phase {phases.index} ended in round {server.round}: {why}.")
+            self.state["frozen_sums"] = None
+            if self.stop_after_phases and not phases.running:
+                server.stop()
+            return
+        for client in outcome.newly_frozen:
+            weight = server.sizes[client] if server.plan.weighting == "size" else 1
+            terms = [weight, *(weight * part.double() for part in server.recall(f"model-{client}"))]
+            self.state["frozen_sums"] = [
+                a + b for a, b in zip(terms, self.state["frozen_sums"] or [0, 0, 0], strict=True)
+            ]
+
+    def finish(self, server: Server) -> None:
+        if server.folder and self.state["quantiles"]:
+            figures = server.folder / "figures"
+            draw_difficulty(
+                figures / "fedcl_difficulty.png", server.history, torch.tensor(self.state["quantiles"]).numpy()
+            )
+            idle = torch.zeros(len(server.sizes), dtype=torch.uint8)
+            status = [self.state["status"].get(number, idle).cpu() for number in range(1, server.round + 1)]
+            if self.freezing:
+                draw_frozen(figures / "fedcl_frozen.png", server.history, torch.stack(status).numpy())
+
+
+def _draw(prior: Tensor, pool: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
+    labels = torch.multinomial(prior.cpu(), GENERATED_BATCH, True, generator=generator)
+    return labels.to(prior.device), pool[torch.randint(len(pool), (GENERATED_BATCH,), generator=generator)]

@@ -1,0 +1,38 @@
+"""FedDisco: Ye, Xu, Wang, Xu, Chen and Wang, ICML 2023."""
+
+from dataclasses import dataclass
+
+import torch
+
+from fl_callbacks.errors import check_range
+from fl_lightning.engine.client import Client, Reply
+from fl_lightning.engine.method import Method
+from fl_lightning.engine.server import Server
+
+
+@dataclass
+class FedDisco(Method):
+    """Weighs a client by max(0, its share of the samples - a * its share of the label discrepancy + b)."""
+
+    paper = "Ye et al., ICML 2023"
+
+    a: float = 0.5
+    b: float = 0.1
+
+    def __post_init__(self) -> None:
+        check_range("feddisco.a", self.a)
+        check_range("feddisco.b", self.b)
+
+    def start(self, server: Server) -> None:
+        self.state["discrepancy"] = {visit.client: float(visit.sent["discrepancy"]) for visit in server.survey().visits}
+
+    def survey(self, client: Client) -> Reply:
+        shares = client.label_counts().double() / client.samples
+        return Reply(individual={"discrepancy": torch.xlogy(shares, len(shares) * shares).sum().clamp(min=0)})
+
+    def weigh(self, server: Server, weights: dict[int, float]) -> dict[int, float]:
+        discrepancy = self.state["discrepancy"]
+        total = sum(discrepancy[client] for client in weights) or 1.0
+        shares = server.base_weights(weights)
+        adjusted = {c: max(0.0, shares[c] - self.a * discrepancy[c] / total + self.b) for c in weights}
+        return adjusted if any(adjusted.values()) else shares

@@ -1,0 +1,47 @@
+"""FedDyn: Acar, Zhao, Matas, Mattina, Whatmough and Saligrama, ICLR 2021."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fl_callbacks.errors import check_range
+from fl_lightning.engine.client import Client, Reply
+from fl_lightning.engine.method import Method
+from fl_lightning.engine.server import Server
+from fl_lightning.methods import roles
+
+
+@dataclass
+class FedDyn(Method):
+    """A proximal term whose centre moves with h_i, the sum of a client's updates, until local and global optima agree."""
+
+    paper = "Acar et al., ICLR 2021"
+    roles = (roles.CORRECTS_DRIFT, roles.RESCALES_UPDATES)
+    weighting = "uniform"  # sizes enter through each client's alpha
+
+    alpha: float = 0.01
+
+    def __post_init__(self) -> None:
+        check_range(f"{self.name}.alpha", self.alpha)
+
+    def setup(self, server: Server) -> None:
+        self.state["H"] = torch.zeros_like(server.weights())
+
+    def prepare(self, client: Client) -> None:
+        self._relative_size = client.share * client.population
+        self._alpha = self.alpha / self._relative_size
+        self._correction: Tensor = self._alpha * client.state.setdefault("h", torch.zeros_like(client.update))
+
+    def adjust_gradients(self, client: Client) -> None:
+        client.pull_to_start(self._alpha)
+        client.add_to_gradients(self._correction)
+
+    def reply(self, client: Client) -> Reply:
+        client.state["h"] += client.update
+        # Summed apart from the mean, whose weights another method may change.
+        return Reply(summed={"update": client.update}, from_model=("update",))
+
+    def aggregate(self, server: Server) -> None:
+        self.state["H"] += server.summed["update"] / len(server.clients)
+        server.update.add_(self.state["H"])

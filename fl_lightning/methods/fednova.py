@@ -1,0 +1,22 @@
+"""FedNova: Wang, Liu, Liang, Joshi and Poor, NeurIPS 2020."""
+
+import torch
+
+from fl_lightning.engine.client import Client, Reply
+from fl_lightning.engine.method import Method
+from fl_lightning.engine.server import Server
+from fl_lightning.methods import roles
+
+
+class FedNova(Method):
+    """Averages the updates for each step taken, so that clients with more steps do not pull the optimum their way."""
+
+    paper = "Wang et al., NeurIPS 2020"
+    roles = (roles.RESCALES_UPDATES,)
+
+    def reply(self, client: Client) -> Reply:
+        steps = torch.tensor(client.effective_steps(), dtype=torch.float64)
+        return Reply(individual={"steps": steps}, update_scale=1 / (client.effective_steps(with_pull=True) or 1))
+
+    def aggregate(self, server: Server) -> None:
+        server.update.mul_(sum(visit.weight * float(visit.sent["steps"]) for visit in server.visits))

@@ -1,0 +1,42 @@
+"""FedNTD: Lee, Jeong, Shin, Bae and Yun, NeurIPS 2022."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fl_callbacks.errors import check_range
+from fl_callbacks.probe import labels_of
+from fl_lightning.engine.client import Client
+from fl_lightning.engine.local import Step
+from fl_lightning.engine.method import Method
+
+
+def not_true_divergence(logits: Tensor, teacher: Tensor, labels: Tensor, temperature: float) -> Tensor:
+    others = torch.arange(logits.shape[1] - 1, device=labels.device).expand(len(labels), -1)
+    others = others + (others >= labels[:, None])
+    local, target = (F.log_softmax(side.gather(1, others) / temperature, 1) for side in (logits, teacher))
+    return temperature**2 * F.kl_div(local, target, reduction="batchmean", log_target=True)
+
+
+@dataclass
+class FedNTD(Method):
+    """Distils the global model's view of all classes but the true one, so that clients do not forget them."""
+
+    paper = "Lee et al., NeurIPS 2022"
+
+    beta: float = 1.0
+    temperature: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_range("fedntd.beta", self.beta)
+        check_range("fedntd.temperature", self.temperature, exclusive=True)
+
+    def prepare(self, client: Client) -> None:
+        self._teacher = client.frozen_model()
+
+    def loss(self, client: Client, step: Step) -> Tensor:
+        with torch.no_grad():
+            teacher = self._teacher.activity(step.batch).logits
+        return self.beta * not_true_divergence(step.logits, teacher, labels_of(step.batch), self.temperature)

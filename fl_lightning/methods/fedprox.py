@@ -1,0 +1,22 @@
+"""FedProx: Li, Sahu, Zaheer, Sanjabi, Talwalkar and Smith, MLSys 2020."""
+
+from dataclasses import dataclass
+
+from fl_callbacks.errors import check_range
+from fl_lightning.engine.client import Client
+from fl_lightning.engine.method import Method
+
+
+@dataclass
+class FedProx(Method):
+    """Clients minimise their loss plus (mu / 2) * ||w - x||^2, where x is the model they received."""
+
+    paper = "Li et al., MLSys 2020"
+
+    mu: float = 0.01
+
+    def __post_init__(self) -> None:
+        check_range("fedprox.mu", self.mu)
+
+    def adjust_gradients(self, client: Client) -> None:
+        client.pull_to_start(self.mu)

@@ -1,0 +1,44 @@
+"""MOON: Li, He and Song, CVPR 2021."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fl_callbacks.errors import check_range
+from fl_lightning.engine.client import Client
+from fl_lightning.engine.local import Step
+from fl_lightning.engine.method import Method
+
+
+def contrast(features: Tensor, received: Tensor, previous: Tensor, temperature: float) -> Tensor:
+    gap = F.cosine_similarity(features, previous) - F.cosine_similarity(features, received)
+    return F.softplus(gap / temperature).mean()
+
+
+@dataclass
+class MOON(Method):
+    """Draws the features towards the global model's, and away from those of the client's previous model."""
+
+    paper = "Li et al., CVPR 2021"
+
+    mu: float = 1.0
+    temperature: float = 0.5
+
+    def __post_init__(self) -> None:
+        check_range("moon.mu", self.mu)
+        check_range("moon.temperature", self.temperature, exclusive=True)
+
+    def prepare(self, client: Client) -> None:
+        self._models = [client.frozen_model(), client.frozen_model(**client.state)] if client.state and self.mu else []
+
+    def loss(self, client: Client, step: Step) -> Tensor | None:
+        if not self._models:
+            return None
+        with torch.no_grad():
+            received, previous = (model.features(step.batch) for model in self._models)
+        return self.mu * contrast(step.features, received, previous, self.temperature)
+
+    def reply(self, client: Client) -> None:
+        client.state.update(weights=client.weights(), statistics=client.statistics())

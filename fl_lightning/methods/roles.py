@@ -1,0 +1,8 @@
+"""Jobs that only one method in a stack can do, and the order in which methods run."""
+
+CORRECTS_DRIFT = "keeps a correction for client drift, so the drift would be corrected twice"
+RESCALES_UPDATES = "sets its own scale for the clients' updates, which breaks the other's bookkeeping"
+SERVER_OPTIMISER = "is a server optimiser, and the update can pass through only one"
+GENERATES_FEATURES = "trains a feature generator, and the two would pull the head in different ways"
+
+FIRST, CLIENT_RULE, MIXING, OPTIMISING, DISTILLING, GUIDING = -10, 0, 10, 20, 30, 40

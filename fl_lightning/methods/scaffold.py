@@ -1,0 +1,46 @@
+"""SCAFFOLD: Karimireddy, Kale, Mohri, Reddi, Stich and Suresh, ICML 2020 (option II, weighted by client size)."""
+
+from dataclasses import dataclass
+
+import torch
+
+from fl_callbacks.errors import check_range
+from fl_lightning.engine.client import Client, Message, Reply
+from fl_lightning.engine.method import Method
+from fl_lightning.engine.server import Server
+from fl_lightning.methods import roles
+
+
+@dataclass
+class Scaffold(Method):
+    """Each gradient is corrected by c - c_i: the federation's usual gradient less the client's own."""
+
+    paper = "Karimireddy et al., ICML 2020"
+    roles = (roles.CORRECTS_DRIFT,)
+
+    server_lr: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_range("scaffold.server_lr", self.server_lr)
+
+    def setup(self, server: Server) -> None:
+        self.state["c"] = torch.zeros_like(server.weights())
+
+    def broadcast(self, server: Server) -> Message:
+        return {"c": self.state["c"]}
+
+    def prepare(self, client: Client) -> None:
+        self._correction = client.message["c"] - client.state.get("c", 0)
+        client.track_gradients()
+
+    def adjust_gradients(self, client: Client) -> None:
+        client.add_to_gradients(self._correction)
+
+    def reply(self, client: Client) -> Reply:
+        change = client.mean_gradient() - client.message["c"]
+        client.state["c"] = change + client.state.get("c", 0)
+        return Reply(summed={"c_change": change * client.share})
+
+    def aggregate(self, server: Server) -> None:
+        self.state["c"] += server.summed["c_change"]
+        server.update.mul_(self.server_lr)

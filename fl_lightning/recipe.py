@@ -1,0 +1,75 @@
+"""The entry point of recipes."""
+
+import argparse
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from fl_lightning.experiment import flags
+
+__all__ = ["main"]
+
+
+def main(
+    description: str | None,
+    *,
+    paper: Mapping[str, Any],
+    laptop: Mapping[str, Any],
+    by_dataset: Mapping[str, Mapping[str, Any]] | None = None,
+    argv: Sequence[str] | None = None,
+) -> None:
+    """Read the command line and run the experiment.
+
+    `paper` and `laptop` are the settings of the two presets; `by_dataset` holds what changes in both with the dataset.
+    """
+    parser = argparse.ArgumentParser(
+        description=description, epilog=flags.EPILOG, usage="%(prog)s [flags]", allow_abbrev=False
+    )
+    flags.add_flags(parser)
+    given = flags.parse(parser, sys.argv[1:] if argv is None else argv)
+    with plain_errors():
+        train(given, {"paper": paper, "laptop": laptop}, by_dataset or {})
+
+
+def train(given: dict[str, Any], presets: Mapping[str, Any], by_dataset: Mapping[str, Any]) -> None:
+    import yaml
+
+    from fl_lightning.engine.hardware import is_follower
+    from fl_lightning.experiment.resolve import as_config, resolve
+    from fl_lightning.experiment.run import run_experiment
+
+    config_file, only_print = given.pop("config"), given.pop("print_config")
+    settings = resolve(given, presets, config_file)
+    if changes := by_dataset.get(str(settings.dataset)):
+        settings = resolve(given, {name: {**preset, **changes} for name, preset in presets.items()}, config_file)
+    if only_print:
+        print(yaml.safe_dump(as_config(settings), sort_keys=False, allow_unicode=True), end="")
+        return
+    if not is_follower():
+        why = (
+            ""
+            if "preset" in settings.given
+            else f" (the default {'with' if settings.preset == 'paper' else 'without'} a GPU)"
+        )
+        print(
+            f"Preset: {settings.preset}{why}. {settings.method} on {settings.dataset} with {settings.model}.",
+            flush=True,
+        )
+    run_experiment(settings)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """End on a user's mistake, a lost worker or Ctrl-C with one message and no traceback."""
+    from fl_callbacks.errors import UserError
+    from fl_lightning.engine.team import WorkerLost
+
+    try:
+        yield
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (UserError, WorkerLost) as error:
+        if not getattr(error, "from_rank_zero", False):
+            print(f"error: {error}", file=sys.stderr, flush=True)
+        sys.exit(2 if isinstance(error, UserError) else 1)

@@ -1,0 +1,1 @@
+"""Figures and tables, of one run and of many."""
