@@ -11,6 +11,17 @@ from torch import Tensor, nn
 from fl_callbacks.isolation import evaluating, own_randomness
 
 CONVOLUTIONS: dict[type, Any] = {nn.Conv1d: F.conv1d, nn.Conv2d: F.conv2d, nn.Conv3d: F.conv3d}
+_TWO_BY_TWO = [
+    torch.kron(matrix := torch.tensor(rows, dtype=torch.float32), matrix)
+    for rows in ([[1, 0], [1, 1], [0, 1]], [[1, -1, 0], [0, 1, 0], [0, -1, 1]], [[0, 1, 1], [1, 1, 0]])
+]
+
+
+def use_channels_last(model: nn.Module) -> None:
+    """Max pooling is ten times as fast in this layout on a CPU. Trimmed kernels keep the layout that suits them."""
+    for layer in model.modules():
+        if type(layer) is nn.Conv2d:
+            layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)
 
 
 def trim_convolutions(model: nn.Module, *example: Any) -> int:
@@ -56,12 +67,37 @@ def _trim(layer: Any, size: tuple[int, ...]) -> int:
     full = layer.weight.detach()
     kept = full[tuple(window)]
     is_linear = positions == 1 and layer.groups == 1 and set(layer.dilation) == {1}
-    if kept.shape == full.shape and not is_linear:
+    is_two_by_two = (size, layer.kernel_size, layer.stride, layer.dilation, pads) == (
+        (2, 2),
+        (3, 3),
+        (1, 1),
+        (1, 1),
+        [1] * 4,
+    )
+    form = "linear" if is_linear else "two by two" if is_two_by_two and layer.groups == 1 else "convolution"
+    if kept.shape == full.shape and form == "convolution":
         return 0
-    layer.weight = nn.Parameter(kept.clone(memory_format=torch.contiguous_format), layer.weight.requires_grad)
-    vars(layer).update(_size=size, _window=tuple(window), _pads=pads, _is_linear=is_linear, _full=full.cpu())
+    kept = kept.clone(memory_format=torch.contiguous_format)
+    if form == "two by two":
+        kept = kept.permute(2, 3, 0, 1).contiguous().permute(2, 3, 0, 1)  # each tap's matrix in one piece
+    layer.weight = nn.Parameter(kept, layer.weight.requires_grad)
+    vars(layer).update(_size=size, _window=tuple(window), _pads=pads, _form=form, _full=full.cpu())
     layer.__class__ = {nn.Conv1d: TrimmedConv1d, nn.Conv2d: TrimmedConv2d, nn.Conv3d: TrimmedConv3d}[type(layer)]
     return int(full.numel() - kept.numel())
+
+
+def _two_by_two(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A padded 3 x 3 convolution of 2 x 2 maps in 9 matrix products, where the direct form has 36.
+
+    Along one axis y0 = w1 x0 + w2 x1 and y1 = w0 x0 + w1 x1, which three products give: with m = w1 (x0 + x1),
+    y0 = m + (w2 - w1) x1 and y1 = m + (w0 - w1) x0.
+    """
+    of_inputs, of_taps, of_products = (matrix.to(weight.dtype) for matrix in _TWO_BY_TWO)
+    taps = (of_taps @ weight.permute(2, 3, 0, 1).reshape(9, -1)).view(9, *weight.shape[:2])
+    sums = (of_inputs @ inputs.permute(2, 3, 0, 1).reshape(4, -1)).view(9, *inputs.shape[:2])
+    outputs = (of_products @ (taps @ sums.mT).view(9, -1)).view(2, 2, len(weight), -1).permute(3, 2, 0, 1)
+    layout = torch.contiguous_format if inputs.is_contiguous() else torch.channels_last
+    return (outputs if bias is None else outputs + bias[:, None, None]).contiguous(memory_format=layout)
 
 
 class _Trimmed:
@@ -71,8 +107,11 @@ class _Trimmed:
         axes = len(self._size)
         if inputs.shape[-axes:] != self._size:
             return self._conv_forward(inputs, self._whole_kernel(), self.bias)
+        if self._form == "two by two":
+            pays = inputs.ndim == 4 and inputs.is_cpu and not torch.is_autocast_enabled("cpu")
+            return (_two_by_two if pays else self._conv_forward)(inputs, self.weight, self.bias)
         inputs = F.pad(inputs, self._pads) if any(self._pads) else inputs
-        if self._is_linear:  # one output position, for which a matrix product is much faster
+        if self._form == "linear":  # one output position, for which a matrix product is much faster
             return F.linear(inputs.flatten(-axes - 1), self.weight.flatten(1), self.bias)[(..., *[None] * axes)]
         return CONVOLUTIONS[type(self).__bases__[1]](
             inputs, self.weight, self.bias, self.stride, 0, self.dilation, self.groups

@@ -40,7 +40,7 @@ def _pooled(output: Tensor) -> Tensor:
 
 
 class WideHead:
-    """Predicts cos(z R + phase) W, where z joins the pooled outputs of `stages` and the input of the layer `head`.
+    """Predicts [cos(z R + phase), z] W, where z joins the pooled outputs of `stages` and the input of the layer `head`.
 
     Each part of z is centred and scaled on its own for each sample, so no statistic of the data is needed.
     """
@@ -88,7 +88,16 @@ class WideHead:
     def expand(self, features: Tensor) -> Tensor:
         parts = [F.normalize(part - part.mean(1, keepdim=True)) for part in features.float().split(self.sizes, 1)]
         projection = self.projection = self.projection.to(features.device)
-        return torch.addmm(projection[-1], torch.cat(parts, 1) / math.sqrt(len(parts)), projection[:-1]).cos_()
+        z = torch.cat(parts, 1) / math.sqrt(len(parts))
+        return torch.cat([torch.addmm(projection[-1], z, projection[:-1]).cos_(), z], 1)
+
+    def fit(self, joint: Tensor, ridge: float) -> None:
+        """Solve from the Gram matrix of the rows [expanded features, one-hot label], which is overwritten."""
+        size = self.width + sum(self.sizes)
+        gram, penalty = joint[:size, :size], ridge * float(joint.diagonal()[: self.width].mean())
+        gram.diagonal()[: self.width] += penalty
+        gram.diagonal()[self.width :] += penalty / self.width  # z has length 1, the cosines about sqrt(width)
+        self.weight = torch.cholesky_solve(joint[:size, size:], torch.linalg.cholesky(gram)).float().cpu()
 
     def classify(self, features: Tensor) -> Tensor:
         self.weight = self.weight.to(features.device)

@@ -17,6 +17,8 @@ from fl_callbacks.isolation import CPU, own_randomness
 from fl_callbacks.probe import are_labels, labels_of
 from fl_lightning.data.images import ImageSet
 
+BLOCK_PIXELS = 1 << 16
+
 
 @dataclass(eq=False)
 class Shard:
@@ -71,8 +73,12 @@ class Shard:
 
     def batches(self, size: int, device: torch.device, order: Any = None, *, training: bool = False) -> Iterator[Any]:
         order = np.arange(len(self)) if order is None else np.asarray(order)
-        for start in range(0, len(order), size):
-            yield self.batch(order[start : start + size], device, training=training)
+        block = size
+        if type(self.source) is ImageSet:  # small images are prepared several batches at a time
+            block *= max(1, BLOCK_PIXELS // (size * (self.source.size or self.source.pixels.shape[1]) ** 2))
+        for start in range(0, len(order), block):
+            batch = self.batch(order[start : start + block], device, training=training)
+            yield from [batch] if block == size else map(list, zip(*(part.split(size) for part in batch), strict=True))
 
     def known_labels(self) -> Tensor | None:
         """The labels, if they can be had without reading the samples."""

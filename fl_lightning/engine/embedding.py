@@ -50,7 +50,7 @@ class Embedding:
         self._size = inference_batch_size(working)
         self._jobs = [(part, start) for part in self._parts.values() for start in range(0, len(part), self._size)]
         self._first = self._compute(0)
-        self._path = self._cache_path()
+        self._path = self._cache_path(slice(None))
         self._seconds = 0.0
         self.features = self.labels = torch.zeros(0)
 
@@ -63,12 +63,14 @@ class Embedding:
         features = self.wide.tap(self._probe, batch) if self.wide else self._probe.features(batch)
         return features.cpu(), labels_of(batch).cpu()
 
-    def _cache_path(self) -> Any:
+    def _cache_path(self, columns: slice) -> Any:
         contents = [content_hash(part.source) for part in self._parts.values()]
         if None in contents:
             return None
         # The first batch's features stand for the code, which weights alone would not show.
-        rows = hash_tensors([self._first[0], *(torch.from_numpy(part.indices) for part in self._parts.values())])
+        rows = hash_tensors(
+            [self._first[0][:, columns], *(torch.from_numpy(part.indices) for part in self._parts.values())]
+        )
         key = hashlib.sha256(repr((contents, rows, backbone_hash(self.working))).encode()).hexdigest()[:32]
         return cache_folder() / f"features-v{FORMAT_VERSION}" / f"{key}.safetensors"
 
@@ -99,6 +101,9 @@ class Embedding:
         if self._path and team.rank % team.local_size == 0 and self._seconds > WORTH_CACHING_SECONDS:
             with suppress(UserError):  # a full cache disk is no reason to stop
                 save_tree(self._path, (self.features, self.labels))
+                if self.wide:  # the head's own input is among the stages, and serves plain AFL
+                    plain = slice(-self.wide.sizes[-1], None)
+                    save_tree(self._cache_path(plain), (self.features[:, plain], self.labels))
 
     def shards(self) -> list[Shard]:
         table = TensorDataset(self.features, self.labels)

@@ -70,9 +70,14 @@ class Federation:
 
     @contextmanager
     def timed(self, part: str) -> Iterator[None]:
-        began = time.perf_counter()
+        """Count the block's time under `part`, less what blocks inside it count."""
+        began, counted = time.perf_counter(), self._counted_seconds()
         yield
-        self._tally[f"time/{part}_seconds"] += time.perf_counter() - began  # type: ignore[assignment]
+        inner = self._counted_seconds() - counted
+        self._tally[f"time/{part}_seconds"] += time.perf_counter() - began - inner  # type: ignore[assignment]
+
+    def _counted_seconds(self) -> float:
+        return sum(self._tally[f"time/{part}_seconds"] for part in TIME_PARTS)
 
     def share_model(self, *, constants: bool = False) -> None:
         """Bring every worker up to the global model."""
@@ -93,7 +98,8 @@ class Federation:
         self.share_model()
         for group, found in enumerate(zip(*self.crew.ask("look_up_features", wide), strict=True)):
             if not all(found):
-                self.crew.ask("compute_features", group)
+                with self.timed("clients"):
+                    self.crew.ask("compute_features", group)
                 self.crew.tell("exchange_features", group)
         self.crew.ask("adopt_features")
 
@@ -109,7 +115,10 @@ class Federation:
             [Job(client) for client in share]
             for share in place({c: self.sizes[c] for c in self.clients}, self.crew.team.size)
         ]
-        reports, totals = self._gather(self.crew.ask("survey", method, self.round, jobs, _detached(message), embedded))
+        with self.timed("clients"):
+            reports, totals = self._gather(
+                self.crew.ask("survey", method, self.round, jobs, _detached(message), embedded)
+            )
         if failed := [report.client for report in reports if not report.accepted]:
             raise UserError(
                 f"Client {failed[0]}'s answer to {method} is not finite or too large. Check its data for NaN."

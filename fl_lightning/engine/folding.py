@@ -10,7 +10,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from fl_callbacks.probe import Probe
 from fl_lightning.engine import stand_in
-from fl_lightning.trimming import TrimmedConv2d
+from fl_lightning.trimming import TrimmedConv2d, use_channels_last
 
 
 @torch.no_grad()
@@ -29,9 +29,7 @@ def for_inference(probe: Probe, example: Any) -> Probe:
             convolution.weight, convolution.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
         )
         norm.forward = _unchanged
-    for layer in fast.module.modules():
-        if type(layer) is nn.Conv2d:
-            layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)
+    use_channels_last(fast.module)
     try:
         if torch.allclose(fast.features(example), expected, rtol=1e-3, atol=1e-4 * float(expected.abs().max())):
             return fast

@@ -53,6 +53,7 @@ def identity_of(module: LightningModule, plan: Plan, settings: Mapping[str, Any]
     return flattened(settings) | {
         "the model's parameters": hashlib.sha256(repr(shapes).encode()).hexdigest()[:16],
         **flattened({"hparams": plain(simple)}),
+        "the partition": hashlib.sha256(b"|".join(shard.indices.tobytes() for shard in plan.clients)).hexdigest()[:16],
         "the clients' data": fingerprint(plan.clients),
         "the test data": plan.test and fingerprint([plan.test]),
     }

@@ -2,6 +2,7 @@
 
 import _thread
 import ctypes
+import gc
 import logging
 import os
 import signal
@@ -40,6 +41,10 @@ def launched(hardware: Hardware) -> Iterator[Team]:
         stack.enter_context(_repeatable_kernels(hardware))
         stack.enter_context(_quiet_fabric())
         _keep_freed_memory()
+        # A forked worker that collected an earlier run's process group would wait for threads that it does not
+        # have. It also spares every collection the objects of all the imports.
+        gc.freeze()
+        stack.callback(gc.unfreeze)
         if hardware.start == "single":
             yield Team(_fabric(hardware, plugins=LightningEnvironment()))
             return
@@ -60,6 +65,7 @@ def launched(hardware: Hardware) -> Iterator[Team]:
             is_slurm = (launcher() or ("",))[0] == "SLURM"
             environment = SLURMEnvironment(auto_requeue=False) if is_slurm else TorchElasticEnvironment()
         team = Team(_joined(hardware, environment))
+        stack.callback(team.close)
         if team.rank:
             stack.enter_context(_leaving_signals_to_rank_zero())
         yield team

@@ -231,7 +231,7 @@ class LocalTraining:
                 partial(module.optimizer_step, working.trainer.current_epoch, index, optimizer, closure)
             )
         else:
-            self.optimiser.step(partial(optimizer.step, closure))
+            self.optimiser.step(partial(self.optimiser.take_step, closure))
         if (loss := loss_of(outputs[0])) is not None:
             self._losses.append((loss.detach(), working.book.batch_size))
         self._add_up_gradients()

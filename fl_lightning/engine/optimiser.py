@@ -51,6 +51,9 @@ class ClientOptimiser:
         self.momentum = float(self.groups[0]["momentum"]) if self.is_sgd else 0.0
         self.reach = [0.0] * len(self.groups)
         self._inertia = [0.0] * len(self.groups)
+        hooked = self.optimizer._optimizer_step_pre_hooks or self.optimizer._optimizer_step_post_hooks
+        extras = any(group.get("momentum") or group.get("weight_decay") for group in self.groups)
+        self._is_bare_sgd = fuse and self.is_sgd and not (extras or hooked or self.schedulers)
         if fuse and (self.is_sgd or type(self.optimizer) in (Adam, AdamW)):
             self._fuse()
 
@@ -62,6 +65,17 @@ class ClientOptimiser:
                 for parameter in group["params"] if self.is_sgd and group["momentum"] else ():
                     if parameter.requires_grad:
                         self.optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+    def take_step(self, closure: Callable[[], Any]) -> None:
+        if not self._is_bare_sgd:
+            self.optimizer.step(closure)
+            return
+        # Optimizer.step's bookkeeping is a tenth of a small network's step.
+        closure()
+        with torch.no_grad():
+            for group in self.groups:
+                if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
+                    torch._foreach_add_(parameters, [parameter.grad for parameter in parameters], alpha=-group["lr"])
 
     def describe(self) -> str:
         groups = [{key: value for key, value in sorted(group.items()) if key in _COMPARED} for group in self.groups]

@@ -56,6 +56,7 @@ class Session:
         self.view = RoundTrainer(federation, options.callbacks, options.loggers, options.eval_every)
         self.interrupts = Interrupts()
         self.finished_round = 0
+        self._preparation_seconds = 0.0  # counted in the next row
         self._unsaved = False  # whether the state is that of a finished round that the checkpoint lacks
 
     def run(self) -> dict[str, Any]:
@@ -76,7 +77,7 @@ class Session:
             self.view.call(hook)
 
     def _begin(self) -> None:
-        federation, began = self.federation, time.perf_counter()
+        federation = self.federation
         self.view.call("setup", "fit")
         federation.factor = self.options.factor(1)
         federation.each("setup")
@@ -90,16 +91,20 @@ class Session:
                 partition.save([shard.indices for shard in shards], self.folder.path / "partition.json")
         self.tracker.open(self.options.config, federation.history)
         self._call("on_fit_start")
+        began = time.perf_counter()
         federation.share_model(constants=True)
         if not self.saved:
-            federation.each("start")
+            with federation.timed("server"):
+                federation.each("start")
             federation.share_model(constants=True)
         if federation.round < federation.plan.rounds:
             federation.skip_frozen_backbone()
         self._call("on_train_start")
+        self._preparation_seconds = time.perf_counter() - began
         if not self.saved:
             with self.interrupts.deferred():
                 if federation.row or not federation.plan.rounds:  # a method has something to show before round 1
+                    began = time.perf_counter()
                     if federation.plan.test:
                         federation.evaluate()
                     self._record(began)
@@ -110,7 +115,7 @@ class Session:
         federation, rounds = self.federation, self.federation.plan.rounds
         hidden = not self.options.enable_progress_bar or federation.round >= rounds
         bar = tqdm(
-            desc="Rounds",
+            desc=self.options.config.get("name") or self.options.config["method"],
             total=rounds,
             initial=federation.round,
             unit="round",
@@ -160,7 +165,8 @@ class Session:
                 self._save()
 
     def _record(self, began: float) -> None:
-        row = self.federation.close_row(time.perf_counter() - began)
+        row = self.federation.close_row(time.perf_counter() - began + self._preparation_seconds)
+        self._preparation_seconds = 0.0
         if self.folder:
             self.folder.write_metrics(self.federation.history)
         self.tracker.log_row(row)
@@ -224,7 +230,7 @@ class Session:
             "test_accuracy": last.get("test/accuracy"),
             "test_loss": last["test/loss"] if math.isfinite(last.get("test/loss", math.nan)) else None,
             "weights_sha256": run_folder.weights_hash(federation.module),
-            "data_fingerprint": self.options.identity["the clients' data"],
+            "partition_fingerprint": self.options.identity["the partition"],
             "test_fingerprint": self.options.identity["the test data"],
             "upload_bytes": federation.uploads,
             "seconds": {

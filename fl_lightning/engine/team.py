@@ -44,6 +44,10 @@ class Team:
             with _connected():
                 self._control = dist.new_group(backend="gloo", timeout=COMMAND_TIMEOUT)
 
+    def close(self) -> None:
+        dist.destroy_process_group(self._control)
+        self._control = None
+
     def autocast(self) -> AbstractContextManager[Any]:
         return self.fabric.autocast() if self._mixed else nullcontext()
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from lightning.fabric.accelerators.cuda import num_cuda_devices
 from lightning.pytorch import LightningModule
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -22,7 +23,7 @@ from fl_lightning.experiment.networks import SMALL
 from fl_lightning.experiment.plugins import imported
 from fl_lightning.experiment.resolve import resolve
 from fl_lightning.experiment.settings import PRESETS, Settings
-from fl_lightning.trimming import trim_convolutions
+from fl_lightning.trimming import trim_convolutions, use_channels_last
 
 
 class Classifier(LightningModule):
@@ -197,6 +198,8 @@ def build_module(settings: Settings, inputs: Inputs) -> LightningModule:
     check_range("gradient_clip_val", settings.gradient_clip_val or 0)
     if settings.trim:
         trim_convolutions(network, torch.zeros(2, len(inputs.mean), inputs.size, inputs.size))
+    if ":" not in settings.model and (settings.accelerator == "cpu" or not num_cuda_devices()):
+        use_channels_last(network)
     return Classifier(network, settings.lr, settings.momentum, settings.weight_decay, settings.gradient_clip_val)
 
 

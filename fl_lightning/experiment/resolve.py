@@ -102,16 +102,14 @@ def parameters_of(kind: type[Method]) -> dict[str, inspect.Parameter]:
     return {name: parameter for name, parameter in inspect.signature(kind).parameters.items() if name != "dataset"}
 
 
-def resolve(flags: Mapping[str, Any], presets: Presets, config_file: str | None = None) -> Settings:
+def resolve(flags: Mapping[str, Any], presets: Presets, config: str | Mapping[str, Any] | None = None) -> Settings:
+    """`config` is a YAML file or its content."""
     from_flags = normalised(flags)
-    from_file = normalised(read_yaml(config_file)) if config_file else {}
-    if (
-        config_file
-        and from_file.get("out")
-        and (Path(from_file["out"]) / "config.yaml").resolve() == Path(config_file).resolve()
-    ):
+    from_file = normalised(read_yaml(config) if isinstance(config, str) else config or {})
+    if isinstance(config, str) and (folder := Path(config).expanduser().parent).joinpath("model.json").exists():
+        # A run's own file: resuming means that run wherever it has been moved, and repeating must not land on it.
         resumes = typed("resume", (from_file | from_flags).get("resume", False), bool)
-        from_file = from_file if resumes else from_file | {"out": None}  # repeating a run must not land on it
+        from_file["out"] = str(folder) if resumes else None
     given = from_file | from_flags
     layers = [_resumed_settings(given), from_file, from_flags]
     preset = next((name for layer in layers[::-1] if (name := typed("preset", layer.get("preset"), str | None))), None)

@@ -18,7 +18,7 @@ from fl_callbacks.errors import UserError, check_range
 from fl_callbacks.files import write_json
 from fl_callbacks.loss_landscape import LossLandscape
 from fl_lightning.engine.hardware import Hardware, is_follower
-from fl_lightning.engine.method import stacked
+from fl_lightning.engine.method import Method, stacked
 from fl_lightning.engine.run_folder import check_free, holds_run
 from fl_lightning.experiment.datasets import load_data, load_guiding
 from fl_lightning.experiment.models import Classifier, Inputs, build_module
@@ -50,29 +50,33 @@ def choose_out(settings: Settings) -> Path:
     return next(path for path in candidates if settings.resume or not holds_run(path))
 
 
+def forks(settings: Settings) -> bool:
+    """Forked CPU workers start at once and share the decoded data."""
+    choice = (
+        settings.accelerator,
+        settings.devices,
+        settings.workers_per_device,
+        settings.num_nodes,
+        settings.precision,
+    )
+    return Hardware.choose(*choice, strategy="ddp").accelerator == "cpu" and sys.platform == "linux"
+
+
+def build_methods(settings: Settings) -> list[Method]:
+    """FedEGG comes without its data, which only rank 0 needs."""
+    try:
+        return stacked(
+            kind(*([None] if issubclass(kind, FedEGG) else []), **settings.arguments[kind.name])
+            for kind in method_classes(settings.method)
+        )
+    except TypeError as error:
+        raise UserError(f"Cannot build --method {settings.method}: {error}.") from error
+
+
 def run_experiment(settings: Settings) -> FederatedTrainer:
     if is_follower():
         log.setLevel(logging.ERROR)
-    # Forked CPU workers start at once and share the decoded data.
-    on_cpu = (
-        Hardware.choose(
-            settings.accelerator,
-            settings.devices,
-            settings.workers_per_device,
-            settings.num_nodes,
-            settings.precision,
-            "ddp",
-        ).accelerator
-        == "cpu"
-    )
-    strategy = "ddp_fork" if on_cpu and sys.platform == "linux" else "auto"
-    classes, out = method_classes(settings.method), choose_out(settings)
-    try:
-        methods = stacked([
-            kind(*([None] if issubclass(kind, FedEGG) else []), **settings.arguments[kind.name]) for kind in classes
-        ])  # fmt: skip
-    except TypeError as error:
-        raise UserError(f"Cannot build --method {settings.method}: {error}.") from error
+    strategy, methods, out = "ddp_fork" if forks(settings) else "auto", build_methods(settings), choose_out(settings)
     if not is_follower():
         check_free(out, settings.resume)
     data = load_data(replace(settings, out=str(out)))

@@ -43,7 +43,7 @@ class AFL(Method):
 
     width: int = 0
     stages: tuple[str, ...] | None = None
-    ridge: float = 0.03
+    ridge: float = 0.01
     scale: float | None = None
 
     def __post_init__(self) -> None:
@@ -74,12 +74,8 @@ class AFL(Method):
         analytic.write_head(server.head, weight * (self.state["scale"] or 1))
         server.log("scale", self.state["scale"] or 1)
         if wide:
-            joint = sums["wide_gram"]
-            gram, cross = joint[: self.width, : self.width], joint[: self.width, self.width :]
-            gram.diagonal().add_(self.ridge * gram.diagonal().mean())
-            wide.weight = self.state["wide_weight"] = (
-                torch.cholesky_solve(cross, torch.linalg.cholesky(gram)).float().cpu()
-            )
+            wide.fit(sums["wide_gram"], self.ridge)
+            self.state["wide_weight"] = wide.weight
             server.evaluate_with(wide)
 
     def _wide_head(self, server: Server) -> WideHead | None:

@@ -1,0 +1,211 @@
+"""Time fl_lightning beside pfl-research, Flower and a plain loop, in turn, on the same data, model and local work.
+
+The peers are installed into benchmarks/.peers, on top of this environment's torch. Everything runs in a network
+namespace that has only loopback, so this needs Linux with `unshare` and `ip`.
+"""
+
+import argparse
+import csv
+import json
+import os
+import site
+import statistics
+import subprocess
+import sys
+import tempfile
+import venv
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from memory import run_measured
+from safetensors.torch import load_file, save_file
+
+from fl_lightning import partition
+from fl_lightning.data import catalog
+from fl_lightning.data.shard import Shard
+from fl_lightning.engine.hardware import core_count
+from fl_lightning.engine.plan import Plan
+from fl_lightning.experiment.datasets import viewed
+from fl_lightning.experiment.models import Inputs, build_network
+from fl_lightning.experiment.settings import Settings
+
+HERE = Path(__file__).resolve().parent
+PEERS = ("pfl==0.6.0", "flwr[simulation]==1.42.0")
+WARM_UP_ROUNDS = 2
+ENVIRONMENT = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "HF_HUB_OFFLINE": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "PYTHONPATH": str(HERE),
+    # The allocator settings that fl_lightning makes for itself.
+    "MALLOC_MMAP_THRESHOLD_": str(64 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    clients: int
+    cohort: int
+    batch_size: int
+    lr: float
+    rounds: int
+    client_size: int | None = None  # None: sizes from Dir(0.1)
+
+
+WORKLOADS = {
+    "lenet": Workload("lenet5", 1000, 50, 10, 0.1, 40, 50),
+    "cnn": Workload("cifar-cnn", 1000, 50, 10, 0.05, 10, 50),
+    "resnet": Workload("resnet18.a1_in1k", 100, 10, 32, 0.01, 8, 160),
+    "uneven": Workload("cifar-cnn", 200, 20, 32, 0.05, 10),
+}
+SIMULATORS = ("fl_lightning", "fl_lightning --no-trim", "fl_lightning --devices 1", "pfl", "flower", "loop")
+
+
+def peers_python() -> Path:
+    python = HERE / ".peers" / "bin" / "python"
+    if not python.exists():
+        venv.create(HERE / ".peers", with_pip=True)
+    next((HERE / ".peers").glob("lib/*/site-packages")).joinpath("project.pth").write_text(site.getsitepackages()[0])
+    subprocess.run([python, "-m", "pip", "install", "-qq", *PEERS], check=True)
+    return python
+
+
+def prepare(load: Workload, splits: catalog.Splits, folder: Path) -> dict[str, Any]:
+    inputs = Inputs.choose(load.model, list(splits.train.classes), 32, 3)
+    assert splits.test is not None
+    (images, labels), test = (
+        viewed(part, inputs).batch(np.arange(len(part)), torch.device("cpu"), training=False)
+        for part in (splits.train, splits.test)
+    )
+    if load.client_size:
+        parts = [
+            part[np.random.default_rng(0).permutation(len(part))[: load.client_size]]
+            for part in partition.iid(labels, load.clients)
+        ]
+    else:
+        parts = partition.dirichlet(labels, load.clients, 0.1)
+    plan = Plan(
+        [Shard(None, part) for part in parts],
+        None,
+        load.rounds,
+        load.cohort,
+        1,
+        None,
+        load.batch_size,
+        "size",
+        "frozen",
+        0,
+        None,
+        0,
+    )
+    task = {
+        "network": build_network(Settings(model=load.model), inputs),
+        "images": images,
+        "labels": labels,
+        "clients": [torch.from_numpy(part) for part in parts],
+        "cohorts": [plan.draw_cohort(number, range(load.clients))[0] for number in range(1, load.rounds + 1)],
+        "lr": load.lr,
+        "batch_size": load.batch_size,
+    }
+    torch.save(task, folder / "task.pt")
+    partition.save(parts, folder / "partition.json")
+    save_file(task["network"].state_dict(), folder / "start.safetensors")  # type: ignore[attr-defined]
+    return task | {"test": test}
+
+
+def command(simulator: str, load: Workload, folder: Path, out: Path, options: argparse.Namespace) -> list[Any]:
+    if simulator.startswith("fl_lightning"):
+        flags = {
+            "dataset": options.dataset, "data": catalog.data_folder(options.data), "model": load.model,
+            "weights": folder / "start.safetensors", "partition": folder / "partition.json", "rounds": load.rounds,
+            "clients-per-round": load.cohort, "batch-size": load.batch_size, "lr": load.lr, "local-epochs": 1,
+            "weighting": "size", "batchnorm": "frozen", "eval-every": load.rounds, "test-samples": 10,
+            "wandb": "disabled", "landscape": "false", "preset": "laptop", "out": out,
+        }  # fmt: skip
+        return [
+            sys.executable,
+            "-m",
+            "fl_lightning",
+            "train",
+            *(f"--{k}={v}" for k, v in flags.items()),
+            *simulator.split()[1:],
+        ]
+    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={core_count()}", "--master-addr=127.0.0.1"]
+    python = sys.executable if simulator == "loop" else options.python
+    return [python, *(launcher if simulator == "pfl" else []), HERE / f"with_{simulator}.py", folder / "task.pt", out]
+
+
+def measure(
+    simulator: str, load: Workload, task: dict[str, Any], folder: Path, options: argparse.Namespace
+) -> tuple[list[float], float, float]:
+    """Seconds of each round, peak memory and final accuracy."""
+    out = Path(tempfile.mkdtemp(dir=folder))
+    isolated = ["unshare", "-n" if os.geteuid() == 0 else "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    peak = run_measured([*isolated, *command(simulator, load, folder, out, options)], os.environ | ENVIRONMENT)
+    if simulator.startswith("fl_lightning"):
+        with (out / "metrics.csv").open() as file:
+            seconds = [
+                float(row["time/round_seconds"]) - float(row["time/evaluation_seconds"]) for row in csv.DictReader(file)
+            ]
+        state = load_file(out / "model.safetensors")
+    else:
+        seconds, state = json.loads((out / "seconds.json").read_text()), torch.load(out / "weights.pt")
+    network, (images, labels) = task["network"].eval(), task["test"]
+    network.load_state_dict(state)
+    with torch.no_grad():
+        accuracy = float(
+            (torch.cat([network(batch).argmax(1) for batch in images.split(250)]) == labels).float().mean()
+        )
+    return seconds[WARM_UP_ROUNDS:], peak, accuracy
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data")
+    parser.add_argument("--dataset", default="cifar10")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--simulators", nargs="+", choices=SIMULATORS, default=SIMULATORS)
+    parser.add_argument(
+        "--repeats", type=int, default=1, help="turns that each simulator gets; their rounds are pooled"
+    )
+    parser.add_argument("--rounds", type=int, help="instead of each workload's own")
+    options = parser.parse_args()
+    options.python = peers_python() if {"pfl", "flower"} & set(options.simulators) else None
+    splits = catalog.load(options.dataset, options.data)
+    print(
+        "| Workload | Simulator | Seconds a round | Against the first | Peak memory (GB) | Accuracy (%) |\n"
+        + "|---" * 6
+        + "|"
+    )
+    for name in options.workloads:
+        load = replace(WORKLOADS[name], rounds=options.rounds or WORKLOADS[name].rounds)
+        # Trimming only changes the ResNet, and one worker is there to show how uneven clients scale.
+        unneeded = {"fl_lightning --no-trim"} - ({"fl_lightning --no-trim"} if name == "resnet" else set())
+        unneeded |= set() if name == "uneven" else {"fl_lightning --devices 1"}
+        results: dict[str, list[Any]] = {simulator: [] for simulator in options.simulators if simulator not in unneeded}
+        with tempfile.TemporaryDirectory() as folder:
+            task = prepare(load, splits, Path(folder))
+            for simulator in list(results) * options.repeats:
+                results[simulator].append(measure(simulator, load, task, Path(folder), options))
+        medians = {
+            simulator: statistics.median(s for turn in turns for s in turn[0]) for simulator, turns in results.items()
+        }
+        for simulator, turns in results.items():
+            ratio, peak = medians[simulator] / next(iter(medians.values())), max(turn[1] for turn in turns)
+            print(
+                f"| {name} | {simulator} | {medians[simulator]:.3f} | {ratio:.2f} | {peak:.2f} | {100 * turns[-1][2]:.1f} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+"""What every simulator is given: one file with the network, the data, the clients and each round's cohort."""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+def load() -> dict[str, Any]:
+    # run.py has just written this file; it holds a whole module, which weights_only would refuse.
+    return dict(torch.load(sys.argv[1], weights_only=False, mmap=True))
+
+
+def train_locally(network: torch.nn.Module, task: dict[str, Any], client: int) -> int:
+    """One shuffled epoch of plain SGD."""
+    rows = task["clients"][client]
+    optimizer = torch.optim.SGD(network.parameters(), task["lr"])
+    for batch in rows[torch.randperm(len(rows))].split(task["batch_size"]):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(network(task["images"][batch]), task["labels"][batch]).backward()
+        optimizer.step()
+    return len(rows)
+
+
+def report(seconds: Sequence[float], state: dict[str, torch.Tensor]) -> None:
+    Path(sys.argv[2], "seconds.json").write_text(json.dumps(list(seconds)))
+    torch.save(state, Path(sys.argv[2], "weights.pt"))

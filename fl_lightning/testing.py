@@ -1,0 +1,199 @@
+"""The checks that every method must pass, for your own methods too.
+
+    @pytest.mark.parametrize("check", fl_lightning.testing.CHECKS)
+    def test_my_method(check):
+        check(MyMethod)
+
+Each takes a function that makes the method, and raises AssertionError if it falls short.
+"""
+
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from lightning.pytorch import Callback, LightningModule
+from torch import Tensor, nn
+from torch.utils.data import Subset, TensorDataset
+
+from fl_callbacks.isolation import own_randomness
+from fl_lightning.data import catalog, partition
+from fl_lightning.guiding import rendered_digits
+from fl_lightning.methods import AFL, FedEGG, Method, Server
+from fl_lightning.trainer import FederatedTrainer
+
+__all__ = ["CHECKS", "check_uploads", "guiding_data"]
+Make = Callable[[], Method]
+BATCH_SIZE = 16
+
+
+class _Network(LightningModule):
+    """BatchNorm and dropout; frozen, tied and unused parameters; integer and boolean buffers."""
+
+    counter: Tensor
+    mask: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.frozen, self.tied, self.twin = nn.Linear(64, 32), *(nn.Linear(32, 32) for _ in range(3))
+        self.norm, self.head, self.unused = nn.BatchNorm1d(32), nn.Linear(32, 10), nn.Linear(3, 3)
+        self.frozen.requires_grad_(False)
+        self.twin.weight = self.tied.weight
+        self.register_buffer("counter", torch.tensor(7))
+        self.register_buffer("mask", torch.ones(32, dtype=torch.bool))
+
+    def forward(self, images: Tensor) -> Any:
+        x = self.norm(self.first(images.flatten(1))).relu() * self.mask
+        return self.head(F.dropout(x + self.frozen(x) + self.twin(self.tied(x).relu()), 0.1, self.training))
+
+    def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
+        return F.cross_entropy(self(batch[0]), batch[1])
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.parameters(), 0.05)
+
+
+@cache
+def _digits() -> Any:
+    return catalog.load("digits")
+
+
+@cache
+def guiding_data() -> Any:
+    """Guiding data that fits the checks' model, for a method that needs some."""
+    return rendered_digits(per_class=8)
+
+
+def _network() -> _Network:
+    with own_randomness(0):
+        return _Network()
+
+
+def _fit(
+    methods: list[Method], *, clients: Any = None, resume: bool = False, **options: Any
+) -> tuple[FederatedTrainer, _Network]:
+    data, network = _digits(), _network()
+    clients = clients or [
+        Subset(data.train, part.tolist()) for part in partition.dirichlet(data.train.targets[:600], 6, 1.0)
+    ]
+    defaults = {"rounds": 4, "clients_per_round": 3, "batch_size": BATCH_SIZE, "devices": 1}
+    trainer = FederatedTrainer(
+        methods=methods, accelerator="cpu", strategy="ddp_fork", enable_progress_bar=False, **defaults | options
+    )  # type: ignore[arg-type]
+    trainer.fit(network, clients, data.test, resume=resume)
+    return trainer, network
+
+
+def _outcome(trainer: FederatedTrainer) -> Any:
+    rows = [
+        {name: repr(value) for name, value in row.items() if not name.startswith("time/")} for row in trainer.history
+    ]
+    return trainer.summary["weights_sha256"], rows
+
+
+def check_learns(make: Make) -> None:
+    accuracy = _fit([make()], rounds=12)[0].summary["test_accuracy"]
+    assert accuracy > 0.7, f"only {accuracy:.0%} of digits are right after 12 rounds"
+
+
+def check_same_bits_on_two_devices(make: Make) -> None:
+    """Half of the clients sit out each round and the rest change ranks, so state kept on `self` shows here."""
+    one, two = (_fit([make()], rounds=5, devices=devices)[0] for devices in (1, 2))
+    assert _outcome(one) == _outcome(two), (
+        "two devices give other results than one; keep what a client must remember in client.state"
+    )
+
+
+class _Preempted(Exception):
+    pass
+
+
+class _Preempt(Callback):
+    def on_train_epoch_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        if trainer.current_epoch == 2:
+            raise _Preempted
+
+
+def check_resumes(make: Make) -> None:
+    with tempfile.TemporaryDirectory() as out:
+        with suppress(_Preempted):
+            _fit([make()], out=out, callbacks=[_Preempt()], devices=2)
+        resumed = _fit([make()], out=out, resume=True)[0]
+    unbroken = _fit([make()])[0]
+    assert _outcome(resumed) == _outcome(unbroken), "a resumed run differs; keep the server's state in self.state"
+
+
+def check_stacks_with_fedegg(make: Make) -> None:
+    if isinstance(make(), FedEGG):
+        return check_stacks_after_afl(make)
+    alone = _fit([make()])[0]
+    closed, opened = (_fit([FedEGG(guiding_data(), tau=tau), make()])[0] for tau in (-100, 100))
+    assert closed.summary["weights_sha256"] == alone.summary["weights_sha256"], "a closed gate changes the method"
+    assert opened.summary["weights_sha256"] != alone.summary["weights_sha256"], "guiding has no effect"
+    assert opened.history[-1]["test/loss"] < 2.3, "the stack does not learn"
+
+
+def check_stacks_after_afl(make: Make) -> None:
+    method = make()
+    history = _fit([method] if isinstance(method, AFL) else [method, AFL()], rounds=2)[0].history
+    assert history[0]["round"] == 0 and history[0]["test/accuracy"] > 0.7, "the warm start did not take"
+    assert history[-1]["test/accuracy"] > 0.3, "the warm start was lost"
+
+
+def check_awkward_model_and_tiny_clients(make: Make) -> None:
+    images, labels = _digits().train.batch(torch.arange(100).numpy(), torch.device("cpu"), training=False)
+    sizes = [0, 1, 2, BATCH_SIZE - 1, BATCH_SIZE + 1, 65]
+    clients = [TensorDataset(x, y) for x, y in zip(images.split(sizes), labels.split(sizes), strict=True)]
+    trainer, network = _fit([make()], clients=clients, clients_per_round=None, rounds=3)
+    before, after = _network().state_dict(), network.state_dict()
+    assert not any(row.get("clients/left_out") for row in trainer.history), "a tiny client returned NaN"
+    assert all(value.isfinite().all() for value in after.values()), "the model is not finite"
+    assert (after["norm.running_var"] >= 0).all(), "a variance is negative"
+    assert not torch.equal(before["tied.weight"], after["tied.weight"]), "the tied weights did not train"
+    assert network.tied.weight is network.twin.weight, "the tied weights came apart"
+    for name in ("frozen.weight", "frozen.bias", "unused.weight", "counter", "mask"):
+        assert torch.equal(before[name], after[name]), f"{name} has changed"
+
+
+class _Messages(Method):
+    """Measures what another method broadcasts."""
+
+    order = 1000
+
+    def __init__(self, other: Method) -> None:
+        self._other = other
+        self.sizes: list[int] = []
+
+    def broadcast(self, server: Server) -> dict[str, Tensor]:
+        self.sizes.append(sum(value.nbytes for value in self._other.broadcast(server).values()))
+        return {}
+
+
+def check_uploads(make: Make, expected: Mapping[str, int] | None = None) -> None:
+    """Traffic is the model plus the messages. `expected` pins the bytes of each "method/entry" sent beside the model.
+
+    The checks' model has 3,574 trainable parameters, 32 features and 10 classes.
+    """
+    method = make()
+    trainer, network = _fit([method, meter := _Messages(method)])
+    uploads, last = trainer.summary["upload_bytes"], trainer.history[-1]
+    assert expected is None or uploads == expected, f"clients upload {uploads}, not {expected}"
+    if last["comm/bytes_down"]:  # centralised training has no traffic
+        model = sum(p.nbytes for p in network.parameters() if p.requires_grad) + 2 * 32 * 4
+        clients = last["clients/trained"]
+        assert last["comm/bytes_down"] == clients * (model + meter.sizes[-1]), "the bytes down are miscounted"
+        assert last["comm/bytes_up"] / clients - model in (0, sum(uploads.values())), "the bytes up are miscounted"
+
+
+CHECKS: tuple[Callable[[Make], None], ...] = (
+    check_learns,
+    check_same_bits_on_two_devices,
+    check_resumes,
+    check_stacks_with_fedegg,
+    check_stacks_after_afl,
+    check_awkward_model_and_tiny_clients,
+    check_uploads,
+)
