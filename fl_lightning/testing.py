@@ -138,7 +138,7 @@ def check_stacks_with_fedegg(make: Make) -> None:
 
 def check_stacks_after_afl(make: Make) -> None:
     method = make()
-    history = _fit([method] if isinstance(method, AFL) else [method, AFL()], rounds=2)[0].history
+    history = _fit([method] if isinstance(method, AFL) else [method, AFL()], rounds=2, batchnorm="frozen")[0].history
     assert history[0]["round"] == 0 and history[0]["test/accuracy"] > 0.7, "the warm start did not take"
     assert history[-1]["test/accuracy"] > 0.3, "the warm start was lost"
 

@@ -24,12 +24,13 @@ PAPER = BOTH | {
 LAPTOP = BOTH | {
     "model": "resnet18.a1_in1k",
     "image_size": 32,
-    "rounds": 60,
+    "rounds": 40,
     "clients_per_round": 10,
     "local_epochs": 1,
     "lr": 0.02,
     "batchnorm": "frozen",
-    "guide_images": 16,
+    "guide_images": 32,
+    "fedegg.steps": 3,  # a whole pass would shut the gate for many rounds
 }
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+RIDGE = 0.01  # as a share of the mean eigenvalue
 SCALES = torch.logspace(-1, 3, 81, dtype=torch.float64)
 
 
@@ -20,6 +21,11 @@ def solve(gram: Tensor, cross: Tensor, *, shift: float = 0.0) -> Tensor:
     values, vectors = torch.linalg.eigh(gram)
     kept = values > len(gram) * torch.finfo(gram.dtype).eps * (values[-1] + shift)
     return vectors[:, kept] @ (vectors[:, kept].T @ cross / values[kept, None])
+
+
+def solve_for_training(gram: Tensor, cross: Tensor, ridge: float = RIDGE) -> Tensor:
+    """A head to train on from: the exact one has huge weights on faint features, and SGD diverges from it."""
+    return solve(gram + ridge * gram.diagonal().mean() * torch.eye(len(gram)).to(gram), cross)
 
 
 @dataclass(frozen=True)

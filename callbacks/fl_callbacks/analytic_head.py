@@ -15,7 +15,7 @@ from fl_callbacks.probe import Probe, labels_of
 class AnalyticHead(Callback):
     """Fits the head by least squares on the training set's features, `when` "before" or "after" training.
 
-    With `fit_scale`, the solution is multiplied by the factor that gives the lowest cross-entropy.
+    Before training it keeps a small ridge. With `fit_scale`, the solution is scaled for the lowest cross-entropy.
     """
 
     federated_counterpart = "fl_lightning.methods.AFL"
@@ -49,7 +49,8 @@ class AnalyticHead(Callback):
         features = torch.cat([torch.zeros(0, probe.head.in_features), *(part[0] for part in parts)]).double()
         labels = torch.cat([torch.zeros(0, dtype=torch.long), *(part[1] for part in parts)])
         grams, crosses = zip(*gather(trainer, analytic.moments(features, labels, probe.head.out_features)), strict=True)
-        weight = analytic.solve(torch.stack(grams).sum(0), torch.stack(crosses).sum(0))
+        solve = analytic.solve_for_training if self.when == "before" else analytic.solve
+        weight = solve(torch.stack(grams).sum(0), torch.stack(crosses).sum(0))
         self.scale = 1.0
         if self.fit_scale:
             losses = gather(trainer, analytic.losses_by_scale(features @ weight, labels))

@@ -19,6 +19,8 @@ class DifficultyMonitor(Callback):
     `mixture` holds the rows weight, mean and variance; `hardest` lists (dataset index, score), hardest first.
     """
 
+    federated_counterpart = "fl_lightning.methods.FedCL"
+
     def __init__(
         self, components: int = 3, *, top_k: int = 16, every_n_epochs: int = 1, head: str | None = None
     ) -> None:

@@ -22,6 +22,8 @@ class GuidingTask(Callback):
     Without `tau`, the threshold is `rho * log2(cosine of the two sets' mean features) + iota`.
     """
 
+    federated_counterpart = "fl_lightning.methods.FedEGG"
+
     def __init__(
         self,
         dataset: Dataset[Any],

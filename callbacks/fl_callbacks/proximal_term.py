@@ -22,6 +22,8 @@ def add_proximal_gradient(parameters: Sequence[Tensor], anchors: Sequence[Tensor
 class ProximalTerm(Callback):
     """Holds the weights near those that training started from, with strength `mu`."""
 
+    federated_counterpart = "fl_lightning.methods.FedProx"
+
     def __init__(self, mu: float = 0.01) -> None:
         check_range("mu", mu)
         self.mu = mu

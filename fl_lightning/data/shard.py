@@ -105,7 +105,8 @@ def content_hash(source: Any) -> str | None:
 def hash_tensors(tensors: Iterable[Tensor]) -> str:
     digest = hashlib.sha256()
     for tensor in tensors:
-        digest.update(tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
+        packed = tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,))
+        digest.update(packed.view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

@@ -34,7 +34,9 @@ def check_callbacks(callbacks: Sequence[Callback]) -> None:
         if not isinstance(callback, Callback):
             raise UserError(f"callbacks must hold instances of lightning.Callback, not {callback!r}.")
         if counterpart := getattr(callback, "federated_counterpart", None):
-            raise UserError(f"{name} needs the training data, which the server does not have. Use {counterpart}.")
+            raise UserError(
+                f"{name} works on training data or steps, which the server does not have. Use {counterpart}."
+            )
         base: type = Callback
         if isinstance(callback, ModelCheckpoint) and not (
             callback._every_n_train_steps or callback._train_time_interval

@@ -99,5 +99,5 @@ def attach(module: LightningModule) -> tuple[StandIn, LogBook]:
         if isinstance(layer, LightningModule):
             layer.__dict__["log"] = book.log
         elif isinstance(layer, Metric):
-            layer.distributed_available_fn = _alone
+            layer.distributed_available_fn, layer.dist_sync_on_step = _alone, False
     return trainer, book

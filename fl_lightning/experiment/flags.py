@@ -10,7 +10,7 @@ from fl_lightning.experiment.settings import Settings
 
 EPILOG = (
     "A method's arguments are set as --fedprox.mu 0.1, and your own model's as --model-args.NAME VALUE; "
-    "`fl-lightning methods` lists them. A flag beats --config, which beats the preset."
+    "`fl-lightning methods` lists them. --no-trim and the like turn a switch off. A flag beats --config, which beats the preset."
 )
 
 
@@ -28,14 +28,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         if setting.type is bool or setting.name == "wandb":
             metavar = "BOOL" if setting.type is bool else "MODE"
             group.add_argument(flag, nargs="?", const="true", metavar=metavar, **options)
-            group.add_argument(
-                f"--no-{flag[2:]}",
-                dest=setting.name,
-                action="store_const",
-                const="false",
-                default=argparse.SUPPRESS,
-                help=argparse.SUPPRESS,
-            )
         else:
             group.add_argument(flag, metavar=setting.name.rpartition("_")[2].upper(), **options)
 
@@ -49,5 +41,8 @@ def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> dict[str
         flag, has_value, value = rest.pop(0).partition("=")
         if not flag.startswith("--"):
             parser.error(f"unexpected argument {flag!r}")
-        given[flag[2:]] = value if has_value else rest.pop(0) if rest and not rest[0].startswith("--") else "true"
+        if flag.startswith("--no-") and not has_value:
+            given[flag[5:].replace("-", "_")] = "false"
+        else:
+            given[flag[2:]] = value if has_value else rest.pop(0) if rest and not rest[0].startswith("--") else "true"
     return given

@@ -23,6 +23,10 @@ from fl_lightning.experiment.settings import Settings
 from fl_lightning.methods import built_in
 
 TYPES = {setting.name: setting.type for setting in fields(Settings) if setting.metadata}
+ALTERNATIVES: list[dict[str, Any]] = [
+    {"local_epochs": None, "local_steps": None},
+    {"fedegg.epochs": 1, "fedegg.steps": None},
+]
 HARDWARE = ("accelerator", "devices", "workers_per_device", "num_nodes")
 WANDB_WORDS = {
     "true": "auto",
@@ -122,9 +126,9 @@ def resolve(flags: Mapping[str, Any], presets: Presets, config: str | Mapping[st
     check_choice("preset", preset, presets)
     merged: dict[str, Any] = {}
     for layer in (normalised(presets[preset]), *layers):
-        for one, other in (("local_steps", "local_epochs"), ("local_epochs", "local_steps")):
-            if typed(one, layer.get(one), int | None) is not None:
-                merged[other] = None
+        for amounts in ALTERNATIVES:  # either one replaces both of a lower layer
+            if any(typed(name, layer.get(name), int | None) is not None for name in amounts):
+                merged |= amounts
         merged |= layer
     merged |= {"preset": preset, "wandb": WANDB_WORDS.get(mode := str(merged.get("wandb", "auto")).lower(), mode)}
     for key in merged:

@@ -15,7 +15,7 @@ class Settings:
     method: str = about(
         "fedavg", "a name, names joined by + (scaffold+fedegg), or package.module:Class", section="method"
     )
-    rounds: int = about(60, "rounds of training")
+    rounds: int = about(40, "rounds of training")
     clients_per_round: int = about(10, "clients sampled in a round")
     local_epochs: int | None = about(1, "passes over its data that a client makes in a round")
     local_steps: int | None = about(None, "batches a client trains on in a round, instead of --local-epochs")
@@ -68,7 +68,7 @@ class Settings:
     guide_level: Literal["low", "medium", "high"] = about("low", "task heterogeneity: low, medium or high")
     guide_source: str = about("auto", "who picks the classes: auto, llm, shipped, text, or a selection's JSON file")
     guide_classes: int | None = about(None, "the number of guiding classes (default: the paper's)")
-    guide_images: int | None = about(16, "images of each class from a public set; none takes all")
+    guide_images: int | None = about(32, "images of each class from a public set; none takes all")
     llm_model: str | None = about(None, "the LLM's name (default: $OPENAI_MODEL, else gpt-5.4-mini)")
     image_model: str | None = about(None, "the image model's name, for --guide-data generated")
 
@@ -107,4 +107,4 @@ _PAPER = {
     "batchnorm": "average",
     "guide_images": None,
 }
-PRESETS: dict[str, dict[str, Any]] = {"paper": _PAPER, "laptop": {}}  # of `fl-lightning train`
+PRESETS: dict[str, dict[str, Any]] = {"paper": _PAPER, "laptop": {"fedegg.steps": 3}}  # of `fl-lightning train`

@@ -34,7 +34,7 @@ class AFL(Method):
     Args:
         width: Above 0, fit a `WideHead` with so many random features as well, and predict with it.
         stages: The layers whose outputs the wide head reads; by default a timm network's later blocks.
-        ridge: Of the wide head, as a share of the mean eigenvalue.
+        ridge: Of the wide head and of a warm start, as a share of the mean eigenvalue. Plain AFL has none.
         scale: Multiplies the solution in a warm start; by default the factor with the lowest cross-entropy.
     """
 
@@ -43,7 +43,7 @@ class AFL(Method):
 
     width: int = 0
     stages: tuple[str, ...] | None = None
-    ridge: float = 0.01
+    ridge: float = analytic.RIDGE
     scale: float | None = None
 
     def __post_init__(self) -> None:
@@ -69,7 +69,9 @@ class AFL(Method):
             {"sizes": torch.tensor(wide.sizes), "seed": torch.tensor(wide.seed)} if wide else {}, embedded=True
         ).summed
         gram, cross = self.state["moments"] = _unpacked(sums["gram"]), sums["cross"]
-        weight = analytic.solve(gram, cross)
+        weight = (
+            analytic.solve_for_training(gram, cross, self.ridge) if server.plan.rounds else analytic.solve(gram, cross)
+        )
         self.state["scale"] = self._scale(server, weight) if server.plan.rounds else None
         analytic.write_head(server.head, weight * (self.state["scale"] or 1))
         server.log("scale", self.state["scale"] or 1)

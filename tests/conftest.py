@@ -1,0 +1,43 @@
+import logging
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """No key, cache or folder of the user's is seen or written."""
+    for name in list(os.environ):
+        if name.startswith(("OPENAI_", "WANDB_", "FL_LIGHTNING_", "SLURM_")):
+            monkeypatch.delenv(name)
+    for name in ("FL_LIGHTNING_CACHE", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "NETRC"):
+        monkeypatch.setenv(name, str(tmp_path / f".{name.lower()}"))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.chdir(tmp_path)
+    logger = logging.getLogger("fl_lightning")
+    monkeypatch.setattr(logger, "propagate", True)
+    monkeypatch.setattr(logger, "handlers", [])
+    logger.setLevel(logging.INFO)
+
+
+@pytest.fixture
+def refused(capsys):
+    """Runs the command line, expects a plain error, and returns it."""
+    from fl_lightning.cli import main
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main(list(map(str, arguments)))
+        error = capsys.readouterr().err
+        assert stop.value.code == 2 and "Traceback" not in error
+        return error
+
+    return run

@@ -1,0 +1,148 @@
+"""Small models and data, and ways to run them."""
+
+import csv
+import json
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from lightning.pytorch import LightningModule
+from PIL import Image
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from fl_lightning import FederatedTrainer, cli
+
+ROOT = Path(__file__).resolve().parents[1]
+DIGITS = "--dataset digits --model mlp --image-size 8 --clients 6 --clients-per-round 3 --alpha 0.5 --lr 0.1 --rounds 3"
+QUIET = "--preset laptop --accelerator cpu --devices 1 --wandb disabled --no-landscape"
+
+
+class Net(LightningModule):
+    def __init__(self, lr=0.1, momentum=0.0, norm=False, dropout=0.0, seed=0):
+        super().__init__()
+        self.lr, self.momentum = lr, momentum
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            self.body = nn.Sequential(
+                nn.Linear(6, 8), nn.BatchNorm1d(8) if norm else nn.Identity(), nn.Tanh(), nn.Dropout(dropout)
+            )
+            self.head = nn.Linear(8, 3)
+
+    def forward(self, x):
+        return self.head(self.body(x))
+
+    def training_step(self, batch, batch_idx):
+        return F.cross_entropy(self(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.lr, momentum=self.momentum)
+
+
+def blobs(count, seed=0, classes=(0, 1, 2), dtype=torch.float32):
+    generator = torch.Generator().manual_seed(seed)
+    labels = torch.tensor(classes)[torch.randint(len(classes), (count,), generator=generator)]
+    return TensorDataset((torch.randn(count, 6, generator=generator) + 2 * torch.eye(6)[labels]).to(dtype), labels)
+
+
+def federation(sizes=(20, 33, 7, 40), **options):
+    return [blobs(size, seed=index + 1, **options) for index, size in enumerate(sizes)]
+
+
+def fit(module, clients=None, test=None, *, resume=False, **options):
+    defaults = {"rounds": 3, "batch_size": 8, "devices": 1, "accelerator": "cpu", "enable_progress_bar": False}
+    trainer = FederatedTrainer(**defaults | options)
+    trainer.fit(module, federation() if clients is None else clients, test, resume=resume)
+    return trainer
+
+
+def flat(module):
+    return torch.cat([parameter.detach().flatten() for parameter in module.parameters()])
+
+
+def weights_after(module=None, clients=None, **options):
+    module = module or Net()
+    fit(module, clients, **options)
+    return flat(module)
+
+
+def train(*flags, base=DIGITS):
+    cli.main(["train", *base.split(), *QUIET.split(), *map(str, flags)])
+
+
+def summary(folder):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
+def rows(folder, *, timed=True):
+    with Path(folder, "metrics.csv").open() as file:
+        return [{k: v for k, v in row.items() if timed or not k.startswith("time/")} for row in csv.DictReader(file)]
+
+
+def python(*arguments, check=True, **options):
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=240, **options
+    )
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def picture(path, colour, size=(8, 8)):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.full((size[1], size[0], 3), colour, np.uint8)).save(path)
+    return path
+
+
+def class_folders(root, names=("cat", "dog"), count=4):
+    for label, name in enumerate(names):
+        for index in range(count):
+            picture(Path(root, name, f"{index}.png"), ((100 * label) % 256, 10 * index, 50))
+
+
+def wandb_records(folder):
+    """What the real client wrote for an offline run."""
+    (file,) = Path(folder).rglob("*.wandb")
+    return [json.loads(line) for line in python("-m", "wandb", "leet", "inspect", "--json", file).stdout.splitlines()]
+
+
+def wandb_history(records):
+    return [record["history"]["item"] for record in records if record["type"] == "history"]
+
+
+@contextmanager
+def serving(answer):
+    """A loopback server. `answer(path, body)` returns a status and bytes or JSON."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, content = answer(self.path, json.loads(body) if body.startswith(b"{") else None)
+            content = content if isinstance(content, bytes) else json.dumps(content).encode()
+            self.send_response(status)
+            for name, value in (
+                ("Content-Type", "application/json"),
+                ("Content-Length", len(content)),
+                ("retry-after-ms", 1),
+            ):
+                self.send_header(name, str(value))
+            self.end_headers()
+            self.wfile.write(content)
+
+        do_GET = do_POST
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

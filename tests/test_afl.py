@@ -1,0 +1,164 @@
+from functools import reduce
+
+import numpy as np
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+from support import Net, blobs, federation, fit, flat, summary, train
+from torch.utils.data import Subset, TensorDataset
+
+from fl_callbacks.analytic import local_solution, merge
+from fl_lightning import UserError, load_model, partition
+from fl_lightning.data import load
+from fl_lightning.engine import embedding
+from fl_lightning.engine.folding import for_inference
+from fl_lightning.methods import AFL
+
+
+def pooled(x, y, classes):
+    return torch.from_numpy(np.linalg.lstsq(x.double().numpy(), np.eye(classes)[y.numpy()], rcond=None)[0])
+
+
+@pytest.mark.parametrize("clients", [2, 10, 20, 50, 100, 200])
+def test_the_papers_dummy_data_table(clients):
+    generator = torch.Generator().manual_seed(0)
+    x, y = torch.randn(10_000, 512, generator=generator, dtype=torch.float64), torch.arange(10_000) % 10
+    expected, parts = pooled(x, y, 10), list(zip(x.chunk(clients), y.chunk(clients), strict=True))
+    with_ri = (reduce(merge, (local_solution(*part, 10) for part in parts)).unregularised() - expected).abs().sum()
+    # Without regularisation each client inverts its own X'X, which is singular once it has under 512 samples.
+    gram, cross = 0, 0
+    for own_x, own_y in parts:
+        own = own_x.T @ own_x
+        gram, cross = gram + own, cross + own @ (torch.linalg.inv(own) @ own_x.T @ F.one_hot(own_y, 10).double())
+    without = (torch.linalg.solve(gram, cross) - expected).abs().sum()
+    print(f"{clients} clients: {with_ri:.1e} with the step, {without:.1e} without")
+    assert with_ri < 1e-9 and (without < 1e-9 if clients <= 10 else without > 1e-3)
+
+
+@given(st.lists(st.integers(1, 12), min_size=1, max_size=8), st.randoms(), st.sampled_from([0.1, 1, 100]))
+def test_any_split_order_and_grouping_gives_the_pooled_solution(sizes, rng, gamma):
+    x, y = blobs(sum(sizes), dtype=torch.float64).tensors
+    x = torch.cat([x, x[:, :1], 0 * x[:, :1]], 1)  # a repeated and a dead feature
+    solutions = [local_solution(*part, 3, gamma) for part in zip(x.split(sizes), y.split(sizes), strict=True)]
+    while len(solutions) > 1:
+        rng.shuffle(solutions)
+        solutions.append(merge(solutions.pop(), solutions.pop()))
+    torch.testing.assert_close(solutions[0].unregularised(), pooled(x, y, 3), atol=1e-7, rtol=1e-6)
+
+
+@pytest.mark.parametrize("width", [0, 1100])
+def test_the_trainers_result_is_the_same_for_any_split_and_worker_count(width):
+    data, test, outputs = blobs(300), blobs(100, 5), []
+    labels = data.tensors[1]
+    splits = [
+        (partition.iid(labels, 1), 1),
+        (partition.dirichlet(labels, 40, 0.01), 2),
+        (partition.shards(labels, 300, 1), 3),
+    ]
+    for parts, devices in splits:
+        trainer = fit(
+            module := Net(),
+            [Subset(data, part) for part in parts],
+            test,
+            rounds=0,
+            methods=[AFL(width)],
+            devices=devices,
+        )
+        outputs.append(module(test.tensors[0]).detach())
+        assert trainer.summary["test_accuracy"] == int((outputs[-1].argmax(1) == test.tensors[1]).sum()) / 100
+    for output in outputs[1:]:
+        torch.testing.assert_close(output, outputs[0], atol=0 if width else 1e-6, rtol=0)
+    torch.testing.assert_close(
+        module.head.weight.T.double(), pooled(module.body(data.tensors[0]).detach(), labels, 3), atol=1e-5, rtol=0
+    )
+
+
+def test_the_wide_head_solves_what_no_linear_one_can():
+    x = torch.randn(1500, 6, generator=torch.Generator().manual_seed(0))
+    clients = [TensorDataset(part, (part[:, 0] * part[:, 1] > 0).long()) for part in x.chunk(3)]
+    plain, wide = (fit(Net(), clients[1:], clients[0], rounds=0, methods=[AFL(width)]) for width in (0, 400))
+    assert plain.summary["test_accuracy"] < 0.65 and wide.summary["test_accuracy"] > 0.8
+    assert wide.summary["upload_bytes"]["afl/wide_gram"] == 8 * 411 * 412 // 2
+
+
+def test_a_saved_wide_model_predicts_as_it_scored():
+    train(
+        "--method",
+        "afl",
+        "--model",
+        "resnet10t",
+        "--no-pretrained",
+        "--image-size",
+        16,
+        "--afl.width",
+        256,
+        "--out",
+        "run",
+    )
+    test = load("digits").test.with_options(size=16, mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225])
+    images, labels = test.batch(np.arange(len(test)), torch.device("cpu"), training=False)
+    assert float((load_model("run")(images).argmax(1) == labels).float().mean()) == pytest.approx(
+        summary("run")["test_accuracy"], abs=0.003
+    )
+    timm.create_model("resnet10t", num_classes=10).load_state_dict(load_file("run/model.safetensors"))
+
+
+def test_a_late_client_gives_what_it_would_have_from_the_start():
+    *early, late = federation()
+    fit(module := Net(), early, rounds=0, methods=[AFL()], out="run")
+    AFL.add_client(module, AFL.load_solution("run"), late)
+    fit(expected := Net(), rounds=0, methods=[AFL()])
+    torch.testing.assert_close(flat(module), flat(expected), atol=1e-4, rtol=0)
+
+
+def test_the_warm_starts_scale_has_the_lowest_cross_entropy():
+    data = blobs(200)
+    best = fit(Net(), [data], data, rounds=1, methods=[AFL()]).history[0]
+    for factor in (0.7, 1.4):
+        assert (
+            fit(Net(), [data], data, rounds=1, methods=[AFL(scale=factor * best["afl/scale"])]).history[0]["test/loss"]
+            > best["test/loss"]
+        )
+
+
+def test_features_are_cached_by_backbone_and_data(monkeypatch):
+    data, computed, original = blobs(600), [], embedding.Embedding.compute_share
+    monkeypatch.setattr(embedding, "WORTH_CACHING_SECONDS", 0)
+    monkeypatch.setattr(embedding.Embedding, "compute_share", lambda self: computed.append(1) or original(self))
+
+    def passes(module, data, clients, width=0):
+        computed.clear()
+        fit(module, [Subset(data, part) for part in partition.iid(data, clients)], rounds=0, methods=[AFL(width)])
+        return len(computed)
+
+    other_head, other_code = Net(), Net()
+    other_head.head, other_code.body[2] = Net(seed=1).head, torch.nn.ReLU()
+    assert [passes(Net(), data, 2, width=8), passes(other_head, data, 5)] == [1, 0]
+    assert [passes(Net(seed=1), data, 2), passes(other_code, data, 2), passes(Net(), blobs(600, 1), 2)] == [1, 1, 1]
+
+
+def test_folding_batchnorm_keeps_the_features():
+    from fl_callbacks.probe import Probe
+    from fl_lightning.experiment.models import Classifier
+
+    module, batch = (
+        Classifier(timm.create_model("resnet10t", zero_init_last=False), 0.1),
+        [torch.randn(8, 3, 32, 32), torch.zeros(8).long()],
+    )
+    module(batch[0])  # gives the statistics values of their own
+    probe = Probe(module.eval(), batch)
+    fast = for_inference(probe, batch)
+    assert fast.module.network.layer1[0].conv1.bias is not None
+    torch.testing.assert_close(fast.features(batch), probe.features(batch), atol=1e-4, rtol=1e-4)
+
+
+def test_what_afl_cannot_do_is_refused():
+    with pytest.raises(UserError, match="cannot be a warm start"):
+        fit(Net(), methods=[AFL(width=8)])
+    fit(Net(), rounds=0, methods=[AFL()], out="run")
+    with pytest.raises(UserError, match="finished as plain AFL"):
+        fit(Net(), rounds=2, methods=[AFL()], out="run", resume=True)

@@ -1,0 +1,102 @@
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import Net, blobs, federation, fit, flat, weights_after
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from fl_callbacks.guidance import Gate, log_similarity
+from fl_lightning import UserError
+from fl_lightning.methods import FedEGG
+
+
+def test_threshold_by_hand():
+    module = Net()
+    module.body, module.head = nn.Linear(2, 2, bias=False), nn.Linear(2, 3)
+    module.body.weight.data = torch.eye(2)
+
+    def data(*points):
+        return TensorDataset(torch.tensor(points), torch.arange(len(points)))
+
+    # The guiding mean is (1, 0). The clients' means are at 0 and 60 degrees: log2 cos is 0 and -1.
+    clients = [data([3.0, 1.0], [3.0, -1.0]), data([1.0, math.sqrt(3)])]
+    history = fit(module, clients, rounds=1, methods=[FedEGG(data([1.0, 1.0], [1.0, -1.0]))]).history
+    assert history[0]["fedegg/tau"] == pytest.approx(2 * (0 - 1) / 2 - 0.5)
+
+
+def test_opposite_features_give_a_finite_threshold():
+    assert log_similarity(torch.ones(2), -torch.ones(2)) == pytest.approx(math.log2(1e-6))
+
+
+def test_gate_by_hand():
+    gate, ratios = Gate(tau=-1, guiding_loss=4.0), []
+    for loss in (4.0, 2.0, 0.0):
+        gate.observe(loss, beta=0.5)
+        ratios.append(gate.ratio)
+    assert ratios == pytest.approx([0, math.log2(3 / 4), math.log2(1.5 / 4)])
+
+
+def test_rounds_equal_a_plain_loop():
+    clients, guiding, expected, options = (
+        federation(),
+        blobs(40, 9, classes=(3, 5)),
+        Net(lr=0.5),
+        {"batch_size": 64, "weighting": "uniform"},
+    )
+    fit(Net(), clients, rounds=0, methods=[fresh := FedEGG(guiding)])
+    head, labels = fresh.state["guide"].head, (guiding.tensors[1] == 5).long()
+
+    def guiding_loss():
+        return F.cross_entropy(head(expected.body(guiding.tensors[0])), labels)
+
+    lg, lc, opened = guiding_loss().item(), None, []
+    for _ in range(12):
+        loss = sum(expected.training_step(client.tensors, 0).item() for client in clients) / 4
+        fit(expected, clients, rounds=1, **options)
+        lc = loss if lc is None else 0.5 * lc + 0.5 * loss
+        opened.append(math.log2(lc / lg) < 0.3)
+        if opened[-1]:
+            optimizer = torch.optim.SGD([*expected.body.parameters(), *head.parameters()], 0.5)
+            optimizer.zero_grad()
+            guiding_loss().backward()
+            optimizer.step()
+            lg = guiding_loss().item()
+    history = fit(
+        module := Net(lr=0.5), clients, rounds=12, methods=[FedEGG(guiding, tau=0.3, beta=0.5)], **options
+    ).history
+    assert [bool(row["fedegg/guided"]) for row in history] == opened and 0 < sum(opened) < 12
+    torch.testing.assert_close(flat(module), flat(expected))
+
+
+@pytest.mark.parametrize("closed", [{"tau": -50}, {"tau": 50, "steps": 0}, {"iota": -50}])
+def test_a_closed_gate_is_the_base_method(closed):
+    assert torch.equal(
+        weights_after(Net(dropout=0.2), methods=[FedEGG(blobs(20), **closed)]), weights_after(Net(dropout=0.2))
+    )
+
+
+def test_guiding_spares_the_clients_head_and_statistics():
+    plain, guided = Net(norm=True), Net(norm=True)
+    fit(plain, rounds=1)
+    fit(guided, rounds=1, methods=[FedEGG(blobs(20), tau=50)])
+    changed = {name for name, value in guided.state_dict().items() if not torch.equal(value, plain.state_dict()[name])}
+    assert changed == {"body.0.weight", "body.0.bias", "body.1.weight", "body.1.bias"}
+
+
+def test_offline_guides_before_the_first_round_only():
+    fit(start := Net(), rounds=0, methods=[FedEGG(blobs(20), offline=True, epochs=3)])
+    assert not torch.equal(flat(start), flat(Net()))
+    assert torch.equal(
+        weights_after(methods=[FedEGG(blobs(20), offline=True, epochs=3)]), weights_after(copy.deepcopy(start))
+    )
+
+
+def test_guiding_that_cannot_work_is_refused():
+    frozen = Net()
+    frozen.body.requires_grad_(False)
+    for module, data, message in ((frozen, blobs(9), "Unfreeze"), (Net(), blobs(9, classes=(1,)), "two classes")):
+        with pytest.raises(UserError, match=message):
+            fit(module, methods=[FedEGG(data)], devices=2)

@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fl_lightning import UserError, partition
+
+CIFAR100 = np.repeat(np.arange(100), 500)
+
+
+def assert_whole(parts, count):
+    assert np.array_equal(np.sort(np.concatenate(parts)), np.arange(count))
+
+
+def main_share(parts):
+    return np.mean([np.bincount(CIFAR100[part]).max() / len(part) for part in parts])
+
+
+@pytest.mark.parametrize(
+    ("clients", "alpha", "least", "low", "high"),
+    [(500, 0.3, 1, 0.05, 0.2), (1000, 0.01, 10, 0.7, 1), (100, 100, 1, 0, 0.04)],
+)
+def test_dirichlet_meets_the_minimum_and_stays_skewed(clients, alpha, least, low, high):
+    parts = partition.dirichlet(CIFAR100, clients=clients, alpha=alpha, seed=0, min_size=least)
+    assert_whole(parts, 50_000)
+    assert len(parts) == clients and min(map(len, parts)) >= least and low < main_share(parts) <= high
+
+
+def test_dirichlet_shares_have_the_variance_that_alpha_gives():
+    parts = partition.dirichlet(np.repeat(np.arange(400), 1000), 10, 0.5)
+    shares = np.stack([np.bincount(part // 1000, minlength=400) for part in parts]) / 1000
+    assert shares.var() == pytest.approx(0.1 * 0.9 / (10 * 0.5 + 1), rel=0.1)
+
+
+@given(st.lists(st.integers(-3, 9), min_size=1, max_size=60), st.data())
+def test_every_partition_is_disjoint_and_complete(labels, data):
+    clients = data.draw(st.integers(1, len(labels)))
+    least, alpha = data.draw(st.integers(1, len(labels) // clients)), data.draw(st.sampled_from([1e-9, 0.1, 1e6]))
+    for parts in (
+        partition.iid(labels, clients),
+        partition.dirichlet(labels, clients, alpha, min_size=least),
+        partition.shards(labels, clients, least),
+    ):
+        assert_whole(parts, len(labels))
+        assert len(parts) == clients and min(map(len, parts)) >= least
+
+
+def test_the_form_of_the_labels_does_not_matter():
+    labels = np.arange(200) % 7
+    splits = [
+        partition.dirichlet(form, 5, 0.3) for form in (labels, labels.tolist(), torch.tensor(labels), 10 * labels + 3)
+    ]
+    assert all(np.array_equal(a, b) for split in splits for a, b in zip(split, splits[0], strict=True))
+
+
+def test_shards_and_client_ids():
+    assert all(len(set(CIFAR100[part])) <= 2 for part in partition.shards(CIFAR100, 100, 2))
+    assert [part.tolist() for part in partition.by_client(["b", "a", "b"])] == [[1], [0, 2]]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"alpha": 0}, "alpha"),
+        ({"alpha": -1}, "alpha"),
+        ({"alpha": np.nan}, "alpha"),
+        ({"min_size": 11}, "min_size"),
+        ({"clients": 101}, "more clients"),
+    ],
+)
+def test_what_cannot_be_met_is_refused(change, message):
+    with pytest.raises(UserError, match=message):
+        partition.dirichlet(np.arange(100) % 3, **{"clients": 10, "alpha": 1} | change)
+
+
+def test_saved_partitions_carry_a_version(tmp_path):
+    partition.save([np.array([2, 0]), np.array([1])], path := tmp_path / "partition.json")
+    assert [part.tolist() for part in partition.load(path)] == [[2, 0], [1]]
+    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 2'))
+    with pytest.raises(UserError, match="format version 2"):
+        partition.load(path)

@@ -1,0 +1,72 @@
+"""W&B through its real client, offline."""
+
+import csv
+import json
+from pathlib import Path
+
+import pytest
+from lightning.pytorch.loggers import CSVLogger, WandbLogger
+from support import Net, blobs, fit, rows, serving, train, wandb_history, wandb_records
+
+from fl_lightning import cli
+
+
+def test_a_resumed_run_has_each_round_once_on_the_round_axis(caplog):
+    train("--wandb", "auto", "--out", "run")
+    (first,) = Path("run").rglob("*.wandb")
+    train("--wandb", "auto", "--out", "run", "--resume", "--rounds", 5)
+    records = wandb_records("run")
+    logged = [row for row in wandb_history(records) if "test/accuracy" in row]
+    assert [(row["round"], row["test/accuracy"]) for row in logged] == [
+        (int(r["round"]), float(r["test/accuracy"])) for r in rows("run")
+    ]
+    assert next(Path("run").rglob("*.wandb")).name == first.name and "wandb sync" in caplog.text
+    text = json.dumps(records).replace("stepMetric", "step_metric")
+    assert '"step_metric": "round"' in text and '"clients_per_round"' in text
+
+
+def test_the_dashboard_shows_only_what_runs_log(capsys, refused):
+    train(
+        *"--method fedcl+fedegg --guide-data fonts --fedcl.generator-steps 2 --landscape --wandb offline --out run".split()
+    )
+    logged = {key.removesuffix(".filenames") for row in wandb_history(wandb_records("run")) for key in row}
+    capsys.readouterr()
+    cli.main(["dashboard", "--print"])
+    definition = json.loads(capsys.readouterr().out)["section"]
+    panels = [panel["config"] for section in definition["panelBankConfig"]["sections"] for panel in section["panels"]]
+    shown = {key for panel in panels for key in panel.get("metrics", []) + panel.get("mediaKeys", [])}
+    assert len(shown) > 20 and shown <= logged
+    assert {panel["xAxis"] for panel in panels if "xAxis" in panel} == {"round"}
+    assert definition["runSets"][0]["grouping"] == [{"section": "run", "name": "group"}]
+    assert "wandb login" in refused("dashboard")
+
+
+def test_seeds_share_a_group_and_settings_do_not():
+    from fl_lightning.experiment.resolve import resolve
+    from fl_lightning.experiment.run import _wandb_logger
+    from fl_lightning.experiment.settings import PRESETS
+
+    groups = [
+        _wandb_logger(resolve(flags, PRESETS), Path())._wandb_init["group"] for flags in ({}, {"seed": 1}, {"alpha": 1})
+    ]
+    assert groups[0] == groups[1] != groups[2]
+
+
+def test_a_key_that_the_server_refuses_falls_back_to_offline(monkeypatch, caplog):
+    import wandb
+
+    with serving(lambda *_: (401, {"errors": [{"message": "unauthorised"}]})) as url:
+        monkeypatch.setenv("WANDB_BASE_URL", url)
+        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+        wandb.teardown()
+        train("--wandb", "auto", "--out", "run")
+    wandb.teardown()
+    assert "logged offline" in caplog.text and list(Path("run/wandb").glob("offline-run-*"))
+
+
+def test_the_users_own_loggers():
+    trainer = fit(Net(), test=blobs(20), logger=[CSVLogger("logs"), WandbLogger(save_dir=".")], devices=2)
+    with Path("logs/lightning_logs/version_0/metrics.csv").open() as file:
+        from_csv = [float(row["test/loss"]) for row in csv.DictReader(file)]
+    from_wandb = [row["test/loss"] for row in wandb_history(wandb_records("wandb"))]
+    assert from_csv == from_wandb == pytest.approx([row["test/loss"] for row in trainer.history])
