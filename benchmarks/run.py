@@ -68,6 +68,8 @@ WORKLOADS = {
     "uneven": Workload("cifar-cnn", 200, 20, 32, 0.05, 10),
 }
 SIMULATORS = ("fl_lightning", "fl_lightning --no-trim", "fl_lightning --devices 1", "pfl", "flower", "loop")
+# Trimming only changes the ResNet, and one worker is there to show how uneven clients scale.
+ONLY_FOR = {"fl_lightning --no-trim": "resnet", "fl_lightning --devices 1": "uneven"}
 
 
 def peers_python() -> Path:
@@ -188,10 +190,8 @@ def main() -> None:
     )
     for name in options.workloads:
         load = replace(WORKLOADS[name], rounds=options.rounds or WORKLOADS[name].rounds)
-        # Trimming only changes the ResNet, and one worker is there to show how uneven clients scale.
-        unneeded = {"fl_lightning --no-trim"} - ({"fl_lightning --no-trim"} if name == "resnet" else set())
-        unneeded |= set() if name == "uneven" else {"fl_lightning --devices 1"}
-        results: dict[str, list[Any]] = {simulator: [] for simulator in options.simulators if simulator not in unneeded}
+        chosen = [simulator for simulator in options.simulators if ONLY_FOR.get(simulator, name) == name]
+        results: dict[str, list[Any]] = {simulator: [] for simulator in chosen}
         with tempfile.TemporaryDirectory() as folder:
             task = prepare(load, splits, Path(folder))
             for simulator in list(results) * options.repeats:
@@ -201,10 +201,8 @@ def main() -> None:
         }
         for simulator, turns in results.items():
             ratio, peak = medians[simulator] / next(iter(medians.values())), max(turn[1] for turn in turns)
-            print(
-                f"| {name} | {simulator} | {medians[simulator]:.3f} | {ratio:.2f} | {peak:.2f} | {100 * turns[-1][2]:.1f} |",
-                flush=True,
-            )
+            figures = f"{medians[simulator]:.3f} | {ratio:.2f} | {peak:.2f} | {100 * turns[-1][2]:.1f}"
+            print(f"| {name} | {simulator} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

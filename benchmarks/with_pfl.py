@@ -19,7 +19,8 @@ from pfl.metrics import Metrics
 from pfl.model.pytorch import PyTorchModel
 
 torch.set_num_threads(1)
-task, times = workload.load(), []
+task = workload.load()
+times: list[float] = []
 
 
 class Wrapped(torch.nn.Module):

@@ -79,10 +79,9 @@ def _fit(
     clients = clients or [
         Subset(data.train, part.tolist()) for part in partition.dirichlet(data.train.targets[:600], 6, 1.0)
     ]
-    defaults = {"rounds": 4, "clients_per_round": 3, "batch_size": BATCH_SIZE, "devices": 1}
-    trainer = FederatedTrainer(
-        methods=methods, accelerator="cpu", strategy="ddp_fork", enable_progress_bar=False, **defaults | options
-    )  # type: ignore[arg-type]
+    defaults: dict[str, Any] = {"rounds": 4, "clients_per_round": 3, "batch_size": BATCH_SIZE, "devices": 1}
+    defaults |= {"accelerator": "cpu", "strategy": "ddp_fork", "enable_progress_bar": False}
+    trainer = FederatedTrainer(methods=methods, **defaults | options)
     trainer.fit(network, clients, data.test, resume=resume)
     return trainer, network
 

@@ -129,7 +129,8 @@ class FederatedTrainer:
         self._hardware = Hardware.choose(accelerator, devices, workers_per_device, num_nodes, precision, strategy)
         self._plan_settings: dict[str, Any] = {
             "rounds": rounds, "local_epochs": local_epochs or 1, "local_steps": local_steps, "batch_size": batch_size,
-            "weighting": weighting, "batchnorm": batchnorm, "client_dropout": client_dropout, "head": head, "seed": seed,
+            "weighting": weighting, "batchnorm": batchnorm, "client_dropout": client_dropout, "head": head,
+            "seed": seed,
         }  # fmt: skip
         self._clients_per_round, self._lr_schedule, self._eval_every = clients_per_round, lr_schedule, eval_every
         self._out = None if out is None else Path(out).expanduser().absolute()

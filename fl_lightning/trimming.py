@@ -47,7 +47,8 @@ def trim_convolutions(model: nn.Module, *example: Any) -> int:
 
 
 def _trim(layer: Any, size: tuple[int, ...]) -> int:
-    window, pads, positions = [slice(None), slice(None)], [], 1
+    window, positions = [slice(None), slice(None)], 1
+    pads: list[int] = []
     padding = layer._reversed_padding_repeated_twice[::-1]  # after and before, for each axis
     for axis, length in enumerate(size):
         taps, stride, dilation = layer.kernel_size[axis], layer.stride[axis], layer.dilation[axis]

@@ -1,4 +1,4 @@
-"""FedCL on half of MNIST. --dataset emnist takes a tenth of EMNIST's letters, as the paper does; fashion-mnist works too."""
+"""FedCL on half of MNIST. --dataset takes fashion-mnist too, and emnist, of whose letters the paper uses a tenth."""
 
 from fl_lightning import recipe
 

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import psutil
 import torch
-from support import Net, blobs, federation, fit, rows, summary
 
 from fl_callbacks import files
 from fl_lightning.engine import run_folder
 from fl_lightning.methods import FedAvgM, FedEGG, Scaffold
+from support import Net, blobs, federation, fit, rows, summary
 
 ROUNDS = 40
 PATIENCE_SECONDS = 30

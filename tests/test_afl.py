@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from support import Net, blobs, federation, fit, flat, summary, train
 from torch.utils.data import Subset, TensorDataset
 
 from fl_callbacks.analytic import local_solution, merge
@@ -17,6 +16,7 @@ from fl_lightning.data import load
 from fl_lightning.engine import embedding
 from fl_lightning.engine.folding import for_inference
 from fl_lightning.methods import AFL
+from support import Net, blobs, federation, fit, flat, summary, train
 
 
 def pooled(x, y, classes):

@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import LightningModule
-from support import Net, blobs, federation, fit, flat, weights_after
 from torch.utils.data import TensorDataset
 
 from fl_lightning import UserError, testing
 from fl_lightning import methods as m
 from fl_lightning.methods import fedftg, fedntd, generators, moon
+from support import Net, blobs, federation, fit, flat, weights_after
 
 A, E, SIZES, STEPS = (1, 2, 4, 0.5), (0, 1, -2, 5), (10, 20, 30, 40), (2, 5, 3, 8)
 

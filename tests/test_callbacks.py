@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
-from support import ROOT, Net, blobs, fit, flat, python, weights_after
 from torch.utils.data import DataLoader, TensorDataset
 
 from fl_callbacks import AnalyticHead, DifficultyMonitor, GuidingTask, LossLandscape, ProximalTerm, landscape
 from fl_callbacks.flat import Layout
 from fl_lightning import UserError
+from support import ROOT, Net, blobs, fit, flat, python, weights_after
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -7,14 +7,14 @@ import timm
 import torch
 import yaml
 from safetensors.torch import load_file, save_file
-from support import DIGITS, QUIET, ROOT, python, rows, summary, train
 
 from fl_lightning import cli
 from fl_lightning.methods import built_in
+from support import DIGITS, QUIET, ROOT, python, rows, summary, train
 
-PROMISED = """--devices --accelerator --num-nodes --precision --seed --preset --method --dataset --data --model --image-size
---partition --alpha --clients --clients-per-round --rounds --local-epochs --local-steps --batch-size --lr --out --resume
---wandb --config --print-config --guide-data --guide-level"""
+PROMISED = """--devices --accelerator --num-nodes --precision --seed --preset --method --dataset --data --model
+--image-size --partition --alpha --clients --clients-per-round --rounds --local-epochs --local-steps --batch-size --lr
+--out --resume --wandb --config --print-config --guide-data --guide-level"""
 RECIPES = sorted(path.stem for path in (ROOT / "recipes").glob("*.py"))
 
 
@@ -77,7 +77,8 @@ def test_a_flag_beats_the_config_which_beats_the_preset(resolved):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_yaml_as_people_write_it(encoding, resolved):
-    text = "lr: 1e-3\r\nClients-Per-Round: 010\r\nwandb: off\r\naugment: yes\r\nmethod: FedCL\r\nfedcl:\r\n\tthresholds: [0.8, .4]\r\n"
+    text = "lr: 1e-3\r\nClients-Per-Round: 010\r\nwandb: off\r\naugment: yes\r\n"
+    text += "method: FedCL\r\nfedcl:\r\n\tthresholds: [0.8, .4]\r\n"
     Path("c.yaml").write_bytes(text.encode(encoding))
     config = resolved("--config", "c.yaml")
     assert [config[name] for name in ("lr", "clients_per_round", "wandb", "augment")] == [0.001, 10, "disabled", True]
@@ -160,7 +161,16 @@ def test_the_users_own_module_and_method(refused, monkeypatch):
         "        server.log('factor', self.factor)\n"
     )
     train(
-        *"--model my_project:Mine --model-args.width 5 --method my_project:Halved --halved.factor 1e-1 --out run".split()
+        "--model",
+        "my_project:Mine",
+        "--model-args.width",
+        "5",
+        "--method",
+        "my_project:Halved",
+        "--halved.factor",
+        "1e-1",
+        "--out",
+        "run",
     )
     assert (
         load_file("run/model.safetensors")["head.weight"].shape == (10, 5) and rows("run")[0]["halved/factor"] == "0.1"
@@ -172,7 +182,20 @@ def test_a_trimmed_timm_model_from_a_local_file_is_saved_whole():
     start = timm.create_model("resnet10t")
     save_file(start.state_dict(), "start.safetensors")
     train(
-        *"--model resnet10t --weights start.safetensors --image-size 32 --rounds 1 --local-steps 1 --test-samples 8 --out run".split()
+        "--model",
+        "resnet10t",
+        "--weights",
+        "start.safetensors",
+        "--image-size",
+        "32",
+        "--rounds",
+        "1",
+        "--local-steps",
+        "1",
+        "--test-samples",
+        "8",
+        "--out",
+        "run",
     )
     plain = timm.create_model("resnet10t", num_classes=10)
     plain.load_state_dict(load_file("run/model.safetensors"))

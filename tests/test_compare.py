@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 import yaml
-from support import ROOT, QUIET, rows, summary
 
 from fl_lightning import cli
+from support import QUIET, ROOT, rows, summary
 
 SMALL = f"--dataset digits --model mlp --image-size 8 --clients 4 --lr 0.1 {QUIET}"
 

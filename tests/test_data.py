@@ -16,11 +16,11 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
-from support import class_folders, picture, serving, summary, train
 from torchvision.transforms import v2
 
 from fl_lightning import UserError, partition
 from fl_lightning.data import ImageSet, catalog, decoding, load
+from support import class_folders, picture, serving, summary, train
 
 OWN = "--model mlp --image-size 8 --rounds 1"
 

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from scipy.special import lambertw
 from sklearn.mixture import GaussianMixture
-from support import Net, blobs, federation, fit, flat, weights_after
 
 from fl_callbacks import curriculum_loss
 from fl_callbacks.curriculum import fit_mixture, lambert_w, sample_mixture
 from fl_lightning.methods import FedCL, Method, fedcl
+from support import Net, blobs, federation, fit, flat, weights_after
 
 
 def test_lambert_agrees_with_scipy():

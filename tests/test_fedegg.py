@@ -4,13 +4,13 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Net, blobs, federation, fit, flat, weights_after
 from torch import nn
 from torch.utils.data import TensorDataset
 
 from fl_callbacks.guidance import Gate, log_similarity
 from fl_lightning import UserError
 from fl_lightning.methods import FedEGG
+from support import Net, blobs, federation, fit, flat, weights_after
 
 
 def test_threshold_by_hand():

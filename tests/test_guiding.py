@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
-from support import class_folders, rows, serving, train
 
 from fl_lightning import UserError, guiding
 from fl_lightning.guiding import Selection, generated, generated_images, select
 from fl_lightning.guiding.public import imagenet_descriptions
 from fl_lightning.guiding.selection import Match
+from support import class_folders, rows, serving, train
 
 KEY = "sk-test-0123456789"
 TABBY, GOLDFISH, BULLFROG = "n02123045", "n01443537", "n01641577"

@@ -4,13 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import Trainer
-from support import Net, blobs, federation, fit, flat, weights_after
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics.classification import MulticlassF1Score
 
 from fl_lightning import UserError
 from fl_lightning.methods import AFL, MOON, FedEGG, FedNTD, FedProx, Scaffold
+from support import Net, blobs, federation, fit, flat, weights_after
 
 
 class Busy(Net):

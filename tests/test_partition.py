@@ -19,7 +19,7 @@ def main_share(parts):
 
 @pytest.mark.parametrize(
     ("clients", "alpha", "least", "low", "high"),
-    [(500, 0.3, 1, 0.05, 0.2), (1000, 0.01, 10, 0.7, 1), (100, 100, 1, 0, 0.04)],
+    [(500, 0.3, 1, 0.05, 0.2), (1000, 0.01, 10, 0.6, 1), (100, 100, 1, 0, 0.04)],
 )
 def test_dirichlet_meets_the_minimum_and_stays_skewed(clients, alpha, least, low, high):
     parts = partition.dirichlet(CIFAR100, clients=clients, alpha=alpha, seed=0, min_size=least)

@@ -12,13 +12,13 @@ from pathlib import Path
 
 import psutil
 import pytest
-from kill_trials import alive, logged, wait_until
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
-from support import DIGITS, QUIET, ROOT, Net, federation, fit, python, rows, summary, train
 
 from fl_callbacks.files import load_tree
 from fl_lightning.engine import launch
 from fl_lightning.methods import Method, Scaffold
+from kill_trials import alive, logged, wait_until
+from support import DIGITS, QUIET, ROOT, Net, federation, fit, python, rows, summary, train
 
 SCRIPT = """
 import json, os, sys
@@ -102,7 +102,8 @@ def test_a_signal_keeps_the_last_finished_round(start, number, status):
     output = process.communicate(timeout=30)[0]
     assert process.returncode == status and not alive(ranks)
     assert "fl-lightning train --out run --resume" in output and "Traceback" not in output
-    assert load_tree(Path("run/checkpoint/state.safetensors"))["round"] == (done := len(rows("run")))
+    done = len(rows("run"))
+    assert load_tree(Path("run/checkpoint/state.safetensors"))["round"] == done
     train("--rounds", done + 1, "--out", "run", "--resume")
     train("--rounds", done + 1, "--out", "whole")
     assert summary("run")["weights_sha256"] == summary("whole")["weights_sha256"]
@@ -138,7 +139,7 @@ def two_nodes(start, tmp_path, launcher, **second):
     for node in (0, 1):
         variables, prefix = {"GLOO_SOCKET_IFNAME": "lo", **(second if node else {})}, []
         if launcher == "torchrun":
-            prefix = f"-m torch.distributed.run --nnodes 2 --node-rank {node} --master-addr 127.0.0.1 --master-port {port}".split()
+            prefix = ["-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={node}", f"--master-port={port}"]
         else:
             slurm = {
                 "NTASKS": 2,

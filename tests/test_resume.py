@@ -7,14 +7,14 @@ import pytest
 import torch
 from filelock import FileLock
 from safetensors.torch import load_file, save_file
-from support import ROOT, Net, blobs, federation, fit, rows, summary, train, weights_after
-from test_data import RunsCode
 
 from fl_callbacks import files
 from fl_lightning import UserError, cli, load_model, partition
 from fl_lightning.engine import run_folder
 from fl_lightning.guiding import Selection
 from fl_lightning.methods import FedEGG, FedProx, Method, Scaffold
+from support import ROOT, Net, blobs, federation, fit, rows, summary, train, weights_after
+from test_data import RunsCode
 
 
 def snapshot(folder):
@@ -136,6 +136,6 @@ def test_a_stored_run_of_format_1_opens_and_resumes():
     assert Selection.load(ROOT / "tests/fixtures/selection-v1.json").matches["cat"][0].name == "tabby"
     cli.main(["compare", "run"])
     cli.main(["train", "--out", "run", "--resume", "--rounds", "5", "--accelerator", "cpu"])
-    assert rows("run")[:3] == rows("old")
+    assert rows("run")[:4] == rows("old")
     # Recorded from an unbroken run; other processors round differently.
-    assert [float(row["test/loss"]) for row in rows("run")[3:]] == pytest.approx([LOSSES], rel=1e-3)
+    assert [float(row["test/loss"]) for row in rows("run")[4:]] == pytest.approx([3.47441, 2.41477], rel=1e-3)

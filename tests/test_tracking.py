@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
-from support import Net, blobs, fit, rows, serving, train, wandb_history, wandb_records
 
 from fl_lightning import cli
+from support import Net, blobs, fit, rows, serving, train, wandb_history, wandb_records
 
 
 def test_a_resumed_run_has_each_round_once_on_the_round_axis(caplog):
@@ -27,7 +27,17 @@ def test_a_resumed_run_has_each_round_once_on_the_round_axis(caplog):
 
 def test_the_dashboard_shows_only_what_runs_log(capsys, refused):
     train(
-        *"--method fedcl+fedegg --guide-data fonts --fedcl.generator-steps 2 --landscape --wandb offline --out run".split()
+        "--method",
+        "fedcl+fedegg",
+        "--guide-data",
+        "fonts",
+        "--fedcl.generator-steps",
+        "2",
+        "--landscape",
+        "--wandb",
+        "offline",
+        "--out",
+        "run",
     )
     logged = {key.removesuffix(".filenames") for row in wandb_history(wandb_records("run")) for key in row}
     capsys.readouterr()

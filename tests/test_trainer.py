@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from support import Net, blobs, federation, fit, flat, rows, summary, weights_after
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 from torchvision.transforms import v2
 
@@ -16,6 +15,7 @@ from fl_lightning import FederatedTrainer, UserError
 from fl_lightning.engine.plan import place
 from fl_lightning.engine.sums import Sums
 from fl_lightning.methods import FedAdam, Method, Reply, Scaffold
+from support import Net, blobs, federation, fit, flat, rows, summary, weights_after
 
 
 @pytest.mark.parametrize("weighting", ["size", "uniform"])
@@ -80,7 +80,8 @@ def test_same_bits_on_gpus():
 
     layouts = [(1, 1), (1, 2), (torch.cuda.device_count(), 1)]
     for index, (devices, sharing) in enumerate(layouts):
-        flags = f"--model cnn --augment --method scaffold+fedegg --guide-data fonts --devices {devices} --workers-per-device {sharing}"
+        flags = "--model cnn --augment --method scaffold+fedegg --guide-data fonts"
+        flags += f" --devices {devices} --workers-per-device {sharing}"
         python("-m", "fl_lightning", "train", "--preset", "laptop", *DIGITS.split(), *flags.split(), "--out", index)
     assert len({summary(str(index))["weights_sha256"] for index in range(len(layouts))}) == 1
 
@@ -247,3 +248,13 @@ def test_sums_do_not_depend_on_order(values, rng, dtype):
 
 def test_longest_jobs_are_placed_first():
     assert place({0: 3, 1: 10, 2: 4, 3: 4}, 2) == [[1], [2, 3, 0]]
+
+
+def test_a_server_step_that_diverges_is_not_checkpointed():
+    class Diverges(Method):
+        def aggregate(self, server):
+            server.update.mul_(torch.nan if server.round == 2 else 1)
+
+    with pytest.raises(UserError, match="round 2 the server"):
+        fit(Net(), methods=[Diverges()], out="run")
+    assert torch.equal(weights_after(methods=[Diverges()], out="run", resume=True, rounds=1), weights_after(rounds=1))

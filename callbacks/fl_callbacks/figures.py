@@ -31,8 +31,9 @@ def drawing(path: Path, width: float, height: float) -> Iterator["Figure"]:
     """Yield a figure that is saved as a PNG afterwards. It bypasses pyplot, so no window or global state is touched."""
     import matplotlib
     from matplotlib.figure import Figure
+    from matplotlib.rcsetup import cycler
 
-    with matplotlib.rc_context({**_STYLE, "axes.prop_cycle": matplotlib.cycler(color=COLOURS)}):
+    with matplotlib.rc_context({**_STYLE, "axes.prop_cycle": cycler(color=COLOURS)}):
         figure = Figure(figsize=(width, height), layout="constrained")
         yield figure
         with atomic(path) as partial:

@@ -1,8 +1,10 @@
 """Reading labels, logits, features and the loss out of an unmodified module."""
 
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -51,8 +53,12 @@ def logits_of(output: Any) -> Tensor | None:
 
 def run_step(module: nn.Module, batch: Any, name: str = "training_step", index: int = 0) -> Any:
     step = getattr(module, name)
-    takes_index = step.__code__.co_argcount != 2 or hasattr(step, "__wrapped__")
-    return step(batch, index) if takes_index else step(batch)
+    return step(batch, index) if _takes_index(getattr(step, "__func__", None)) else step(batch)
+
+
+@lru_cache
+def _takes_index(method: Any) -> bool:
+    return method is None or len(inspect.signature(method).parameters) > 2 or "*" in str(inspect.signature(method))
 
 
 def overrides(module: nn.Module, hook: str) -> bool:

@@ -117,7 +117,9 @@ def load(
     if (expected := {"cifar10": 10, "cifar100": 100}.get(name or "")) not in (None, len(classes)):
         raise UserError(f"{path} holds {len(classes)} classes, and {name} has {expected}. Check --data and --dataset.")
     side = decoding.side_of_files(train.files, image_size)
-    return Splits(from_listing(train, classes, side), test and from_listing(test, classes, side), train.clients or None)
+    return Splits(
+        from_listing(train, classes, side), from_listing(test, classes, side) if test else None, train.clients or None
+    )
 
 
 def guess(data: str | Path | None) -> str:
@@ -236,7 +238,7 @@ def _from_parquet(files: list[Path], image_size: int | None) -> Splits:
         pixels, digest = decoding.decode_cached(decoding.stamp(table.files), len(table.labels), side, table.images)
         return ImageSet(pixels, _targets(table.labels, classes), classes, digest=digest)
 
-    return Splits(decoded(train), test and decoded(test), train.clients or None)
+    return Splits(decoded(train), decoded(test) if test else None, train.clients or None)
 
 
 def _cifar_folder(path: Path, name: str) -> Path | None:

@@ -98,7 +98,7 @@ def _check_room(samples: int, clients: int, min_size: int, seed: int) -> None:
 
 def _top_up(counts: np.ndarray, liking: np.ndarray, min_size: int) -> None:
     sizes = counts.sum(0)
-    for client in np.flatnonzero(sizes < min_size):
+    for client in map(int, np.flatnonzero(sizes < min_size)):
         for label in np.lexsort((-liking[:, client], -counts[:, client])):
             while (missing := min_size - sizes[client]) > 0:
                 spare = np.minimum(counts[label], sizes - min_size)

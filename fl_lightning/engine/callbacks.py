@@ -17,9 +17,9 @@ from fl_lightning.engine.federation import Federation
 from fl_lightning.engine.stand_in import StandIn
 
 CALLED_HOOKS = (
-    "setup", "on_fit_start", "on_train_start", "on_train_epoch_start", "on_validation_start", "on_validation_epoch_start",
-    "on_validation_epoch_end", "on_validation_end", "on_train_epoch_end", "on_train_end", "on_fit_end", "on_exception",
-    "teardown",
+    "setup", "on_fit_start", "on_train_start", "on_train_epoch_start", "on_validation_start",
+    "on_validation_epoch_start", "on_validation_epoch_end", "on_validation_end", "on_train_epoch_end", "on_train_end",
+    "on_fit_end", "on_exception", "teardown",
 )  # fmt: skip
 # A run has no test or prediction stage, so not calling their hooks loses nothing.
 _FIT_HOOKS = [

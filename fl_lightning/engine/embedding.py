@@ -1,6 +1,7 @@
 """Features computed once for all clients, shared among the ranks and cached on disk."""
 
 import hashlib
+import pickle
 import random
 import sys
 import time
@@ -180,4 +181,4 @@ def skippable_layers(working: WorkingModel) -> list[nn.Module]:
 
 def _random_state(device: torch.device) -> Any:
     on_gpu = torch.cuda.get_rng_state(device).tolist() if device.type == "cuda" else None
-    return random.getstate(), repr(np.random.get_state()[2:]), torch.get_rng_state().tolist(), on_gpu
+    return random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().tolist(), on_gpu

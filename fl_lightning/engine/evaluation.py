@@ -110,7 +110,7 @@ def _run_own_step(working: WorkingModel, step: str, batch: Any, result: BatchRes
     for name, metric in book.metrics.items():
         position = next(index for index, own in enumerate(working.metrics) if own is metric)
         result.metric_states[name] = position, move_data_to_device(metric._copy_state_dict(), CPU)
-    if not _score(result, outputs[0] if len(outputs) == 1 else seen and seen.logits, targets_of(batch)):
+    if not _score(result, outputs[0] if len(outputs) == 1 else seen.logits if seen else None, targets_of(batch)):
         loss = loss_of(run_step(working.module, batch)) if loss is None else loss
         result.loss = math.nan if loss is None else float(loss)
 

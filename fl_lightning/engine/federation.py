@@ -219,6 +219,10 @@ class Federation:
                 torch._foreach_add_(self.tensors.weights.tensors, self.tensors.weights.views(self.update))
                 self.tensors.statistics.write(self.working.statistics + self.statistics_update)
             self.each("refine")
+            if not torch.stack(torch._foreach_norm(self.tensors.weights.tensors, 2)).isfinite().all():
+                raise UserError(
+                    f"In round {self.round} the server's step made the model NaN or infinite. Lower its rate."
+                )
             for view in self.views.values():
                 view.visits, view.summed = [], {}
             self._record_clients(reports)

@@ -109,14 +109,15 @@ class Hardware:
         nodes = f" on {self.num_nodes} nodes" if self.num_nodes > 1 else ""
         if self.accelerator == "cpu":
             return f"{count} CPU worker{'s' * (count > 1)}{nodes} (no GPU in use)"
-        return f"{count} worker{'s' * (count > 1)} on {self.devices * self.num_nodes} GPU{'s' * (self.devices * self.num_nodes > 1)}{nodes}"
+        gpus = self.devices * self.num_nodes
+        return f"{count} worker{'s' * (count > 1)} on {gpus} GPU{'s' * (gpus > 1)}{nodes}"
 
 
 def _check_outside_launch(name: str, size: int, local: int, num_nodes: int) -> None:
     on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or size // int(os.environ.get("SLURM_NNODES", num_nodes))
     if (local, local * num_nodes) != (on_this_node, size):
         raise UserError(
-            f"{name} started {size} processes, {on_this_node} on each node, but the settings ask for {local} on each of "
+            f"{name} started {size} processes, {on_this_node} on each node, but the settings say {local} on each of "
             f"{num_nodes} nodes; they would not form one run with one rank 0. "
             f"Pass --devices {on_this_node} --num-nodes {size // max(on_this_node, 1)}."
         )

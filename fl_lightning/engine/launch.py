@@ -65,10 +65,10 @@ def launched(hardware: Hardware) -> Iterator[Team]:
             is_slurm = (launcher() or ("",))[0] == "SLURM"
             environment = SLURMEnvironment(auto_requeue=False) if is_slurm else TorchElasticEnvironment()
         team = Team(_joined(hardware, environment))
-        stack.callback(team.close)
         if team.rank:
             stack.enter_context(_leaving_signals_to_rank_zero())
         yield team
+        team.close()  # not after a failure, when it would wait for ranks that are still busy
 
 
 def _fabric(hardware: Hardware, **options: Any) -> Fabric:

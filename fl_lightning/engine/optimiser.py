@@ -22,7 +22,7 @@ def _parse(module: LightningModule) -> tuple[Optimizer, list[SimpleNamespace]]:
         found, schedulers = list(found[0]), listed(found[1])
     if len(found) != 1:
         raise UserError(
-            f"{type(module).__name__}.configure_optimizers returns {len(found)} optimisers; a client needs exactly one. "
+            f"{type(module).__name__}.configure_optimizers returns {len(found)} optimisers; a client needs one. "
             "For several rates, use parameter groups."
         )
     optimizer = found[0]

@@ -50,7 +50,7 @@ class Tracker:
     def _open_wandb(self, logger: WandbLogger) -> None:
         import wandb
 
-        arguments = logger._wandb_init
+        arguments: Any = logger._wandb_init
         self._owns_run = logger._experiment is None and wandb.run is None
         if self._owns_run:
             asked = arguments.get("mode") or ("offline" if logger._offline else os.environ.get("WANDB_MODE"))
@@ -61,6 +61,8 @@ class Tracker:
                 "resume": "allow" if mode == "online" else None,
             }
             arguments.pop("anonymous", None)
+            # W&B's background service keeps the working folder of its first run.
+            arguments["dir"] = Path(arguments.get("dir") or ".").absolute()
             try:
                 logger._experiment = wandb.init(**arguments)
             except (wandb.errors.Error, TimeoutError) as error:

@@ -83,7 +83,7 @@ def _blaming(client: int, round_number: int) -> Iterator[None]:
 
 
 class Worker:
-    """Its public methods are the commands. Those that talk to other ranks do nothing else, so they cannot fail alone."""
+    """Its public methods are the commands. Those that talk to other ranks do little else, so none fails alone."""
 
     def __init__(
         self, module: LightningModule, plan: Plan, methods: Sequence[Method], team: Team, scratch: Path

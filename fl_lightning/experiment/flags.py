@@ -10,7 +10,8 @@ from fl_lightning.experiment.settings import Settings
 
 EPILOG = (
     "A method's arguments are set as --fedprox.mu 0.1, and your own model's as --model-args.NAME VALUE; "
-    "`fl-lightning methods` lists them. --no-trim and the like turn a switch off. A flag beats --config, which beats the preset."
+    "`fl-lightning methods` lists them. --no-trim and the like turn a switch off. "
+    "A flag beats --config, which beats the preset."
 )
 
 
@@ -35,14 +36,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> dict[str, Any]:
     """The flags that were given, as text. Unknown ones are kept, for the settings' own check to name or use."""
     spelt = [re.sub(r"^--[\w-]+", lambda match: match[0].replace("_", "-"), argument) for argument in arguments]
-    known, rest = parser.parse_known_args(spelt)
+    known, rest = parser.parse_known_args([re.sub(r"^--no-([\w.-]+)$", r"--\1=false", word) for word in spelt])
     given = vars(known)
     while rest:
         flag, has_value, value = rest.pop(0).partition("=")
         if not flag.startswith("--"):
             parser.error(f"unexpected argument {flag!r}")
-        if flag.startswith("--no-") and not has_value:
-            given[flag[5:].replace("-", "_")] = "false"
-        else:
-            given[flag[2:]] = value if has_value else rest.pop(0) if rest and not rest[0].startswith("--") else "true"
+        given[flag[2:]] = value if has_value else rest.pop(0) if rest and not rest[0].startswith("--") else "true"
     return given

@@ -25,6 +25,8 @@ from fl_lightning.experiment.resolve import resolve
 from fl_lightning.experiment.settings import PRESETS, Settings
 from fl_lightning.trimming import trim_convolutions, use_channels_last
 
+OPTIMISER_SETTINGS = ("lr", "momentum", "weight_decay", "gradient_clip_val")
+
 
 class Classifier(LightningModule):
     """A network under cross-entropy and SGD."""
@@ -79,7 +81,8 @@ def _timm_config(name: str) -> Any:
         pass  # an unknown tag
     options = [*SMALL, *timm.list_models(), *timm.list_pretrained()]
     raise UserError(
-        f"Unknown model {name!r}.{suggestion(name, options)} Use a timm name, {', '.join(SMALL)} or package.module:Class."
+        f"Unknown model {name!r}.{suggestion(name, options)} "
+        f"Use a timm name, {', '.join(SMALL)} or package.module:Class."
     )
 
 
@@ -102,13 +105,9 @@ def _from_timm(name: str, inputs: Inputs, pretrained: bool) -> nn.Module:
 def _own_model(settings: Settings, inputs: Inputs) -> nn.Module:
     build = imported(settings.model)
     accepted = inspect.signature(build).parameters
-    offers = {"num_classes": len(inputs.classes), "in_channels": len(inputs.mean), "image_size": inputs.size}
-    offers |= {
-        "lr": settings.lr,
-        "learning_rate": settings.lr,
-        "momentum": settings.momentum,
-        "weight_decay": settings.weight_decay,
-    }  # type: ignore[dict-item]
+    offers: dict[str, Any] = {"num_classes": len(inputs.classes), "in_channels": len(inputs.mean)}
+    offers |= {"image_size": inputs.size, "learning_rate": settings.lr}
+    offers |= {name: getattr(settings, name) for name in OPTIMISER_SETTINGS}
     arguments = {name: value for name, value in offers.items() if name in accepted} | settings.arguments.get(
         "model_args", {}
     )
@@ -121,7 +120,7 @@ def _own_model(settings: Settings, inputs: Inputs) -> nn.Module:
     model = build(**arguments)
     if not isinstance(model, nn.Module):
         raise UserError(f"{settings.model} gives a {type(model).__name__}, not a LightningModule or torch module.")
-    for name in ("lr", "momentum", "weight_decay", "gradient_clip_val") if isinstance(model, LightningModule) else ():
+    for name in OPTIMISER_SETTINGS if isinstance(model, LightningModule) else ():
         is_taken = name in accepted or (name == "lr" and "learning_rate" in accepted)
         if not is_taken and name in settings.flagged:
             raise UserError(
@@ -149,7 +148,7 @@ def _load_all_but_head(network: nn.Module, path: Path) -> None:
         if name not in fitting and not (name.startswith(f"{head}.") or name.endswith("num_batches_tracked"))
     ]:
         raise UserError(
-            f"{path} does not fit the model: {len(missing)} tensors are missing or of another shape, such as {missing[0]}."
+            f"{path} does not fit the model: {len(missing)} tensors are missing or misshapen, such as {missing[0]}."
         )
     network.load_state_dict(fitting, strict=False)
 
@@ -168,25 +167,22 @@ def build_network(settings: Settings, inputs: Inputs) -> nn.Module:
             network = _from_timm(settings.model, inputs, settings.pretrained and not settings.weights)
         if settings.weights:
             _load_all_but_head(network, Path(settings.weights).expanduser())
-        if not (settings.projection or settings.freeze_backbone):
-            return network
-        if (name := settings.head or _last_linear(network)) not in dict(network.named_modules()):
-            raise UserError(
-                f"--projection and --freeze-backbone need a Linear head, and {settings.model} has none named {name}."
-            )
-        if settings.projection:
-            check_count("projection", settings.projection)
-            width, middle = network.get_submodule(name).in_features, settings.projection  # type: ignore[arg-type]
-            layers = (
-                nn.Linear(width, width),
-                nn.ReLU(),
-                nn.Linear(width, middle),
-                nn.Linear(middle, len(inputs.classes)),
-            )  # type: ignore[arg-type]
-            network.set_submodule(name, nn.Sequential(*layers))  # type: ignore[arg-type]
-        if settings.freeze_backbone:
-            network.requires_grad_(False).get_submodule(name).requires_grad_(True)  # type: ignore[arg-type]
+        if settings.projection or settings.freeze_backbone:
+            _adapt_head(network, settings)
         return network
+
+
+def _adapt_head(network: nn.Module, settings: Settings) -> None:
+    name = settings.head or _last_linear(network) or ""
+    if not isinstance(head := dict(network.named_modules()).get(name), nn.Linear):
+        raise UserError(f"--projection and --freeze-backbone need a Linear head, and {settings.model} has no {name!r}.")
+    if settings.projection:
+        check_count("projection", settings.projection)
+        width, middle = head.in_features, settings.projection
+        layers = nn.Linear(width, width), nn.ReLU(), nn.Linear(width, middle), nn.Linear(middle, head.out_features)
+        network.set_submodule(name, nn.Sequential(*layers))
+    if settings.freeze_backbone:
+        network.requires_grad_(False).get_submodule(name).requires_grad_(True)
 
 
 def build_module(settings: Settings, inputs: Inputs) -> LightningModule:
@@ -198,7 +194,8 @@ def build_module(settings: Settings, inputs: Inputs) -> LightningModule:
     check_range("gradient_clip_val", settings.gradient_clip_val or 0)
     if settings.trim:
         trim_convolutions(network, torch.zeros(2, len(inputs.mean), inputs.size, inputs.size))
-    if ":" not in settings.model and (settings.accelerator == "cpu" or not num_cuda_devices()):
+    pools = any(isinstance(layer, nn.MaxPool2d) for layer in network.modules())
+    if pools and ":" not in settings.model and (settings.accelerator == "cpu" or not num_cuda_devices()):
         use_channels_last(network)
     return Classifier(network, settings.lr, settings.momentum, settings.weight_decay, settings.gradient_clip_val)
 
@@ -206,7 +203,7 @@ def build_module(settings: Settings, inputs: Inputs) -> LightningModule:
 def settings_of_run(run: Path) -> Settings:
     if not (run / "model.json").exists():
         raise UserError(
-            f"{run} is not a run of a recipe or of `fl-lightning train`. Load its model.safetensors into your own module."
+            f"{run} is not a run of a recipe or of `fl-lightning train`. Load model.safetensors into your module."
         )
     return resolve({}, PRESETS, str(run / "config.yaml"))
 

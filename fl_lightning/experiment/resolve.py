@@ -40,7 +40,7 @@ Presets = Mapping[str, Mapping[str, Any]]
 
 
 class _Loader(yaml.BaseLoader):
-    """Leaves every value as text, so that 1e-3, 010 and `no` mean what their setting's type says; refuses a repeated key."""
+    """Leaves values as text, so that their setting's type decides what 1e-3, 010 or `no` mean."""
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         keys = [_spelt(str(key.value)) for key, _ in node.value]

@@ -78,7 +78,8 @@ def ask(client: Any, model: str, instructions: str, question: str, schema: type[
 
 def rank_classes(client: Any, model: str, classes: Sequence[str], names: Mapping[str, str]) -> dict[str, list[Match]]:
     """One request for a few classes. `names` maps each public id to its name."""
-    choice = create_model("Choice", id=(Literal[tuple(names)], ...), similarity=(int, Field(ge=0, le=100)))
+    known_id: Any = Literal[tuple(names)]
+    choice = create_model("Choice", id=(known_id, ...), similarity=(int, Field(ge=0, le=100)))
     # Numbered keys keep the names out of the schema, where ImageNet's ids use up all the allowed enum values.
     keys = {f"class_{number}": name for number, name in enumerate(classes, 1)}
     fields: dict[str, Any] = {key: (list[choice], Field(min_length=1, max_length=MATCHES_PER_CLASS)) for key in keys}  # type: ignore[valid-type]

@@ -28,7 +28,8 @@ WEAK_MATCH = 0.1
 def imagenet_descriptions() -> dict[str, str]:
     from timm.data import ImageNetInfo
 
-    return dict(ImageNetInfo().label_descriptions(detailed=True, as_dict=True))
+    info = ImageNetInfo()
+    return {name: info.label_name_to_description(name, detailed=True) for name in info.label_names()}
 
 
 def readable(name: str) -> str:
@@ -64,7 +65,7 @@ def select(
 ) -> Selection:
     """The nearest public classes for each class, from a cached file that may be edited.
 
-    "auto" asks an LLM if one is configured; else it takes the shipped selection if that covers the classes, or a text match.
+    "auto" asks an LLM if one is configured; else it takes the shipped selection if that fits, or a text match.
     """
     check_choice("guide source", source, SOURCES)
     classes = list(dict.fromkeys(map(readable, classes)))

@@ -14,7 +14,7 @@ from fl_lightning.methods import roles
 
 @dataclass
 class FedDyn(Method):
-    """A proximal term whose centre moves with h_i, the sum of a client's updates, until local and global optima agree."""
+    """A proximal term whose centre moves with h_i, the sum of a client's updates, until all optima agree."""
 
     paper = "Acar et al., ICLR 2021"
     roles = (roles.CORRECTS_DRIFT, roles.RESCALES_UPDATES)

@@ -25,7 +25,7 @@ from fl_lightning.methods.generators import (
 
 @dataclass
 class FedGen(Method):
-    """The server learns to generate features that the clients' heads agree on, and clients train their heads on them."""
+    """The server learns to generate features that the clients' heads agree on, and clients train on them."""
 
     paper = "Zhu et al., ICML 2021"
     roles = (roles.GENERATES_FEATURES,)

@@ -42,7 +42,7 @@ class FeatureGenerator(nn.Module):
         super().__init__()
         self.classes = head.out_features
         self.noise_size, hidden = (32, 256) if head.in_features <= 64 else (64, 512)
-        self.layers = nn.Sequential(
+        self.layers: Any = nn.Sequential(
             nn.Linear(self.noise_size + self.classes + conditions, hidden),
             nn.BatchNorm1d(hidden),
             nn.ReLU(),
@@ -77,9 +77,9 @@ class FeatureGenerator(nn.Module):
             norm.running_var,
             norm.eps,
             norm.weight,
-            norm.bias,  # type: ignore[arg-type]
+            norm.bias,
         )
-        return {"hidden_weight": weight, "hidden_bias": bias, "output_weight": last.weight, "output_bias": last.bias}  # type: ignore[dict-item]
+        return {"hidden_weight": weight, "hidden_bias": bias, "output_weight": last.weight, "output_bias": last.bias}
 
 
 def generate(client: Client, labels: Tensor, draw: Any, *conditions: Tensor) -> Tensor:

@@ -12,7 +12,8 @@ from fl_lightning.report import compare_figures, table
 from fl_lightning.report.runs import find_runs, sort_into_cases
 
 STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1a1a1a; background: white; max-width: 1080px; margin: 2em auto; padding: 0 1em }
+body { font: 15px/1.5 system-ui, sans-serif; color: #1a1a1a; background: white;
+       max-width: 1080px; margin: 2em auto; padding: 0 1em }
 table { border-collapse: collapse; width: 100%; border-block: 2px solid; font-variant-numeric: tabular-nums }
 th { border-bottom: 1px solid } th, td { padding: .3em .6em; text-align: right; white-space: nowrap }
 th:first-child, td:first-child { text-align: left; white-space: normal }
@@ -40,9 +41,7 @@ def compare(
             "baseline", baseline.lower(), dict.fromkeys(label.lower() for case in cases for label in case.groups)
         )
     if len(cases) > 1 and all(len(case.groups) == 1 for case in cases):
-        cases[0].warnings.append(
-            "The runs are not comparable: they differ in dataset, split (alpha) or cohort size, so each has its own table."
-        )
+        cases[0].warnings.append("The runs are not comparable: they differ in dataset, split (alpha) or cohort size.")
     tables = [table.tabulate(case, baseline, last, target) for case in cases]
     sections = []
     for number, own in enumerate(tables, 1):
@@ -53,7 +52,8 @@ def compare(
     write_text(out / "table.csv", table.as_csv(tables))
     write_text(out / "table.md", "\n\n".join(map(table.as_markdown, tables)) + "\n")
     write_text(out / "table.tex", "% needs \\usepackage{booktabs}\n" + "\n\n".join(map(table.as_latex, tables)) + "\n")
-    head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>Comparison</title><style>{STYLE}</style>'
+    head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+    head += f"<title>Comparison</title><style>{STYLE}</style>"
     write_text(
         out / "index.html",
         f'<!doctype html><html lang="en"><head>{head}</head><body>{"".join(sections)}</body></html>\n',
@@ -82,4 +82,5 @@ def _section(own: table.Table, out: Path, suffix: str, paths: bool) -> str:
 
 def _figure(path: Path, text: str, *, captioned: bool = False) -> str:
     caption = f"<figcaption>{escape(text)}</figcaption>" if captioned else ""
-    return f'<figure>{caption}<img alt="{escape(text)}" src="data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}"></figure>'
+    source = f"data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}"
+    return f'<figure>{caption}<img alt="{escape(text)}" src="{source}"></figure>'

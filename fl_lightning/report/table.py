@@ -145,7 +145,8 @@ def as_latex(table: Table) -> str:
     escapes = str.maketrans(special)
     head, *body = (" & ".join(cell.translate(escapes) for cell in row) + r" \\" for row in _grid(table))
     return "\n".join([
-        r"\begin{table}", r"\centering\small", rf"\caption{{{f'{table.case.title}. {table.caption}'.translate(escapes)}}}",
+        r"\begin{table}", r"\centering\small",
+        rf"\caption{{{f'{table.case.title}. {table.caption}'.translate(escapes)}}}",
         rf"\begin{{tabular}}{{l{'r' * (len(_grid(table)[0]) - 1)}}}", r"\toprule", head, r"\midrule", *body,
         r"\bottomrule", r"\end{tabular}", r"\end{table}",
     ])  # fmt: skip

@@ -1,0 +1,35 @@
+# AFL's main table: every method on a frozen ResNet-18, whose features are computed once.
+# The baselines' rounds, local work and rate are ours; tune them with --holdout.
+preset: paper
+freeze_backbone: true
+batchnorm: frozen
+weighting: size
+clients_per_round: 100
+rounds: 500
+local_epochs: 1
+batch_size: 64
+lr: 0.05
+lr_milestones: []
+seeds: [0, 1, 2]
+methods:
+  - fedavg
+  - fedprox
+  - {name: moon, method: moon, projection: 256}  # without layers before the head, MOON has nothing to act on
+  - fedgen
+  - feddyn
+  - fedntd
+  - feddisco
+  - afl
+cases:
+  - {dataset: cifar10, alpha: 0.1}
+  - {dataset: cifar10, alpha: 0.01}
+  - {dataset: cifar10, partition: shards, shards_per_client: 4}
+  - {dataset: cifar10, partition: shards, shards_per_client: 2}
+  - {dataset: cifar100, alpha: 0.1}
+  - {dataset: cifar100, alpha: 0.01}
+  - {dataset: cifar100, partition: shards, shards_per_client: 10}
+  - {dataset: cifar100, partition: shards, shards_per_client: 4}
+  - {dataset: tiny-imagenet, alpha: 0.1}
+  - {dataset: tiny-imagenet, alpha: 0.01}
+  - {dataset: tiny-imagenet, partition: shards, shards_per_client: 10}
+  - {dataset: tiny-imagenet, partition: shards, shards_per_client: 4}
