@@ -8,10 +8,8 @@ from typing import Any
 
 import psutil
 
-SAMPLE_SECONDS = 1.0
 
-
-def run_measured(command: Sequence[Any], environment: Mapping[str, str] | None = None) -> float:
+def run_measured(command: Sequence[Any], environment: Mapping[str, str] | None = None, interval: float = 1.0) -> float:
     """Gigabytes of proportional set size, in which shared pages count once."""
     peak = 0
     with tempfile.TemporaryFile("w+") as output:
@@ -22,7 +20,7 @@ def run_measured(command: Sequence[Any], environment: Mapping[str, str] | None =
                     peak, sum(member.memory_full_info().pss for member in (process, *process.children(recursive=True)))
                 )
             with suppress(subprocess.TimeoutExpired):
-                process.communicate(timeout=SAMPLE_SECONDS)
+                process.communicate(timeout=interval)
         if process.returncode:
             output.seek(0)
             raise SystemExit(f"{' '.join(map(str, command))} failed:\n{output.read()[-4000:]}")
