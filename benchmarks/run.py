@@ -1,4 +1,4 @@
-"""Time fl_lightning beside pfl-research, Flower and a plain loop, in turn, on the same data, model and local work.
+"""Time fl_lightning beside pfl-research and Flower, or a plain loop, in turn, on the same data, model and local work.
 
 The peers are installed into benchmarks/.peers, on top of this environment's torch. Everything runs in a network
 namespace that has only loopback, so this needs Linux with `unshare` and `ip`.
@@ -62,12 +62,12 @@ class Workload:
 
 
 WORKLOADS = {
-    "lenet": Workload("lenet5", 1000, 50, 10, 0.1, 40, 50),
-    "cnn": Workload("cifar-cnn", 1000, 50, 10, 0.05, 10, 50),
-    "resnet": Workload("resnet18.a1_in1k", 100, 10, 32, 0.01, 8, 160),
-    "uneven": Workload("cifar-cnn", 200, 20, 32, 0.05, 10),
+    "lenet": Workload("lenet5", 1000, 50, 10, 0.1, 20, 50),
+    "cnn": Workload("cifar-cnn", 1000, 50, 10, 0.05, 7, 50),
+    "resnet": Workload("resnet18.a1_in1k", 100, 10, 32, 0.01, 7, 160),
+    "uneven": Workload("cifar-cnn", 200, 20, 32, 0.05, 7),
 }
-SIMULATORS = ("fl_lightning", "fl_lightning --no-trim", "fl_lightning --devices 1", "pfl", "flower", "loop")
+SIMULATORS = ("fl_lightning", "fl_lightning --no-trim", "fl_lightning --devices 1", "pfl", "flower")
 # Trimming only changes the ResNet, and one worker is there to show how uneven clients scale.
 ONLY_FOR = {"fl_lightning --no-trim": "resnet", "fl_lightning --devices 1": "uneven"}
 
@@ -175,7 +175,7 @@ def main() -> None:
     parser.add_argument("--data")
     parser.add_argument("--dataset", default="cifar10")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--simulators", nargs="+", choices=SIMULATORS, default=SIMULATORS)
+    parser.add_argument("--simulators", nargs="+", choices=(*SIMULATORS, "loop"), default=SIMULATORS)
     parser.add_argument(
         "--repeats", type=int, default=1, help="turns that each simulator gets; their rounds are pooled"
     )

@@ -5,6 +5,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+# Tests fork workers after a backward pass, which autograd forbids where it sees a GPU. The GPU test gets it back.
+os.environ.setdefault("TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)

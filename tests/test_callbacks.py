@@ -205,3 +205,12 @@ def test_callbacks_see_a_round_as_an_epoch_and_can_log():
 def test_a_callback_that_would_be_ignored_is_refused(callback):
     with pytest.raises(UserError, match=type(callback).__name__):
         fit(Net(), callbacks=[callback])
+
+
+def test_the_path_begins_again_when_layers_thaw():
+    class Thaws(Net):
+        def on_train_epoch_start(self):
+            self.body.requires_grad_(self.current_epoch > 0)
+
+    trained([LossLandscape(3)], Thaws(), epochs=4)
+    assert len(json.loads(Path("landscape/path.json").read_text())["path"]) == 3

@@ -92,6 +92,7 @@ def test_yaml_as_people_write_it(encoding, resolved):
         ("lr: 0,1", "lr cannot be '0,1'"),
         ("lr: 1\nLR: 2", "twice"),
         ("- 1", "name: value"),
+        ("", "name: value"),
         ("a: [", "not valid YAML"),
     ],
 )

@@ -250,6 +250,7 @@ def test_a_csv_as_people_save_it(raw):
         ("1.png", "9.png", "line 3: there is no file"),
         ("cat,b", ",b", "line 3: the label is empty"),
         ("cat,b", "Cat,b", "one spelling"),
+        ("cat,b", "cat.,b", "one spelling"),
         ("cat,b", "cat, big,b", "quotes"),
         ("1.png", "0.png", "line 2 too"),
     ],
@@ -286,3 +287,11 @@ def test_a_folder_without_a_test_split_can_hold_some_out():
     class_folders("set", count=10)
     train("--data", "set", "--clients", 2, "--holdout", 0.2, "--out", "run", base=OWN)
     assert summary("run")["test_accuracy"] is not None and sum(map(len, partition.load("run/partition.json"))) == 16
+
+
+def test_numbers_that_a_spreadsheet_rewrote_are_the_same_client():
+    class_folders("img")
+    ids = ("12", "12.0", "1.20E+01", "\uff11\uff12")
+    lines = [f"img/cat/{index}.png,{index % 2},{client}\n" for index, client in enumerate(ids)]
+    Path("list.csv").write_text("path,label,client\n" + "".join(lines), encoding="utf-8")
+    assert load("list.csv").client_ids == ["12"] * 4

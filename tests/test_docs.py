@@ -31,9 +31,8 @@ def run(snippets, namespace):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.stem)
-def test_python_snippets_run(page, monkeypatch):
+def test_python_snippets_run(page):
     """Each page goes on from the README's example."""
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     namespace = run(blocks(PAGES[0], "python"), {"__name__": "snippet"})
     assert namespace["trainer"].summary["test_accuracy"] > 0.7
     run(blocks(page, "python") if page != PAGES[0] else [], namespace)

@@ -166,3 +166,18 @@ def test_two_nodes_with_separate_folders_give_the_bits_of_one(start, tmp_path, l
 def test_nodes_with_different_data_are_refused(start, tmp_path):
     for output, status in two_nodes(start, tmp_path, "slurm", LAST_SIZE="41"):
         assert status != 0 and "Rank 0 and rank 1 differ in" in output and "the clients' data" in output
+
+
+def test_the_command_line_where_it_cannot_fork(start, monkeypatch):
+    """As on a machine with GPUs: a sweep starts a process for each run, and Fabric reruns that for each worker."""
+    from fl_lightning import cli
+    from fl_lightning.experiment import sweep
+
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text("from fl_lightning.experiment import run\nrun.forks = lambda: False\n")
+    monkeypatch.setenv("PYTHONPATH", str(Path("site").absolute()))
+    monkeypatch.setattr(sweep, "forks", lambda: False)
+    flags = ["--guide-data", "fonts", "--devices", "2"]
+    cli.main(["sweep", "--methods", "scaffold+fedegg", *f"{DIGITS} {QUIET}".split(), *flags, "--out", "rerun"])
+    train("--method", "scaffold+fedegg", *flags, "--out", "forked")
+    assert summary("rerun/scaffold+fedegg/seed0")["weights_sha256"] == summary("forked")["weights_sha256"]

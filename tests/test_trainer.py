@@ -1,5 +1,7 @@
 import copy
+import os
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from fl_lightning import FederatedTrainer, UserError
 from fl_lightning.engine.plan import place
 from fl_lightning.engine.sums import Sums
 from fl_lightning.methods import FedAdam, Method, Reply, Scaffold
-from support import Net, blobs, federation, fit, flat, rows, summary, weights_after
+from support import DIGITS, Net, blobs, federation, fit, flat, python, rows, summary, weights_after
 
 
 @pytest.mark.parametrize("weighting", ["size", "uniform"])
@@ -74,11 +76,14 @@ def test_seed_and_precision_change_the_result():
     assert len({tuple(result.tolist()) for result in results}) == 3
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_same_bits_on_gpus():
-    from support import DIGITS, python
-
-    layouts = [(1, 1), (1, 2), (torch.cuda.device_count(), 1)]
+@pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs a GPU")
+def test_same_bits_on_gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", os.environ["TEST_GPUS"])
+    if os.environ["TEST_GPUS"] == "all":
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    if not (gpus := int(python("-c", "import torch; print(torch.cuda.device_count())").stdout)):
+        pytest.skip("needs a GPU")
+    layouts = [(1, 1), (1, 2), (gpus, 1)]
     for index, (devices, sharing) in enumerate(layouts):
         flags = "--model cnn --augment --method scaffold+fedegg --guide-data fonts"
         flags += f" --devices {devices} --workers-per-device {sharing}"

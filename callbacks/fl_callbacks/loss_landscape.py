@@ -10,7 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from fl_callbacks import landscape
-from fl_callbacks.errors import check_count, check_range
+from fl_callbacks.errors import UserError, check_count, check_range
 from fl_callbacks.figures import log_figure
 from fl_callbacks.files import load_tree, save_tree, write_json
 from fl_callbacks.flat import Layout
@@ -69,8 +69,11 @@ class LossLandscape(Callback):
         self._earlier_seconds = 0.0
         self._began: float | None = None
         self._folder: Path | None = None
+        self._measure: Measure | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Built now, so that what cannot work is refused before training and not after it.
+        self._measure = getattr(trainer, "measure_plane", None) or _shared_among_ranks(trainer, pl_module)
         # Every rank asks for log_dir, which is a collective.
         folder = Path(self.dirpath or trainer.log_dir or trainer.default_root_dir)
         earlier, self._folder, self._began = self._folder, folder, time.perf_counter()
@@ -98,14 +101,20 @@ class LossLandscape(Callback):
     def _snapshot(self, module: LightningModule) -> None:
         assert self._folder is not None
         folder = self._folder / "landscape" / "path"
-        file, first = folder / f"{self._epochs_done:06d}.safetensors", min(folder.glob("*.safetensors"), default=None)
-        weights = Layout.trainable(module).read().cpu()
-        save_tree(file, weights if first in (None, file) else (weights - load_tree(first or file)).half())
+        file, weights = folder / f"{self._epochs_done:06d}.safetensors", Layout.trainable(module).read().cpu()
+        earlier = sorted(set(folder.glob("*.safetensors")) - {file})
+        if earlier and (start := load_tree(earlier[0])).shape == weights.shape:
+            save_tree(file, (weights - start).half())
+            return
+        for stale in earlier:  # layers have been frozen or thawed, so the path begins again
+            stale.unlink()
+        save_tree(file, weights)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._folder is not None
+        measure, self._measure = self._measure, None
+        assert measure is not None
         with own_randomness(self.seed, pl_module.device):
-            measure = getattr(trainer, "measure_plane", None) or _shared_among_ranks(trainer, pl_module)
             plane = landscape.random_plane(Layout.trainable(pl_module), self.seed)
             training_seconds = self._seconds()
             self.sharpness = landscape.sharpness(measure(plane, landscape.sharpness_points(), self.samples))
@@ -173,6 +182,8 @@ class LossLandscape(Callback):
 
 
 def _shared_among_ranks(trainer: Trainer, module: LightningModule) -> Measure:
+    if not module.automatic_optimization:
+        raise UserError("LossLandscape runs training_step to get a loss, which under manual optimisation would train.")
     data = TrainingData(trainer, module, "LossLandscape")
 
     def measure(plane: Plane, points: Sequence[Point], samples: int) -> list[float]:

@@ -1,5 +1,6 @@
 """Finding a dataset by name or path, in any of its usual layouts."""
 
+import logging
 import os
 import re
 import string
@@ -15,6 +16,7 @@ from fl_callbacks.errors import UserError, suggestion
 from fl_lightning.data import archives, decoding, listing, parquet
 from fl_lightning.data.images import ImageSet
 
+log = logging.getLogger("fl_lightning")
 ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar", ".zip")
 MAX_CLASSES = 50_000
 FASHION = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
@@ -115,7 +117,7 @@ def load(
     train, test = listing.list_csv(path) if path.is_file() else listing.list_folder(path, by_client=by_client)
     classes = _sorted_classes(train.labels)
     if (expected := {"cifar10": 10, "cifar100": 100}.get(name or "")) not in (None, len(classes)):
-        raise UserError(f"{path} holds {len(classes)} classes, and {name} has {expected}. Check --data and --dataset.")
+        log.warning(f"{path} holds {len(classes)} classes, where {name} has {expected}; it is used as it is.")
     side = decoding.side_of_files(train.files, image_size)
     return Splits(
         from_listing(train, classes, side), from_listing(test, classes, side) if test else None, train.clients or None

@@ -6,6 +6,7 @@ import os
 import re
 import unicodedata
 from dataclasses import dataclass, field
+from decimal import Decimal
 from pathlib import Path
 
 from fl_callbacks.errors import UserError
@@ -185,6 +186,15 @@ def _table(path: Path) -> list[tuple[int, dict[str, str]]]:
     raise UserError(f"{path} needs a header with the columns path and label (client and split are optional).")
 
 
+def _as_meant(value: str) -> str:
+    """Spreadsheets turn 3 into 3.0 or 3.00E+00, and some keyboards type it in full width."""
+    value = unicodedata.normalize("NFKC", value)
+    if re.fullmatch(r"\d+([.,]0+|[.,]\d+[eE]\+?\d{1,2})", value):
+        number = Decimal(value.replace(",", "."))
+        return str(int(number)) if number == int(number) else value
+    return value
+
+
 def list_csv(path: Path) -> tuple[Listing, Listing | None]:
     train, test = Listing(), Listing()
     spellings: dict[tuple[str, str], str] = {}
@@ -199,8 +209,8 @@ def list_csv(path: Path) -> tuple[Listing, Listing | None]:
             if not value:
                 raise UserError(f"{where}: the {column} is empty.")
             if column != "path":
-                row[column] = value = re.sub(r"^(\d+)[.,]0+$", r"\1", value)  # spreadsheets turn 3 into 3.0
-                if (other := spellings.setdefault((column, value.casefold()), value)) != value:
+                row[column] = value = _as_meant(value)
+                if (other := spellings.setdefault((column, value.casefold().rstrip(".")), value)) != value:
                     raise UserError(f"{where}: the {column} {value!r} is spelt {other!r} elsewhere. Use one spelling.")
         file = path.parent / Path(row["path"].replace("\\", "/")).expanduser()
         if not file.is_file():

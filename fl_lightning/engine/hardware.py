@@ -74,6 +74,7 @@ class Hardware:
         outside = launcher()
         if devices in ("auto", -1):
             devices = max(1, outside[1] // (num_nodes * workers_per_device)) if outside else gpus or core_count()
+        devices = int(devices) if isinstance(devices, str) and devices.isdecimal() else devices
         check_count("devices", devices)
         devices = int(devices)
         if gpus and devices > gpus:

@@ -55,9 +55,8 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
         content = yaml.load(re.sub(r"(?m)^\t+", lambda tabs: "  " * len(tabs[0]), text.replace("\xa0", " ")), _Loader)
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    if not isinstance(content, dict | NoneType):
+    if not isinstance(content, dict):
         raise UserError(f"{path} must hold lines of the form `name: value`.")
-    content = content or {}
     version = content.pop("format_version", str(FORMAT_VERSION))
     check_version(int(version) if str(version).isdecimal() else version, Path(path))
     return content

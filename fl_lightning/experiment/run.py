@@ -11,13 +11,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from lightning.fabric.accelerators.cuda import num_cuda_devices
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
 from fl_callbacks.errors import UserError, check_range
 from fl_callbacks.files import write_json
 from fl_callbacks.loss_landscape import LossLandscape
-from fl_lightning.engine.hardware import Hardware, is_follower
+from fl_lightning.engine.hardware import is_follower
 from fl_lightning.engine.method import Method, stacked
 from fl_lightning.engine.run_folder import check_free, holds_run
 from fl_lightning.experiment.datasets import load_data, load_guiding
@@ -50,16 +51,9 @@ def choose_out(settings: Settings) -> Path:
     return next(path for path in candidates if settings.resume or not holds_run(path))
 
 
-def forks(settings: Settings) -> bool:
-    """Forked CPU workers start at once and share the decoded data."""
-    choice = (
-        settings.accelerator,
-        settings.devices,
-        settings.workers_per_device,
-        settings.num_nodes,
-        settings.precision,
-    )
-    return Hardware.choose(*choice, strategy="ddp").accelerator == "cpu" and sys.platform == "linux"
+def forks() -> bool:
+    """Forked workers start at once and share the decoded data. Where there is a GPU, autograd forbids a second fork."""
+    return sys.platform == "linux" and not num_cuda_devices()
 
 
 def build_methods(settings: Settings) -> list[Method]:
@@ -76,7 +70,7 @@ def build_methods(settings: Settings) -> list[Method]:
 def run_experiment(settings: Settings) -> FederatedTrainer:
     if is_follower():
         log.setLevel(logging.ERROR)
-    strategy, methods, out = "ddp_fork" if forks(settings) else "auto", build_methods(settings), choose_out(settings)
+    strategy, methods, out = "ddp_fork" if forks() else "auto", build_methods(settings), choose_out(settings)
     if not is_follower():
         check_free(out, settings.resume)
     data = load_data(replace(settings, out=str(out)))

@@ -71,7 +71,7 @@ def _is_done(settings: Settings) -> bool:
 
 
 def _run(settings: Settings) -> None:
-    if forks(settings):
+    if forks():
         run_experiment(settings)
         return
     # Fabric starts GPU workers by running the command again, which must not be the whole sweep.

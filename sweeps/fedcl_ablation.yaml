@@ -1,0 +1,24 @@
+# FedCL's three parts beside FedAvg and three more baselines, on half of Fashion-MNIST.
+# Of the rates 0.01, 0.03, 0.1 and 0.3, both FedAvg and the curriculum loss did best at 0.1 with --holdout 0.05.
+preset: laptop
+model: cnn
+image_size: 28
+clients: 20
+alpha: 0.1
+clients_per_round: 10
+local_steps: 20
+weighting: size
+batchnorm: average
+dataset: fashion-mnist
+train_fraction: 0.5
+rounds: 60
+lr: 0.1
+seeds: [0, 1, 2]
+methods:
+  - {name: FedAvg, method: fedavg}
+  - {name: FedCL loss, method: fedcl, fedcl.generator: false, fedcl.freezing: false}
+  - {name: FedCL loss + generator, method: fedcl, fedcl.freezing: false}
+  - {name: FedCL, method: fedcl}
+  - {name: FedProx, method: fedprox}
+  - {name: SCAFFOLD, method: scaffold}
+  - {name: FedNTD, method: fedntd}
