@@ -16,7 +16,7 @@ from torchvision.transforms import v2
 from fl_lightning import FederatedTrainer, UserError
 from fl_lightning.engine.plan import place
 from fl_lightning.engine.sums import Sums
-from fl_lightning.methods import FedAdam, Method, Reply, Scaffold
+from fl_lightning.methods import AFL, FedAdam, FedEGG, Method, Reply, Scaffold
 from support import DIGITS, Net, blobs, federation, fit, flat, python, rows, summary, weights_after
 
 
@@ -174,6 +174,15 @@ def test_a_client_with_nan_is_named_and_left_out(caplog, tmp_path):
     assert {path.name.split(".")[0] for path in (tmp_path / "run/checkpoint/clients").iterdir()} == {
         f"client-{c}" for c in range(4)
     }
+
+
+def test_a_client_with_nan_is_left_out_of_surveys_too(caplog):
+    def first_rows(clients):
+        history = fit(Net(), clients, blobs(50), rounds=1, methods=[AFL(), FedEGG(blobs(20))]).history
+        return history[0]["test/loss"], history[1]["fedegg/tau"]
+
+    assert first_rows([*federation(), poisoned()]) == pytest.approx(first_rows(federation()))
+    assert "fedegg's survey: left out client 4" in caplog.text
 
 
 def test_when_all_clients_diverge_the_checkpoint_stands():

@@ -1,7 +1,7 @@
 """Datasets and partitions."""
 
 from fl_lightning.data import partition
-from fl_lightning.data.catalog import Splits, load
-from fl_lightning.data.images import ImageSet
+from fl_lightning.data.catalog import load
+from fl_lightning.data.images import ImageSet, Splits
 
 __all__ = ["ImageSet", "Splits", "load", "partition"]

@@ -1,8 +1,6 @@
-"""Downloading and unpacking, and the binary formats of CIFAR and MNIST, all without trusting the files."""
+"""Downloading and unpacking, without trusting the files."""
 
-import gzip
 import hashlib
-import pickle
 import shutil
 import sys
 import tarfile
@@ -12,9 +10,7 @@ import zipfile
 import zlib
 from http.client import HTTPException
 from pathlib import Path, PurePosixPath
-from typing import Any
 
-import numpy as np
 from tqdm import tqdm
 
 from fl_callbacks.errors import UserError
@@ -70,38 +66,3 @@ def _check_members(archive: Path, staging: Path, members: list[tuple[str, int, b
             raise UserError(f"{archive} is refused: its member {name!r} is a link or points outside the archive.")
     if (size := sum(size for _, size, _ in members)) > shutil.disk_usage(staging).free:
         raise UserError(f"{archive} unpacks to {size / 1e9:.1f} GB, more than {staging.parent} has free.")
-
-
-class _ArraysOnly(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        match module.replace("._core", ".core"), name:
-            case ("numpy", "ndarray" | "dtype"):
-                return getattr(np, name)
-            case ("numpy.core.multiarray", "_reconstruct"):
-                return np.zeros(0).__reduce__()[0]
-            case ("numpy.core.numeric", "_frombuffer"):
-                return np.zeros(1).__reduce_ex__(5)[0]
-            case ("_codecs", "encode"):
-                return lambda text, _: text.encode("latin1")
-        raise pickle.UnpicklingError(f"it would run {module}.{name}")
-
-
-def read_cifar_pickle(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            content = _ArraysOnly(file, encoding="latin1").load()
-        return {key.decode() if isinstance(key, bytes) else key: value for key, value in content.items()}
-    except Exception as error:
-        raise UserError(f"{path} is refused as a CIFAR file: {error}. Fetch it again.") from error
-
-
-def read_idx(path: Path) -> np.ndarray:
-    try:
-        raw = path.read_bytes()
-        raw = gzip.decompress(raw) if raw[:2] == b"\x1f\x8b" else raw
-        if raw[:3] != b"\0\0\x08":
-            raise ValueError("it is not an IDX file of bytes")
-        shape = np.frombuffer(raw, ">u4", count=raw[3], offset=4)
-        return np.frombuffer(raw, np.uint8, offset=4 + 4 * raw[3]).reshape(shape.tolist())
-    except (OSError, EOFError, ValueError, IndexError, zlib.error) as error:
-        raise UserError(f"Cannot read {path}: {error}. If it is truncated or damaged, fetch it again.") from error

@@ -2,8 +2,6 @@
 
 import logging
 import os
-import re
-import string
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -13,23 +11,13 @@ import numpy as np
 from filelock import FileLock
 
 from fl_callbacks.errors import UserError, suggestion
-from fl_lightning.data import archives, decoding, listing, parquet
-from fl_lightning.data.images import ImageSet
+from fl_lightning.data import archives, csv_list, decoding, formats, listing, parquet
+from fl_lightning.data.images import ImageSet, Splits
+from fl_lightning.data.listing import plain
 
 log = logging.getLogger("fl_lightning")
 ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar", ".zip")
 MAX_CLASSES = 50_000
-FASHION = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
-IDX_FILES = tuple(f"{split}-{kind}-ubyte.gz" for split in ("train", "t10k") for kind in ("images-idx3", "labels-idx1"))
-
-
-@dataclass(frozen=True)
-class Splits:
-    """A dataset. `client_ids` has one entry a training image, where the data says whose it is."""
-
-    train: ImageSet
-    test: ImageSet | None
-    client_ids: Sequence[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -58,7 +46,7 @@ KNOWN = {
     "mnist": Known(
         ("mnist",),
         "https://ossci-datasets.s3.amazonaws.com/mnist/",
-        tuple(zip(IDX_FILES, (
+        tuple(zip(formats.IDX_FILES, (
             "f68b3c2dcbeaaa9fbdd348bbdeb94873", "d53e105ee54ea40749a09fcbcd1e9432",
             "9fb629c4189551a2d022fa330f9573f3", "ec29112dd5afa0611ce80d1b7f02629c",
         ), strict=True)),
@@ -66,7 +54,7 @@ KNOWN = {
     "fashion-mnist": Known(
         ("fashionmnist",),
         "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
-        tuple(zip(IDX_FILES, (
+        tuple(zip(formats.IDX_FILES, (
             "8d4fb7e6c68d591d4c3dfef9ec88bf0d", "25c81989df183df01b3e8a0aad5dffbe",
             "bef4ecab320f06d8554ea6380940ec79", "bb300cfdad3c16e7a12a480ee83cd310",
         ), strict=True)),
@@ -79,10 +67,6 @@ KNOWN = {
     "imagenet": Known(("imagenet", "imagenet1k", "ilsvrc2012")),
 }  # fmt: skip
 NAMES = (*KNOWN, "digits")
-
-
-def plain(name: str) -> str:
-    return re.sub(r"[^a-z0-9]", "", name.lower())
 
 
 def known_name(dataset: str) -> str | None:
@@ -106,15 +90,15 @@ def load(
     """
     name = known_name(dataset)
     if name == "digits":
-        return _digits()
+        return formats.read_digits_splits()
     path = locate(name, data) if name else own_path(dataset, data)
-    if name in ("cifar10", "cifar100") and (folder := _cifar_folder(path, name)):
-        return _cifar(folder, name)
-    if name in ("mnist", "fashion-mnist", "emnist") and (files := _idx_files(path, name)):
-        return _idx(files, name)
+    if name in ("cifar10", "cifar100") and (folder := formats.cifar_folder(path, name)):
+        return formats.read_cifar_splits(folder, name)
+    if name in ("mnist", "fashion-mnist", "emnist") and (files := formats.idx_files(path, name)):
+        return formats.read_idx_splits(files, name)
     if tables := parquet.parquet_files(path):
         return _from_parquet(tables, image_size)
-    train, test = listing.list_csv(path) if path.is_file() else listing.list_folder(path, by_client=by_client)
+    train, test = csv_list.list_csv(path) if path.is_file() else listing.list_folder(path, by_client=by_client)
     classes = _sorted_classes(train.labels)
     if (expected := {"cifar10": 10, "cifar100": 100}.get(name or "")) not in (None, len(classes)):
         log.warning(f"{path} holds {len(classes)} classes, where {name} has {expected}; it is used as it is.")
@@ -168,7 +152,8 @@ def locate(name: str, data: str | Path | None, *, own_folder: bool = True) -> Pa
         for folder in (*(child for child in listing.subfolders(root) if plain(child.name) in known.folders), root):
             other = any(plain(folder.name) in entry.folders for entry in KNOWN.values() if entry is not known)
             may_be_it = plain(folder.name) in known.folders or (own_folder and not other)
-            if _cifar_folder(folder, name) or (may_be_it and (_idx_files(folder, name) or _holds_images(folder))):
+            is_there = may_be_it and (formats.idx_files(folder, name) or _holds_images(folder))
+            if is_there or formats.cifar_folder(folder, name):
                 return _descended(folder)
             if archive := next((folder / file for file in archive_names if (folder / file).exists()), None):
                 return _descended(_unpacked(archive))
@@ -241,70 +226,3 @@ def _from_parquet(files: list[Path], image_size: int | None) -> Splits:
         return ImageSet(pixels, _targets(table.labels, classes), classes, digest=digest)
 
     return Splits(decoded(train), decoded(test) if test else None, train.clients or None)
-
-
-def _cifar_folder(path: Path, name: str) -> Path | None:
-    inner, marker = {"cifar10": ("cifar-10-batches-py", "data_batch_1"), "cifar100": ("cifar-100-python", "train")}.get(
-        name, ("", "")
-    )
-    return next((folder for folder in (path, path / inner) if marker and (folder / marker).is_file()), None)
-
-
-def _cifar(folder: Path, name: str) -> Splits:
-    if name == "cifar10":
-        prefix, meta, files = "", "batches.meta", ([f"data_batch_{index}" for index in range(1, 6)], ["test_batch"])
-    else:
-        prefix, meta, files = "fine_", "meta", (["train"], ["test"])
-    try:
-        splits = [[archives.read_cifar_pickle(folder / file) for file in split] for split in files]
-        names = archives.read_cifar_pickle(folder / meta)[f"{prefix}label_names"]
-        classes = [name.decode() if isinstance(name, bytes) else name for name in names]
-        train, test = (
-            ImageSet(
-                np.concatenate([batch["data"] for batch in batches])
-                .reshape(-1, 3, 32, 32)
-                .transpose(0, 2, 3, 1)
-                .copy(),
-                np.concatenate([batch[f"{prefix}labels"] for batch in batches]),
-                classes,
-            )
-            for batches in splits
-        )
-    except KeyError as error:
-        raise UserError(f"The files in {folder} are not {name}: they lack {error}.") from error
-    return Splits(train, test)
-
-
-def _idx_files(path: Path, name: str) -> list[Path] | None:
-    if name not in ("mnist", "fashion-mnist", "emnist"):
-        return None
-    wanted = [
-        plain(f"emnist-letters-{file}".replace("t10k", "test") if name == "emnist" else file) for file in IDX_FILES
-    ]
-    for folder in (path, path / "raw", path / "gzip", path / "raw" / "gzip"):
-        found = {plain(file.name).removesuffix("gz"): file for file in folder.glob("*ubyte*") if file.is_file()}
-        if all(file.removesuffix("gz") in found for file in wanted):
-            return [found[file.removesuffix("gz")] for file in wanted]
-    return None
-
-
-def _idx(files: list[Path], name: str) -> Splits:
-    classes = {"mnist": string.digits, "fashion-mnist": FASHION, "emnist": string.ascii_lowercase}[name]
-    sets = []
-    for images, labels in (files[:2], files[2:]):
-        pixels, targets = archives.read_idx(images), archives.read_idx(labels).astype(np.int64)
-        if name == "emnist":  # stored transposed, with letters counted from 1
-            pixels, targets = np.ascontiguousarray(pixels.transpose(0, 2, 1)), targets - 1
-        sets.append(ImageSet(pixels[..., None], targets, list(classes)))
-    return Splits(*sets)  # type: ignore[arg-type]
-
-
-def _digits() -> Splits:
-    """scikit-learn's handwritten digits, of which a fixed random fifth is the test set."""
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    pixels = (digits.images * (255 / 16)).round().astype(np.uint8)[..., None]
-    is_test = np.random.default_rng(0).permutation(len(pixels)) % 5 == 0
-    train, test = (ImageSet(pixels[rows], digits.target[rows], list(string.digits)) for rows in (~is_test, is_test))
-    return Splits(train, test)

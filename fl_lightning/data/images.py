@@ -92,3 +92,12 @@ def _shifted_and_mirrored(pixels: Tensor) -> Tensor:
     index = (torch.arange(count)[:, None, None], rows[:, :, None], columns[:, None, :])
     padded = F.pad(pixels, (0, 0, reach, reach, reach, reach))
     return padded[tuple(part.to(pixels.device, non_blocking=True) for part in index)]
+
+
+@dataclass(frozen=True)
+class Splits:
+    """A dataset. `client_ids` has one entry a training image, where the data says whose it is."""
+
+    train: ImageSet
+    test: ImageSet | None
+    client_ids: Sequence[str] | None = None

@@ -9,10 +9,10 @@ from typing import Any
 
 from fl_callbacks.errors import UserError
 from fl_lightning.data.decoding import Encoded
-from fl_lightning.data.listing import COLUMNS, TEST_NAMES
+from fl_lightning.data.listing import TEST_NAMES
 
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "character")
-CLIENT_COLUMNS = (*COLUMNS["client"], "client_id", "writer_id", "user_id")
+CLIENT_COLUMNS = ("client", "client_id", "writer_id", "user_id")
 
 
 @dataclass

@@ -119,13 +119,10 @@ class Federation:
             reports, totals = self._gather(
                 self.crew.ask("survey", method, self.round, jobs, _detached(message), embedded)
             )
-        if failed := [report.client for report in reports if not report.accepted]:
-            raise UserError(
-                f"Client {failed[0]}'s answer to {method} is not finite or too large. Check its data for NaN."
-            )
         self.survey_bytes["comm/bytes_down"] += len(reports) * _size(message)
         self.survey_bytes["comm/bytes_up"] += sum(sum(report.uploads.values()) for report in reports)
-        return self._answers(method, reports, dict.fromkeys(self.clients, 1 / len(self.clients)), totals)
+        reports = _accepted(reports, f"{method}'s survey")
+        return self._answers(method, reports, dict.fromkeys(self.clients, 1 / len(reports)), totals)
 
     def _gather(self, shares: Sequence[Share]) -> tuple[list[Report], dict[Any, Tensor]]:
         forms = {name: form for share in shares for name, form in share.forms.items()}
@@ -184,18 +181,11 @@ class Federation:
         ]
 
     def _accept(self, reports: list[Report], jobs: list[Job]) -> None:
-        self._reports = [report for report in reports if report.accepted]
-        rejected = [report.client for report in reports if not report.accepted]
-        named = f"client{'s' * (len(rejected) > 1)} {', '.join(map(str, rejected))}"
-        if rejected and not self._reports:
-            raise UserError(
-                f"In round {self.round} every client returned NaN, infinite or overflowing values ({named}). "
-                "Lower the rate, or check the data."
-            )
+        self._reports = _accepted(reports, f"round {self.round}")
+        rejected = {report.client for report in reports if not report.accepted}
         kept = sorted((job for job in jobs if job.client not in rejected), key=lambda job: job.client)
         self._weights = {job.client: job.weight for job in kept}
         if rejected:
-            log.warning(f"Round {self.round}: left out {named}, which returned NaN, infinite or overflowing values.")
             self._totals["update"] /= math.fsum(self._weights.values()) or 1.0
             self._totals["statistics"] /= math.fsum(job.statistics_weight for job in kept)
             self._weights = normalised(self._weights)
@@ -284,6 +274,18 @@ class Federation:
         self.share_model()
         shares = self.crew.ask("measure_plane", plane, list(points), samples)
         return [shares[index % len(shares)][index // len(shares)] for index in range(len(points))]
+
+
+def _accepted(reports: list[Report], occasion: str) -> list[Report]:
+    if rejected := [str(report.client) for report in reports if not report.accepted]:
+        named = f"client{'s' * (len(rejected) > 1)} {', '.join(rejected)}"
+        fault = "NaN, infinite or overflowing values"
+        if len(rejected) == len(reports):
+            raise UserError(
+                f"In {occasion} every client returned {fault} ({named}). Lower the rate, or check the data."
+            )
+        log.warning(f"In {occasion}: left out {named}, which returned {fault}.")
+    return [report for report in reports if report.accepted]
 
 
 def _detached(message: Message) -> Message:

@@ -190,7 +190,8 @@ class Worker:
             report.individual[method] = {
                 name: value.detach().to(CPU, copy=True) for name, value in reply.individual.items()
             }
-        report.accepted = self._sums.add(terms)
+        sent = (value for message in report.individual.values() for value in message.values())
+        report.accepted = not any(value.isnan().any() for value in sent) and self._sums.add(terms)
 
     def _share(self, reports: list[Report], began: float) -> Share:
         self._sums.flush()

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from fl_callbacks.errors import UserError, check_count, check_range, suggestion
 from fl_callbacks.files import read_json
-from fl_callbacks.isolation import derive_seed, own_randomness
+from fl_callbacks.isolation import derive_seed, evaluating, own_randomness
 from fl_callbacks.wide_head import WideHead
 from fl_lightning.experiment.networks import SMALL
 from fl_lightning.experiment.plugins import imported
@@ -192,8 +192,15 @@ def build_module(settings: Settings, inputs: Inputs) -> LightningModule:
     for name in ("lr", "momentum", "weight_decay"):
         check_range(name, getattr(settings, name))
     check_range("gradient_clip_val", settings.gradient_clip_val or 0)
+    example = torch.zeros(2, len(inputs.mean), inputs.size, inputs.size)
+    try:
+        with torch.no_grad(), evaluating(network):
+            network(example)
+    except (RuntimeError, AssertionError) as error:
+        shape = " x ".join(map(str, example.shape[1:]))
+        raise UserError(f"{settings.model} cannot take images of {shape}: {error}. Check --image-size.") from error
     if settings.trim:
-        trim_convolutions(network, torch.zeros(2, len(inputs.mean), inputs.size, inputs.size))
+        trim_convolutions(network, example)
     pools = any(isinstance(layer, nn.MaxPool2d) for layer in network.modules())
     if pools and ":" not in settings.model and (settings.accelerator == "cpu" or not num_cuda_devices()):
         use_channels_last(network)
