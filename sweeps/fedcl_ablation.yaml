@@ -20,5 +20,5 @@ methods:
   - {name: FedCL loss + generator, method: fedcl, fedcl.freezing: false}
   - {name: FedCL, method: fedcl}
   - {name: FedProx, method: fedprox}
-  - {name: SCAFFOLD, method: scaffold}
+  - {name: SCAFFOLD, method: scaffold, lr: 0.03}  # at 0.1 it diverges on two of the seeds
   - {name: FedNTD, method: fedntd}

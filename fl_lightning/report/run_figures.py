@@ -22,7 +22,7 @@ def round_axes(figure: Any, *position: int, **labels: str) -> Any:
     from matplotlib.ticker import MaxNLocator
 
     axes = figure.add_subplot(*position, xlabel="round", **labels)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
     axes.grid(True)
     return axes
 
