@@ -100,6 +100,7 @@ def test_images_are_decoded_once_and_again_when_they_change(monkeypatch):
     first = load("./set").train
     with monkeypatch.context() as patch:
         patch.setattr(decoding, "to_array", None)
+        patch.setattr(decoding, "IN_MEMORY_BYTES", 0)
         assert isinstance(load("./set").train.pixels, np.memmap)
     picture("set/cat/0.png", 255, (9, 9))
     assert load("./set").train.fingerprint() != first.fingerprint()

@@ -64,7 +64,7 @@ def draw_paths(path: Path, surface: Mapping[str, Any], paths: Mapping[str, Seque
         for index, points in enumerate(paths.values()):
             a, b = np.array(points).T
             colour = COLOURS[index % len(COLOURS)]
-            lines += axes.plot(a, b, "o-", color=colour, markersize=3.5, linewidth=1.6)
+            lines += axes.plot(a, b, "o-", color=colour, markersize=3.5, linewidth=1.4 if index else 3)
             axes.plot(a[-1], b[-1], "*", color=colour, markersize=14, markeredgecolor="white")
         if len(paths) > 1:
             figure.legend(lines, list(paths), loc="outside lower center", ncols=min(len(paths), 4))

@@ -1,4 +1,4 @@
-"""Image files decoded once into a memory-mapped array in the cache."""
+"""Image files decoded once into one array in the cache."""
 
 import hashlib
 import io
@@ -21,6 +21,7 @@ from fl_callbacks.files import FORMAT_VERSION, atomic, write_text
 
 MAX_PIXELS = 50_000_000
 LARGEST_DEFAULT_SIDE = 224
+IN_MEMORY_BYTES = 1 << 29
 SIZE_SAMPLE = 200
 Encoded = tuple[str, Path | bytes]  # a name for messages, and the file or its bytes
 
@@ -82,13 +83,13 @@ def stamp(files: Iterable[Path]) -> str:
 
 
 def decode_cached(key: str, count: int, side: int, images: Callable[[], Iterable[Encoded]]) -> tuple[np.ndarray, str]:
-    """The RGB pixels of `count` images as a read-only memory map, and their hash."""
+    """The RGB pixels of `count` images memory-mapped if they are many, and their hash."""
     folder = cache_folder() / f"images-v{FORMAT_VERSION}"
     folder.mkdir(parents=True, exist_ok=True)
     path, shape = folder / f"{key}-{side}.npy", (count, side, side, 3)
     with FileLock(path.with_suffix(".lock")):
         try:
-            return np.load(path, mmap_mode="r"), path.with_suffix(".sha256").read_text()
+            return _loaded(path), path.with_suffix(".sha256").read_text()
         except (OSError, ValueError, EOFError):
             pass  # not decoded yet, or damaged
         needed, free = int(np.prod(shape)), shutil.disk_usage(folder).free
@@ -106,7 +107,13 @@ def decode_cached(key: str, count: int, side: int, images: Callable[[], Iterable
                 file.write(pixels)
                 digest.update(pixels)
             write_text(path.with_suffix(".sha256"), digest.hexdigest())
-    return np.load(path, mmap_mode="r"), digest.hexdigest()
+    return _loaded(path), digest.hexdigest()
+
+
+def _loaded(path: Path) -> np.ndarray:
+    """Small sets are read at once, since random reads from a cold file would slow the first rounds."""
+    pixels: np.ndarray = np.load(path, mmap_mode="r" if path.stat().st_size > IN_MEMORY_BYTES else None)
+    return pixels
 
 
 def side_of_files(files: Sequence[Path], size: int | None) -> int:

@@ -71,7 +71,7 @@ def _section(own: table.Table, out: Path, suffix: str, paths: bool) -> str:
     parts += [table.as_html(own), _figure(curves, "Accuracy and loss by round")]
     if paths:
         compare_figures.draw_shared_plane(plane := out / f"paths{suffix}.png", own)
-        parts.append(_figure(plane, "The training paths on one plane"))
+        parts.append(_figure(plane, f"Paths on one plane, under {own.baseline}'s BatchNorm statistics", captioned=True))
     pictures = {
         label: run.folder / "figures" / "landscape.png" for label, run in compare_figures.first_seed(own).items()
     }

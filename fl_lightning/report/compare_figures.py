@@ -37,7 +37,11 @@ def draw_curves(path: Path, table: Table) -> None:
         }
         handles = {}
         for index, line in enumerate(table.lines):
-            style = {"color": COLOURS[index % len(COLOURS)], "linestyle": DASHES[index // len(COLOURS) % len(DASHES)]}
+            style: dict[str, Any] = {
+                "color": COLOURS[index % len(COLOURS)],
+                "linestyle": DASHES[index // len(COLOURS) % len(DASHES)],
+            }
+            style["linewidth"] = 1.3 if index else 3  # the baseline shows under a method that matches it
             for name, axes in panels.items():
                 if (handle := _curve(axes, table.case.groups[line.label], name, style)) is not None:
                     handles[line.label] = handle
@@ -47,7 +51,7 @@ def draw_curves(path: Path, table: Table) -> None:
         figure.suptitle(table.case.title)
 
 
-def _curve(axes: Any, runs: Sequence[Run], name: str, style: dict[str, str]) -> Any:
+def _curve(axes: Any, runs: Sequence[Run], name: str, style: dict[str, Any]) -> Any:
     curves = [series(run.history, name) for run in runs]
     rounds = reduce(np.intersect1d, (curve[0] for curve in curves))
     if not len(rounds):
@@ -59,7 +63,7 @@ def _curve(axes: Any, runs: Sequence[Run], name: str, style: dict[str, str]) -> 
     if len(values) > 1:
         deviation = values.std(0, ddof=1)
         axes.fill_between(rounds, mean - deviation, mean + deviation, color=style["color"], alpha=0.12, linewidth=0)
-    return axes.plot(rounds, mean, linewidth=1.5, marker="o" if len(rounds) == 1 else None, **style)[0]
+    return axes.plot(rounds, mean, marker="o" if len(rounds) == 1 else None, **style)[0]
 
 
 def first_seed(table: Table) -> dict[str, Run]:
