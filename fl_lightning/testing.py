@@ -137,7 +137,9 @@ def check_stacks_with_fedegg(make: Make) -> None:
 
 def check_stacks_after_afl(make: Make) -> None:
     method = make()
-    history = _fit([method] if isinstance(method, AFL) else [method, AFL()], rounds=2, batchnorm="frozen")[0].history
+    # A fitted head needs a lower rate.
+    gentle: dict[str, Any] = {"rounds": 2, "batchnorm": "frozen", "lr_schedule": lambda _: 0.1}
+    history = _fit([method] if isinstance(method, AFL) else [method, AFL()], **gentle)[0].history
     assert history[0]["round"] == 0 and history[0]["test/accuracy"] > 0.7, "the warm start did not take"
     assert history[-1]["test/accuracy"] > 0.3, "the warm start was lost"
 

@@ -1,6 +1,7 @@
 """The docs' snippets and commands, the notebooks, and the package as others install it."""
 
 import re
+import runpy
 import shlex
 import shutil
 import sys
@@ -42,12 +43,15 @@ def test_the_example_method_is_short():
     assert len(blocks(ROOT / "docs/writing-a-method.md", "python")[0].splitlines()) < 30
 
 
-def test_training_commands_resolve(capsys):
+def test_training_commands_resolve(capsys, monkeypatch):
     lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.replace("\\\n", " ").splitlines()]
     commands = [match for line in lines if (match := re.search(r"(fl-lightning train|recipes/\w+\.py)(.*)", line))]
     for match in commands:
-        assert match[1].startswith("fl-") or (ROOT / match[1]).exists()
-        cli.main(["train", *shlex.split(match[2], comments=True), "--print-config"])
+        monkeypatch.setattr(sys, "argv", ["", *shlex.split(match[2], comments=True), "--print-config"])
+        if match[1].startswith("recipes"):
+            runpy.run_path(str(ROOT / match[1]), run_name="__main__")
+        else:
+            cli.main(["train", *sys.argv[1:]])
     assert capsys.readouterr().out.count("clients_per_round") == len(commands) > 5
 
 

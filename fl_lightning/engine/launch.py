@@ -86,11 +86,17 @@ def _joined(hardware: Hardware, environment: ClusterEnvironment) -> Fabric:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     # NCCL refuses two ranks on one GPU.
     backend = "nccl" if on_gpus and hardware.workers_per_device == 1 else "gloo"
-    strategy = DDPStrategy(parallel_devices=devices, cluster_environment=environment, process_group_backend=backend)
+    kind = _ForkedStrategy if hardware.start == "fork" else DDPStrategy
+    strategy = kind(parallel_devices=devices, cluster_environment=environment, process_group_backend=backend)
     fabric = _fabric(hardware, strategy=strategy, num_nodes=hardware.num_nodes)
     fabric.launch()
     torch.set_num_threads(1)  # Fabric has just shared out the cores
     return fabric
+
+
+class _ForkedStrategy(DDPStrategy):
+    def _configure_launcher(self) -> None:
+        """The processes exist already, and a notebook would refuse the launcher that reruns scripts."""
 
 
 class _ForkedEnvironment(LightningEnvironment):
