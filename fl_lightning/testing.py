@@ -7,6 +7,7 @@
 Each takes a function that makes the method, and raises AssertionError if it falls short.
 """
 
+import copy
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -53,7 +54,7 @@ class _Network(LightningModule):
         return F.cross_entropy(self(batch[0]), batch[1])
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.SGD(self.parameters(), 0.05)
+        return torch.optim.SGD(self.parameters(), 0.02)
 
 
 @cache
@@ -67,9 +68,23 @@ def guiding_data() -> Any:
     return rendered_digits(per_class=8)
 
 
-def _network() -> _Network:
+@cache
+def _pretrained() -> _Network:
+    """A backbone trained on digits that no client has, under a new head: what FedEGG and AFL are meant for."""
     with own_randomness(0):
-        return _Network()
+        network = _Network()
+        optimizer = network.configure_optimizers()
+        for _ in range(300):
+            batch = _digits().train.batch(torch.randint(600, 1400, (32,)).numpy(), torch.device("cpu"), training=True)
+            network.training_step(batch, 0).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        network.head.reset_parameters()
+    return network
+
+
+def _network() -> _Network:
+    return copy.deepcopy(_pretrained())
 
 
 def _fit(

@@ -24,7 +24,6 @@ UPLOADS = {
 # Fewer server steps, for speed alone.
 QUICK = {
     "fedftg": {"iterations": 1},
-    "fedgen": {"generator_steps": 5},
     "fedcl": {"generator_steps": 5, "phase_rounds": 3},
 }
 
