@@ -1,7 +1,7 @@
 """Time fl_lightning beside pfl-research and Flower, or a plain loop, in turn, on the same data, model and local work.
 
-The peers are installed into benchmarks/.peers, on top of this environment's torch. Everything runs in a network
-namespace that has only loopback, so this needs Linux with `unshare` and `ip`.
+Peers that this environment lacks are installed into benchmarks/.peers, on top of its torch. Flower runs in a network
+namespace that has only loopback, so it needs Linux with `unshare` and `ip`.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import sys
 import tempfile
 import venv
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -40,10 +41,9 @@ ENVIRONMENT = {
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
     "HF_HUB_OFFLINE": "1",
-    "CUDA_VISIBLE_DEVICES": "",
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo",
-    "PYTHONPATH": str(HERE),
+    "PYTHONPATH": os.pathsep.join([str(HERE), *filter(None, [os.environ.get("PYTHONPATH")])]),
     # The allocator settings that fl_lightning makes for itself.
     "MALLOC_MMAP_THRESHOLD_": str(64 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
@@ -67,12 +67,18 @@ WORKLOADS = {
     "resnet": Workload("resnet18.a1_in1k", 100, 10, 32, 0.01, 7, 160),
     "uneven": Workload("cifar-cnn", 200, 20, 32, 0.05, 7),
 }
-SIMULATORS = ("fl_lightning", "fl_lightning --no-trim", "fl_lightning --devices 1", "pfl", "flower")
+SIMULATORS = {
+    "cpu": ("fl_lightning", "fl_lightning --no-trim", "fl_lightning --devices 1", "pfl", "flower"),
+    "gpu": ("fl_lightning", "fl_lightning --no-trim", "pfl", "loop"),
+}
+PACKAGES = {"pfl": "pfl", "flower": "flwr"}
 # Trimming only changes the ResNet, and one worker is there to show how uneven clients scale.
 ONLY_FOR = {"fl_lightning --no-trim": "resnet", "fl_lightning --devices 1": "uneven"}
 
 
-def peers_python() -> Path:
+def peers_python(simulators: list[str]) -> Path:
+    if all(find_spec(PACKAGES[simulator]) for simulator in simulators if simulator in PACKAGES):
+        return Path(sys.executable)
     python = HERE / ".peers" / "bin" / "python"
     if not python.exists():
         venv.create(HERE / ".peers", with_pip=True)
@@ -142,8 +148,13 @@ def command(simulator: str, load: Workload, folder: Path, out: Path, options: ar
             *simulator.split()[1:],
         ]
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={core_count()}", "--master-addr=127.0.0.1"]
-    python = sys.executable if simulator == "loop" else options.python
-    return [python, *(launcher if simulator == "pfl" else []), HERE / f"with_{simulator}.py", folder / "task.pt", out]
+    isolated = ["unshare", "-n" if os.geteuid() == 0 else "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    return [
+        *(isolated if simulator == "flower" else []),
+        options.python,
+        *(launcher if simulator == "pfl" and options.accelerator == "cpu" else []),
+        *(HERE / f"with_{simulator}.py", folder / "task.pt", out),
+    ]
 
 
 def measure(
@@ -151,8 +162,9 @@ def measure(
 ) -> tuple[list[float], float, float]:
     """Seconds of each round, peak memory and final accuracy."""
     out = Path(tempfile.mkdtemp(dir=folder))
-    isolated = ["unshare", "-n" if os.geteuid() == 0 else "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    peak = run_measured([*isolated, *command(simulator, load, folder, out, options)], os.environ | ENVIRONMENT)
+    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    visible = {"CUDA_VISIBLE_DEVICES": first_gpu if options.accelerator == "gpu" else ""}
+    peak = run_measured(command(simulator, load, folder, out, options), os.environ | ENVIRONMENT | visible)
     if simulator.startswith("fl_lightning"):
         with (out / "metrics.csv").open() as file:
             seconds = [
@@ -160,7 +172,7 @@ def measure(
             ]
         state = load_file(out / "model.safetensors")
     else:
-        seconds, state = json.loads((out / "seconds.json").read_text()), torch.load(out / "weights.pt")
+        seconds, state = json.loads((out / "seconds.json").read_text()), torch.load(out / "weights.pt", "cpu")
     network, (images, labels) = task["network"].eval(), task["test"]
     network.load_state_dict(state)
     with torch.no_grad():
@@ -175,13 +187,17 @@ def main() -> None:
     parser.add_argument("--data")
     parser.add_argument("--dataset", default="cifar10")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--simulators", nargs="+", choices=(*SIMULATORS, "loop"), default=SIMULATORS)
+    parser.add_argument("--accelerator", choices=SIMULATORS, default="cpu", help="all cores, or one GPU")
+    parser.add_argument(
+        "--simulators", nargs="+", help='pfl, flower, loop, or fl_lightning with any flags: "fl_lightning --no-trim"'
+    )
     parser.add_argument(
         "--repeats", type=int, default=1, help="turns that each simulator gets; their rounds are pooled"
     )
     parser.add_argument("--rounds", type=int, help="instead of each workload's own")
     options = parser.parse_args()
-    options.python = peers_python() if {"pfl", "flower"} & set(options.simulators) else None
+    options.simulators = options.simulators or SIMULATORS[options.accelerator]
+    options.python = peers_python(options.simulators)
     splits = catalog.load(options.dataset, options.data)
     print(
         "| Workload | Simulator | Seconds a round | Against the first | Peak memory (GB) | Accuracy (%) |\n"

@@ -1,7 +1,6 @@
 """FedAvg as a plain loop on one thread."""
 
 import copy
-import time
 
 import torch
 import workload
@@ -10,7 +9,7 @@ torch.set_num_threads(1)
 task, seconds = workload.load(), []
 network = copy.deepcopy(task["network"]).eval()
 for cohort in task["cohorts"]:
-    began, samples = time.perf_counter(), 0
+    began, samples = workload.now(), 0
     start = copy.deepcopy(network.state_dict())
     sums = [torch.zeros_like(parameter) for parameter in network.parameters()]
     for client in cohort:
@@ -20,5 +19,5 @@ for cohort in task["cohorts"]:
             total.add_(parameter.data, alpha=size)
     for total, parameter in zip(sums, network.parameters(), strict=True):
         parameter.data.copy_(total / samples)
-    seconds.append(time.perf_counter() - began)
+    seconds.append(workload.now() - began)
 workload.report(seconds, network.state_dict())

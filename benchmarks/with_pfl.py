@@ -1,9 +1,8 @@
-"""FedAvg in pfl-research, to be started by torchrun with a process a core."""
+"""FedAvg in pfl-research, to be started by torchrun with a process a core, or alone on a GPU."""
 
 import copy
 import itertools
 import os
-import time
 from typing import Any
 
 import torch
@@ -40,7 +39,7 @@ class Wrapped(torch.nn.Module):
 
 class Clock(TrainingProcessCallback):
     def on_train_begin(self, **_: Any) -> Metrics:
-        times.append(time.perf_counter())
+        times.append(workload.now())
         return Metrics()
 
     def after_central_iteration(self, *_: Any, **__: Any) -> tuple[bool, Metrics]:

@@ -2,16 +2,26 @@
 
 import json
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
 
 def load() -> dict[str, Any]:
     # run.py has just written this file; it holds a whole module, which weights_only would refuse.
-    return dict(torch.load(sys.argv[1], weights_only=False, mmap=True))
+    return dict(torch.load(sys.argv[1], DEVICE, weights_only=False, mmap=True))
+
+
+def now() -> float:
+    """The clock, once the device has caught up."""
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def train_locally(network: torch.nn.Module, task: dict[str, Any], client: int) -> int:

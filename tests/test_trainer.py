@@ -1,7 +1,5 @@
 import copy
-import os
 import random
-import shutil
 
 import numpy as np
 import pytest
@@ -17,7 +15,7 @@ from fl_lightning import FederatedTrainer, UserError
 from fl_lightning.engine.plan import place
 from fl_lightning.engine.sums import Sums
 from fl_lightning.methods import AFL, FedAdam, FedEGG, Method, Reply, Scaffold
-from support import DIGITS, Net, blobs, federation, fit, flat, python, rows, summary, weights_after
+from support import Net, blobs, federation, fit, flat, rows, summary, weights_after
 
 
 @pytest.mark.parametrize("weighting", ["size", "uniform"])
@@ -74,21 +72,6 @@ def test_same_bits_on_any_number_of_workers(precision):
 def test_seed_and_precision_change_the_result():
     results = [weights_after(**options) for options in ({}, {"seed": 1}, {"precision": "bf16-mixed"})]
     assert len({tuple(result.tolist()) for result in results}) == 3
-
-
-@pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs a GPU")
-def test_same_bits_on_gpus(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", os.environ["TEST_GPUS"])
-    if os.environ["TEST_GPUS"] == "all":
-        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    if not (gpus := int(python("-c", "import torch; print(torch.cuda.device_count())").stdout)):
-        pytest.skip("needs a GPU")
-    layouts = [(1, 1), (1, 2), (gpus, 1)]
-    for index, (devices, sharing) in enumerate(layouts):
-        flags = "--model cnn --augment --method scaffold+fedegg --guide-data fonts"
-        flags += f" --devices {devices} --workers-per-device {sharing}"
-        python("-m", "fl_lightning", "train", "--preset", "laptop", *DIGITS.split(), *flags.split(), "--out", index)
-    assert len({summary(str(index))["weights_sha256"] for index in range(len(layouts))}) == 1
 
 
 def test_the_run_folder_holds_what_is_promised(tmp_path):

@@ -1,0 +1,78 @@
+"""Runs every method on the GPU and writes the weights' hashes: `on_gpu.py OUT TRAINER_OPTIONS_AS_JSON`."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import Subset
+
+from fl_lightning import FederatedTrainer, data, partition
+from fl_lightning.guiding import rendered_digits
+from fl_lightning.methods import built_in
+from support import Net
+
+
+class Convolutional(Net):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(
+            nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Dropout(0.1)
+        )
+        self.head = nn.Linear(72, 10)
+
+
+class Attention(Net):
+    """Attention's backward pass has a kernel that adds in any order."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Linear(1, 192), nn.Linear(64, 10)
+
+    def forward(self, images):
+        tokens = self.body(images.flatten(1).repeat(1, 16)[:, None, :, None])
+        return self.head(F.scaled_dot_product_attention(*tokens.chunk(3, -1)).mean((1, 2)))
+
+
+class Recurrent(Net):
+    """cuDNN's recurrent layers refuse a backward pass in eval mode."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.LSTM(8, 16, 2, batch_first=True, dropout=0.2), nn.Linear(16, 10)
+
+    def forward(self, images):
+        return self.head(self.body(images[:, 0])[0][:, -1])
+
+
+CASES = {name: (Convolutional, name) for name in built_in()} | {
+    "attention": (Attention, "fedavg"),
+    "recurrent": (Recurrent, "fedavg"),
+    "recurrent fedegg": (Recurrent, "fedegg"),
+    "recurrent fedftg": (Recurrent, "fedftg"),
+}
+
+
+def outcome(kind, name, options):
+    digits = data.load("digits")
+    train = digits.train.with_options(augment=True)
+    clients = [Subset(train, part) for part in partition.dirichlet(train.targets[:400], 6, 1.0)]
+    arguments = {"fedegg": {"dataset": rendered_digits(per_class=8), "tau": 9}, "fedftg": {"iterations": 1}}
+    torch.manual_seed(0)
+    method = built_in()[name](**arguments.get(name, {}))
+    trainer = FederatedTrainer(3, clients_per_round=4, methods=[method], enable_progress_bar=False, **options)
+    trainer.fit(kind(), clients, digits.test)
+    return trainer.is_global_zero, [trainer.summary["weights_sha256"], trainer.summary["test_loss"]]
+
+
+if __name__ == "__main__":
+    results = {}
+    for case, (kind, name) in CASES.items():
+        try:
+            is_first, results[case] = outcome(kind, name, json.loads(sys.argv[2]))
+        except Exception as error:
+            results[case] = f"{type(error).__name__}: {error}"
+    if is_first:
+        Path(sys.argv[1]).write_text(json.dumps(results))
