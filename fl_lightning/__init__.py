@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fl_callbacks.errors import UserError
+    from fl_callbacks._helpers.errors import UserError
     from fl_lightning.data import partition
     from fl_lightning.experiment.models import load_model
     from fl_lightning.trainer import FederatedTrainer
@@ -15,7 +15,7 @@ __all__ = ["FederatedTrainer", "UserError", "load_model", "partition", "trim_con
 # Imported on first use, so that `fl-lightning --help` does not wait for torch.
 _HOMES = {
     "FederatedTrainer": "fl_lightning.trainer",
-    "UserError": "fl_callbacks.errors",
+    "UserError": "fl_callbacks._helpers.errors",
     "load_model": "fl_lightning.experiment.models",
     "partition": "fl_lightning.data",
     "trim_convolutions": "fl_lightning.trimming",

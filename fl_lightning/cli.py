@@ -68,13 +68,13 @@ def main(argv: Sequence[str] | None = None) -> None:
             case "train":
                 recipe.train(given, PRESETS, {})
             case "demo":
-                from fl_lightning.experiment.demo import run_demo
+                from fl_lightning.commands.demo import run_demo
 
                 run_demo(**given)
             case "methods":
                 print(_method_list())
             case "sweep":
-                from fl_lightning.experiment.sweep import run_sweep
+                from fl_lightning.commands.sweep import run_sweep
 
                 run_sweep(sweep_file, given)
             case "compare":

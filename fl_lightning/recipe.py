@@ -35,9 +35,9 @@ def main(
 def train(given: dict[str, Any], presets: Mapping[str, Any], by_dataset: Mapping[str, Any]) -> None:
     import yaml
 
-    from fl_lightning.engine.hardware import is_follower
     from fl_lightning.experiment.resolve import as_config, resolve
     from fl_lightning.experiment.run import run_experiment
+    from fl_lightning.runtime.hardware import is_follower
 
     config_file, only_print = given.pop("config"), given.pop("print_config")
     settings = resolve(given, presets, config_file)
@@ -62,8 +62,8 @@ def train(given: dict[str, Any], presets: Mapping[str, Any], by_dataset: Mapping
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """End on a user's mistake, a lost worker or Ctrl-C with one message and no traceback."""
-    from fl_callbacks.errors import UserError
-    from fl_lightning.engine.team import WorkerLost
+    from fl_callbacks._helpers.errors import UserError
+    from fl_lightning.runtime.team import WorkerLost
 
     try:
         yield

@@ -20,7 +20,7 @@ from lightning.pytorch import Callback, LightningModule
 from torch import Tensor, nn
 from torch.utils.data import Subset, TensorDataset
 
-from fl_callbacks.isolation import own_randomness
+from fl_callbacks._helpers.isolation import own_randomness
 from fl_lightning.data import catalog, partition
 from fl_lightning.guiding import rendered_digits
 from fl_lightning.methods import AFL, FedEGG, Method, Server

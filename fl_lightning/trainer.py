@@ -11,23 +11,23 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule
 from torch.utils.data import Dataset
 
-from fl_callbacks.errors import UserError, check_choice, check_count, check_range
-from fl_callbacks.isolation import own_randomness
-from fl_lightning.data.shard import Shard
-from fl_lightning.engine import identity
-from fl_lightning.engine.callbacks import check_callbacks
-from fl_lightning.engine.crew import Crew
-from fl_lightning.engine.federation import Federation
-from fl_lightning.engine.hardware import Hardware, is_follower
-from fl_lightning.engine.launch import launched
-from fl_lightning.engine.local import check_module, describe_optimiser
-from fl_lightning.engine.method import Method, client_copies, stacked
-from fl_lightning.engine.plan import Plan
-from fl_lightning.engine.run_folder import RunFolder
-from fl_lightning.engine.session import Options, Session
-from fl_lightning.engine.store import Store
-from fl_lightning.engine.team import Team, WorkerLost
-from fl_lightning.engine.worker import Worker
+from fl_callbacks._helpers.errors import UserError, check_choice, check_count, check_range
+from fl_callbacks._helpers.isolation import own_randomness
+from fl_lightning.client.local import check_module, describe_optimiser
+from fl_lightning.core.method import Method, client_copies, stacked
+from fl_lightning.core.plan import Plan
+from fl_lightning.core.shard import Shard
+from fl_lightning.core.store import Store
+from fl_lightning.run import identity
+from fl_lightning.run.callbacks import check_callbacks
+from fl_lightning.run.folder import RunFolder
+from fl_lightning.run.session import Options, Session
+from fl_lightning.runtime.crew import Crew
+from fl_lightning.runtime.hardware import Hardware, is_follower
+from fl_lightning.runtime.launch import launched
+from fl_lightning.runtime.team import Team, WorkerLost
+from fl_lightning.runtime.worker import Worker
+from fl_lightning.server.round import Federation
 
 MAX_CLIENTS = 1_000_000
 # Settings that a resumed run may change, since they leave its weights alone.

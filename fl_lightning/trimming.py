@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fl_callbacks.isolation import evaluating, own_randomness
+from fl_callbacks._helpers.isolation import evaluating, own_randomness
 
 CONVOLUTIONS: dict[type, Any] = {nn.Conv1d: F.conv1d, nn.Conv2d: F.conv2d, nn.Conv3d: F.conv3d}
 _TWO_BY_TWO = [

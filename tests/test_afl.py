@@ -12,9 +12,9 @@ from torch.utils.data import Subset, TensorDataset
 
 from fl_callbacks.analytic import local_solution, merge
 from fl_lightning import UserError, load_model, partition
+from fl_lightning.client import embedding
+from fl_lightning.client.folding import for_inference
 from fl_lightning.data import load
-from fl_lightning.engine import embedding
-from fl_lightning.engine.folding import for_inference
 from fl_lightning.methods import AFL
 from support import Net, blobs, federation, fit, flat, summary, train
 
@@ -142,7 +142,7 @@ def test_features_are_cached_by_backbone_and_data(monkeypatch):
 
 
 def test_folding_batchnorm_keeps_the_features():
-    from fl_callbacks.probe import Probe
+    from fl_callbacks._helpers.probe import Probe
     from fl_lightning.experiment.models import Classifier
 
     module, batch = (

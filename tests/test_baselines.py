@@ -85,7 +85,7 @@ def test_feddyns_first_round_goes_twice_as_far_as_fedprox():
 
 @pytest.mark.parametrize("method", [m.Scaffold(), m.FedDyn(), m.FedDC()], ids=lambda method: method.name)
 def test_the_servers_state_is_the_mean_of_the_clients(method, tmp_path):
-    from fl_callbacks.files import load_tree
+    from fl_callbacks._helpers.files import load_tree
 
     fit(Net(), methods=[method], rounds=5, clients_per_round=2, out="run", devices=2)
     states = {

@@ -14,8 +14,9 @@ from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, Mode
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch.utils.data import DataLoader, TensorDataset
 
-from fl_callbacks import AnalyticHead, DifficultyMonitor, GuidingTask, LossLandscape, ProximalTerm, landscape
-from fl_callbacks.flat import Layout
+from fl_callbacks import AnalyticHead, DifficultyMonitor, GuidingTask, LossLandscape, ProximalTerm
+from fl_callbacks._helpers.flat import Layout
+from fl_callbacks.maths import landscape
 from fl_lightning import UserError
 from support import ROOT, Net, blobs, fit, flat, python, weights_after
 

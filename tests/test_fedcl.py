@@ -8,7 +8,7 @@ from scipy.special import lambertw
 from sklearn.mixture import GaussianMixture
 
 from fl_callbacks import curriculum_loss
-from fl_callbacks.curriculum import fit_mixture, lambert_w, sample_mixture
+from fl_callbacks.maths.curriculum import fit_mixture, lambert_w, sample_mixture
 from fl_lightning.methods import FedCL, Method, fedcl
 from support import Net, blobs, federation, fit, flat, weights_after
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from fl_callbacks.guidance import Gate, log_similarity
+from fl_callbacks.maths.guidance import Gate, log_similarity
 from fl_lightning import UserError
 from fl_lightning.methods import FedEGG
 from support import Net, blobs, federation, fit, flat, weights_after

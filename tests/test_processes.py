@@ -14,16 +14,16 @@ import psutil
 import pytest
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
-from fl_callbacks.files import load_tree
-from fl_lightning.engine import launch
+from fl_callbacks._helpers.files import load_tree
 from fl_lightning.methods import Method, Scaffold
+from fl_lightning.runtime import launch
 from kill_trials import alive, logged, wait_until
 from support import DIGITS, QUIET, ROOT, Net, federation, fit, python, rows, summary, train
 
 SCRIPT = """
 import json, os, sys
 from support import *
-from fl_lightning.engine.run_folder import weights_hash
+from fl_lightning.run.folder import weights_hash
 from fl_lightning.methods import Scaffold
 
 for number, options in enumerate(json.loads(sys.argv[1])):
@@ -171,7 +171,7 @@ def test_nodes_with_different_data_are_refused(start, tmp_path):
 def test_the_command_line_where_it_cannot_fork(start, monkeypatch):
     """As on a machine with GPUs: a sweep starts a process for each run, and Fabric reruns that for each worker."""
     from fl_lightning import cli
-    from fl_lightning.experiment import sweep
+    from fl_lightning.commands import sweep
 
     Path("site").mkdir()
     Path("site/sitecustomize.py").write_text("from fl_lightning.experiment import run\nrun.forks = lambda: False\n")

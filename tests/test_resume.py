@@ -8,11 +8,11 @@ import torch
 from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
-from fl_callbacks import files
+from fl_callbacks._helpers import files
 from fl_lightning import UserError, cli, load_model, partition
-from fl_lightning.engine import run_folder
 from fl_lightning.guiding import Selection
 from fl_lightning.methods import FedEGG, FedProx, Method, Scaffold
+from fl_lightning.run import folder as run_folder
 from support import ROOT, Net, blobs, federation, fit, rows, summary, train, weights_after
 from test_data import RunsCode
 

@@ -5,11 +5,11 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from fl_callbacks import analytic
-from fl_callbacks.errors import check_choice
-from fl_callbacks.isolation import evaluating, own_randomness
-from fl_callbacks.loaders import TrainingData, gather
-from fl_callbacks.probe import Probe, labels_of
+from fl_callbacks._helpers.errors import check_choice
+from fl_callbacks._helpers.isolation import evaluating, own_randomness
+from fl_callbacks._helpers.loaders import TrainingData, gather
+from fl_callbacks._helpers.probe import Probe, labels_of
+from fl_callbacks.maths import analytic
 
 
 class AnalyticHead(Callback):

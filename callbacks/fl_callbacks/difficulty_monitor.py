@@ -6,11 +6,11 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from fl_callbacks.curriculum import difficulty, fit_mixture
-from fl_callbacks.errors import check_count
-from fl_callbacks.isolation import evaluating, own_randomness
-from fl_callbacks.loaders import TrainingData, gather
-from fl_callbacks.probe import Probe, labels_of
+from fl_callbacks._helpers.errors import check_count
+from fl_callbacks._helpers.isolation import evaluating, own_randomness
+from fl_callbacks._helpers.loaders import TrainingData, gather
+from fl_callbacks._helpers.probe import Probe, labels_of
+from fl_callbacks.maths.curriculum import difficulty, fit_mixture
 
 
 class DifficultyMonitor(Callback):

@@ -9,15 +9,15 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from fl_callbacks import landscape
-from fl_callbacks.errors import UserError, check_count, check_range
-from fl_callbacks.figures import log_figure
-from fl_callbacks.files import load_tree, save_tree, write_json
-from fl_callbacks.flat import Layout
-from fl_callbacks.isolation import own_randomness
-from fl_callbacks.landscape import Plane, Point
-from fl_callbacks.landscape_plots import draw_paths, draw_surface
-from fl_callbacks.loaders import TrainingData, gather, spread
+from fl_callbacks._helpers.errors import UserError, check_count, check_range
+from fl_callbacks._helpers.figures import log_figure
+from fl_callbacks._helpers.files import load_tree, save_tree, write_json
+from fl_callbacks._helpers.flat import Layout
+from fl_callbacks._helpers.isolation import own_randomness
+from fl_callbacks._helpers.landscape_plots import draw_paths, draw_surface
+from fl_callbacks._helpers.loaders import TrainingData, gather, spread
+from fl_callbacks.maths import landscape
+from fl_callbacks.maths.landscape import Plane, Point
 
 Measure = Callable[[Plane, Sequence[Point], int], list[float]]
 SNAPSHOTS = 10

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from fl_callbacks.errors import check_range
+from fl_callbacks._helpers.errors import check_range
 
 
 @torch.no_grad()

@@ -13,8 +13,8 @@ from pathlib import Path, PurePosixPath
 
 from tqdm import tqdm
 
-from fl_callbacks.errors import UserError
-from fl_callbacks.files import atomic
+from fl_callbacks._helpers.errors import UserError
+from fl_callbacks._helpers.files import atomic
 
 TIMEOUT_SECONDS = 5
 

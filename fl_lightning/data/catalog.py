@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from fl_callbacks.errors import UserError, suggestion
+from fl_callbacks._helpers.errors import UserError, suggestion
 from fl_lightning.data import archives, csv_list, decoding, formats, listing, parquet
 from fl_lightning.data.images import ImageSet, Splits
 from fl_lightning.data.listing import plain

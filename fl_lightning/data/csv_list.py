@@ -7,7 +7,7 @@ import unicodedata
 from decimal import Decimal
 from pathlib import Path
 
-from fl_callbacks.errors import UserError
+from fl_callbacks._helpers.errors import UserError
 from fl_lightning.data.listing import TEST_NAMES, TRAIN_NAMES, Listing, plain, read_text
 
 COLUMNS = {

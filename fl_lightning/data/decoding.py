@@ -16,8 +16,8 @@ from filelock import FileLock
 from PIL import Image, ImageOps
 from tqdm import tqdm
 
-from fl_callbacks.errors import UserError
-from fl_callbacks.files import FORMAT_VERSION, atomic, write_text
+from fl_callbacks._helpers.errors import UserError
+from fl_callbacks._helpers.files import FORMAT_VERSION, atomic, write_text
 
 MAX_PIXELS = 50_000_000
 LARGEST_DEFAULT_SIDE = 224

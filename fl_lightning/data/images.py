@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from fl_callbacks.errors import UserError
-from fl_callbacks.isolation import CPU
+from fl_callbacks._helpers.errors import UserError
+from fl_callbacks._helpers.isolation import CPU
 
 GPU_MEMORY_SHARE = 0.25
 
@@ -24,6 +24,8 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
     Batches come out resized to `size`, with as many channels as `mean` has entries, scaled to [0, 1] and
     normalised. `augment` adds a random shift and mirror in training. `digest` identifies the pixels.
     """
+
+    reads_whole_batches: ClassVar[bool] = True  # see core.shard
 
     pixels: np.ndarray
     targets: np.ndarray

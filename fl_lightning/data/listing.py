@@ -6,7 +6,7 @@ import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fl_callbacks.errors import UserError
+from fl_callbacks._helpers.errors import UserError
 
 IMAGE_SUFFIXES = (
     ".png",

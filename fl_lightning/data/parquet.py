@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fl_callbacks.errors import UserError
+from fl_callbacks._helpers.errors import UserError
 from fl_lightning.data.decoding import Encoded
 from fl_lightning.data.listing import TEST_NAMES
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fl_callbacks.errors import UserError, check_count, check_range
-from fl_callbacks.files import read_json, write_json
+from fl_callbacks._helpers.errors import UserError, check_count, check_range
+from fl_callbacks._helpers.files import read_json, write_json
 
 __all__ = ["by_client", "dirichlet", "iid", "load", "save", "shards"]
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Subset
 
-from fl_callbacks.errors import UserError, check_choice, check_count, check_range
-from fl_callbacks.loaders import spread
+from fl_callbacks._helpers.errors import UserError, check_choice, check_count, check_range
+from fl_callbacks._helpers.loaders import spread
 from fl_lightning import guiding
 from fl_lightning.data import catalog, partition
 from fl_lightning.data.images import ImageSet

@@ -15,10 +15,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from fl_callbacks.errors import UserError, check_count, check_range, suggestion
-from fl_callbacks.files import read_json
-from fl_callbacks.isolation import derive_seed, evaluating, own_randomness
-from fl_callbacks.wide_head import WideHead
+from fl_callbacks._helpers.errors import UserError, check_count, check_range, suggestion
+from fl_callbacks._helpers.files import read_json
+from fl_callbacks._helpers.isolation import derive_seed, evaluating, own_randomness
+from fl_callbacks.maths.wide_head import WideHead
 from fl_lightning.experiment.networks import SMALL
 from fl_lightning.experiment.plugins import imported
 from fl_lightning.experiment.resolve import resolve

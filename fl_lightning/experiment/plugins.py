@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from fl_callbacks.errors import UserError, check_choice, suggestion
-from fl_lightning.engine.method import Method
+from fl_callbacks._helpers.errors import UserError, check_choice, suggestion
+from fl_lightning.core.method import Method
 from fl_lightning.methods import built_in
 
 

@@ -12,15 +12,15 @@ import yaml
 from lightning.fabric.accelerators.cuda import num_cuda_devices
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from fl_callbacks.errors import UserError, check_choice, suggestion
-from fl_callbacks.files import FORMAT_VERSION, check_version
+from fl_callbacks._helpers.errors import UserError, check_choice, suggestion
+from fl_callbacks._helpers.files import FORMAT_VERSION, check_version
+from fl_lightning.core.method import Method
 from fl_lightning.data import catalog
 from fl_lightning.data.listing import read_text
-from fl_lightning.engine.identity import flattened, plain
-from fl_lightning.engine.method import Method
 from fl_lightning.experiment.plugins import method_classes
 from fl_lightning.experiment.settings import Settings
 from fl_lightning.methods import built_in
+from fl_lightning.run.identity import flattened, plain
 
 TYPES = {setting.name: setting.type for setting in fields(Settings) if setting.metadata}
 ALTERNATIVES: list[dict[str, Any]] = [

@@ -15,12 +15,10 @@ from lightning.fabric.accelerators.cuda import num_cuda_devices
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
-from fl_callbacks.errors import UserError, check_range
-from fl_callbacks.files import write_json
+from fl_callbacks._helpers.errors import UserError, check_range
+from fl_callbacks._helpers.files import write_json
 from fl_callbacks.loss_landscape import LossLandscape
-from fl_lightning.engine.hardware import is_follower
-from fl_lightning.engine.method import Method, stacked
-from fl_lightning.engine.run_folder import check_free, holds_run
+from fl_lightning.core.method import Method, stacked
 from fl_lightning.experiment.datasets import load_data, load_guiding
 from fl_lightning.experiment.models import Classifier, Inputs, build_module
 from fl_lightning.experiment.plugins import method_classes
@@ -28,6 +26,8 @@ from fl_lightning.experiment.resolve import as_config
 from fl_lightning.experiment.settings import Settings
 from fl_lightning.guiding import Selection
 from fl_lightning.methods import FedEGG
+from fl_lightning.run.folder import check_free, holds_run
+from fl_lightning.runtime.hardware import is_follower
 from fl_lightning.trainer import FREE_SETTINGS, FederatedTrainer
 
 log = logging.getLogger("fl_lightning")

@@ -14,8 +14,8 @@ from filelock import FileLock
 from PIL import Image
 from pydantic import BaseModel, Field
 
-from fl_callbacks.errors import check_count
-from fl_callbacks.files import atomic, read_json, write_json
+from fl_callbacks._helpers.errors import check_count
+from fl_callbacks._helpers.files import atomic, read_json, write_json
 from fl_lightning.data import catalog, decoding, listing
 from fl_lightning.data.images import ImageSet
 from fl_lightning.guiding import llm

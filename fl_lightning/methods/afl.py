@@ -9,19 +9,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from fl_callbacks import analytic
-from fl_callbacks.errors import UserError, check_count, check_range
-from fl_callbacks.files import load_tree, save_tree
-from fl_callbacks.isolation import evaluating
-from fl_callbacks.probe import Probe, labels_of
-from fl_callbacks.wide_head import WideHead
-from fl_lightning.data.shard import Shard
-from fl_lightning.engine.client import Client, Reply
-from fl_lightning.engine.method import Method
-from fl_lightning.engine.plan import Plan
-from fl_lightning.engine.server import Server
-from fl_lightning.engine.sums import GRAM_MAX_ROWS, Gram
+from fl_callbacks._helpers.errors import UserError, check_count, check_range
+from fl_callbacks._helpers.files import load_tree, save_tree
+from fl_callbacks._helpers.isolation import evaluating
+from fl_callbacks._helpers.probe import Probe, labels_of
+from fl_callbacks.maths import analytic
+from fl_callbacks.maths.wide_head import WideHead
+from fl_lightning.core.client import Client, Reply
+from fl_lightning.core.method import Method
+from fl_lightning.core.plan import Plan
+from fl_lightning.core.server import Server
+from fl_lightning.core.shard import Shard
 from fl_lightning.methods import roles
+from fl_lightning.runtime.sums import GRAM_MAX_ROWS, Gram
 
 MAX_WIDTH = 32_768
 EXPANSION_ROWS = 64

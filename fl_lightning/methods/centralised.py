@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from fl_lightning.data.shard import Shard
-from fl_lightning.engine.method import Method
-from fl_lightning.engine.plan import Plan
+from fl_lightning.core.method import Method
+from fl_lightning.core.plan import Plan
+from fl_lightning.core.shard import Shard
 
 
 class Centralised(Method):

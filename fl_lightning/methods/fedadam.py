@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fl_callbacks.errors import check_range
-from fl_lightning.engine.method import Method
-from fl_lightning.engine.server import Server
+from fl_callbacks._helpers.errors import check_range
+from fl_lightning.core.method import Method
+from fl_lightning.core.server import Server
 from fl_lightning.methods import roles
 
 

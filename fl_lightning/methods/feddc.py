@@ -2,8 +2,8 @@
 
 import torch
 
-from fl_lightning.engine.client import Client, Message, Reply
-from fl_lightning.engine.server import Server
+from fl_lightning.core.client import Client, Message, Reply
+from fl_lightning.core.server import Server
 from fl_lightning.methods.feddyn import FedDyn
 
 

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fl_callbacks.errors import check_range
-from fl_callbacks.probe import labels_of
-from fl_lightning.engine.client import Client, Message, Reply
-from fl_lightning.engine.local import Step
-from fl_lightning.engine.method import Method
-from fl_lightning.engine.server import Server
+from fl_callbacks._helpers.errors import check_range
+from fl_callbacks._helpers.probe import labels_of
+from fl_lightning.client.local import Step
+from fl_lightning.core.client import Client, Message, Reply
+from fl_lightning.core.method import Method
+from fl_lightning.core.server import Server
 
 
 @dataclass

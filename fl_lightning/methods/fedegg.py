@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
-from fl_callbacks.errors import UserError, check_count, check_range
-from fl_callbacks.guidance import Guide, log_similarity, threshold
-from fl_lightning.data.shard import Shard
-from fl_lightning.engine.client import Client, Reply
-from fl_lightning.engine.method import Method
-from fl_lightning.engine.server import Server
+from fl_callbacks._helpers.errors import UserError, check_count, check_range
+from fl_callbacks.maths.guidance import Guide, log_similarity, threshold
+from fl_lightning.core.client import Client, Reply
+from fl_lightning.core.method import Method
+from fl_lightning.core.server import Server
+from fl_lightning.core.shard import Shard
 from fl_lightning.methods import roles
-from fl_lightning.report.run_figures import draw_gate
+from fl_lightning.run.figures import draw_gate
 
 
 @dataclass

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fl_callbacks.errors import UserError, check_count, check_range
-from fl_callbacks.isolation import evaluating
-from fl_callbacks.probe import Probe
-from fl_lightning.engine.client import Client, Reply
-from fl_lightning.engine.method import Method
-from fl_lightning.engine.server import Server
+from fl_callbacks._helpers.errors import UserError, check_count, check_range
+from fl_callbacks._helpers.isolation import evaluating
+from fl_callbacks._helpers.probe import Probe
+from fl_lightning.core.client import Client, Reply
+from fl_lightning.core.method import Method
+from fl_lightning.core.server import Server
 from fl_lightning.methods import roles
 from fl_lightning.methods.generators import ImageGenerator, class_weights, diversity_loss, teachers_loss
 

@@ -2,9 +2,9 @@
 
 import torch
 
-from fl_lightning.engine.client import Client, Reply
-from fl_lightning.engine.method import Method
-from fl_lightning.engine.server import Server
+from fl_lightning.core.client import Client, Reply
+from fl_lightning.core.method import Method
+from fl_lightning.core.server import Server
 from fl_lightning.methods import roles
 
 

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fl_callbacks.errors import check_range
-from fl_callbacks.probe import labels_of
-from fl_lightning.engine.client import Client
-from fl_lightning.engine.local import Step
-from fl_lightning.engine.method import Method
+from fl_callbacks._helpers.errors import check_range
+from fl_callbacks._helpers.probe import labels_of
+from fl_lightning.client.local import Step
+from fl_lightning.core.client import Client
+from fl_lightning.core.method import Method
 
 
 def not_true_divergence(logits: Tensor, teacher: Tensor, labels: Tensor, temperature: float) -> Tensor:

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from fl_callbacks.errors import check_range
-from fl_lightning.engine.client import Client
-from fl_lightning.engine.method import Method
+from fl_callbacks._helpers.errors import check_range
+from fl_lightning.core.client import Client
+from fl_lightning.core.method import Method
 
 
 @dataclass

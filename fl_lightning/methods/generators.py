@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fl_lightning.engine.client import Client, Message
+from fl_lightning.core.client import Client, Message
 
 GENERATED_BATCH = 32
 

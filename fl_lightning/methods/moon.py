@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fl_callbacks.errors import check_range
-from fl_lightning.engine.client import Client
-from fl_lightning.engine.local import Step
-from fl_lightning.engine.method import Method
+from fl_callbacks._helpers.errors import check_range
+from fl_lightning.client.local import Step
+from fl_lightning.core.client import Client
+from fl_lightning.core.method import Method
 
 
 def contrast(features: Tensor, received: Tensor, previous: Tensor, temperature: float) -> Tensor:

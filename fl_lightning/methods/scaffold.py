@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from fl_callbacks.errors import check_range
-from fl_lightning.engine.client import Client, Message, Reply
-from fl_lightning.engine.method import Method
-from fl_lightning.engine.server import Server
+from fl_callbacks._helpers.errors import check_range
+from fl_lightning.core.client import Client, Message, Reply
+from fl_lightning.core.method import Method
+from fl_lightning.core.server import Server
 from fl_lightning.methods import roles
 
 

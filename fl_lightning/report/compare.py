@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 
-from fl_callbacks.errors import check_choice, check_count, check_range
-from fl_callbacks.files import write_text
+from fl_callbacks._helpers.errors import check_choice, check_count, check_range
+from fl_callbacks._helpers.files import write_text
 from fl_lightning.report import compare_figures, table
 from fl_lightning.report.runs import find_runs, sort_into_cases
 

@@ -10,19 +10,19 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from fl_callbacks import landscape
-from fl_callbacks.errors import UserError
-from fl_callbacks.figures import COLOURS, drawing
-from fl_callbacks.files import write_json
-from fl_callbacks.isolation import CPU
-from fl_callbacks.landscape import Plane, Point
-from fl_callbacks.landscape_plots import draw_paths
-from fl_callbacks.loaders import spread
+from fl_callbacks._helpers.errors import UserError
+from fl_callbacks._helpers.figures import COLOURS, drawing
+from fl_callbacks._helpers.files import write_json
+from fl_callbacks._helpers.isolation import CPU
+from fl_callbacks._helpers.landscape_plots import draw_paths
+from fl_callbacks._helpers.loaders import spread
 from fl_callbacks.loss_landscape import load_path, measure_grid
-from fl_lightning.data.shard import Shard
-from fl_lightning.report.run_figures import round_axes, series
+from fl_callbacks.maths import landscape
+from fl_callbacks.maths.landscape import Plane, Point
+from fl_lightning.core.shard import Shard
 from fl_lightning.report.runs import Run
 from fl_lightning.report.table import Table
+from fl_lightning.run.figures import round_axes, series
 
 DASHES = ("-", "--", ":")
 PLANE_RESOLUTION, PLANE_SAMPLES = 15, 256

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from fl_callbacks.errors import UserError
-from fl_lightning.engine.tracking import has_wandb_key
+from fl_callbacks._helpers.errors import UserError
+from fl_lightning.run.tracking import has_wandb_key
 
 CURVES = {
     "Accuracy and loss": {

@@ -10,9 +10,9 @@ from typing import Any
 
 import yaml
 
-from fl_callbacks.errors import UserError
-from fl_callbacks.files import check_version, read_json
-from fl_lightning.engine.identity import flattened
+from fl_callbacks._helpers.errors import UserError
+from fl_callbacks._helpers.files import check_version, read_json
+from fl_lightning.run.identity import flattened
 from fl_lightning.trainer import FREE_SETTINGS
 
 # What a fair comparison holds fixed. Rates are left out, since each method's should be tuned.

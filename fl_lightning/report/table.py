@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fl_lightning.engine.run_folder import as_text
-from fl_lightning.report.run_figures import series
 from fl_lightning.report.runs import Case, Run
+from fl_lightning.run.figures import series
+from fl_lightning.run.folder import as_text
 
 TARGET_SHARE = 0.95
 MISSING = "-"

@@ -1,0 +1,151 @@
+"""Atomic writes, and a versioned file format for nested state that never runs code when it is read."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from fl_callbacks._helpers.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+def check_version(found: object, path: Path) -> None:
+    if found != FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {found!r}, and this release reads version {FORMAT_VERSION}. "
+            "If a newer release wrote it, upgrade fl-lightning."
+        )
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def atomic(path: Path, *, durable: bool = False) -> Iterator[Path]:
+    """Yield a sibling path to write to, which replaces `path` once it is whole."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        if durable:
+            flush_to_disk(partial)
+        os.replace(partial, path)
+        if durable:
+            flush_to_disk(path.parent)
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"Could not write {path}: {error}. Check that the disk has room and the folder is writable; "
+            "files written earlier are whole."
+        ) from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8", newline="")
+
+
+def write_json(path: Path, content: Mapping[str, Any], *, indent: int | None = 2) -> None:
+    write_text(
+        path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=indent, ensure_ascii=False) + "\n"
+    )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"Could not read {path}: {error}") from error
+    check_version(content.pop("format_version", None) if isinstance(content, dict) else None, path)
+    return dict(content)
+
+
+def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], *, durable: bool = False, **metadata: str) -> None:
+    separate, storages = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        # safetensors refuses tensors that share memory, as tied weights do.
+        storage = tensor.untyped_storage()
+        is_view = storage.data_ptr() in storages or storage.nbytes() != tensor.nbytes
+        separate[name] = tensor.clone() if is_view else tensor
+        storages.add(storage.data_ptr())
+    with atomic(path, durable=durable) as partial:
+        save_file(separate, partial, {"format_version": str(FORMAT_VERSION), **metadata})
+
+
+def save_tree(path: Path, tree: object, *, durable: bool = False) -> None:
+    """Store dicts, lists, tuples, numbers, text, arrays and tensors as safetensors with a JSON outline."""
+    tensors: dict[str, torch.Tensor] = {}
+    outline = json.dumps(_outline(tree, tensors))
+    # In a tensor, since safetensors limits the size of its header.
+    tensors["outline"] = torch.frombuffer(bytearray(outline.encode()), dtype=torch.uint8)
+    save_tensors(path, tensors, durable=durable)
+
+
+def load_tree(path: Path) -> Any:
+    try:
+        with safe_open(path, "pt") as file:
+            version = (file.metadata() or {}).get("format_version", "")
+            check_version(int(version) if version.isdigit() else None, path)
+            return _filled(json.loads(file.get_tensor("outline").numpy().tobytes()), file)
+    except UserError:
+        raise
+    except (OSError, SafetensorError, ValueError) as error:
+        raise UserError(f"{path} is missing, damaged or not a file of fl-lightning: {error}") from error
+
+
+def _outline(node: object, tensors: dict[str, torch.Tensor]) -> Any:
+    match node:
+        case np.generic():
+            return node.item()
+        case None | bool() | int() | float() | str():
+            return node
+        case torch.Tensor() | np.ndarray():
+            key = str(len(tensors))
+            tensors[key] = torch.as_tensor(node)
+            return {"tensor" if isinstance(node, torch.Tensor) else "array": key}
+        case Mapping():
+            return {"dict": [[_outline(key, tensors), _outline(value, tensors)] for key, value in node.items()]}
+        case list():
+            return [_outline(item, tensors) for item in node]
+        case tuple() | set():
+            return {"set" if isinstance(node, set) else "tuple": [_outline(item, tensors) for item in node]}
+        case Path():
+            return {"path": str(node)}
+    raise UserError(
+        f"A {type(node).__name__} cannot be saved. Keep state in tensors, arrays, numbers, text, lists and dicts."
+    )
+
+
+def _filled(node: Any, file: Any) -> Any:
+    match node:
+        case {"tensor": key}:
+            return file.get_tensor(key)
+        case {"array": key}:
+            return file.get_tensor(key).numpy()
+        case {"dict": pairs}:
+            return {_filled(key, file): _filled(value, file) for key, value in pairs}
+        case {"tuple": items}:
+            return tuple(_filled(items, file))
+        case {"set": items}:
+            return set(_filled(items, file))
+        case {"path": text}:
+            return Path(text)
+        case list():
+            return [_filled(item, file) for item in node]
+    return node

@@ -1,0 +1,1 @@
+"""The mathematics that the callbacks share with fl_lightning's methods."""

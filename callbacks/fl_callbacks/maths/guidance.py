@@ -1,0 +1,122 @@
+"""The mathematics of FedEGG (Zhai et al.): the threshold, the gate, and training on the guiding task."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fl_callbacks._helpers.errors import UserError
+from fl_callbacks._helpers.isolation import evaluating
+from fl_callbacks._helpers.probe import Probe, labels_of
+
+SMALLEST_COSINE = 1e-6
+SMALLEST_LOSS = 1e-30
+
+
+def log_similarity(feature: Tensor, guiding_feature: Tensor) -> float:
+    """Eq. 3: log2 of the cosine between two mean features."""
+    cosine = F.cosine_similarity(feature.double(), guiding_feature.to(feature.device).double(), dim=0)
+    return math.log2(max(float(cosine), SMALLEST_COSINE))
+
+
+def threshold(log_similarities: Sequence[float], rho: float, iota: float) -> float:
+    """Eq. 2."""
+    return rho * math.fsum(log_similarities) / len(log_similarities) + iota
+
+
+@torch.no_grad()
+def mean_feature(probe: Probe, batches: Iterable[Any]) -> Tensor:
+    total, count = torch.zeros((), dtype=torch.float64), 0
+    with evaluating(probe.module):
+        for batch in batches:
+            features = probe.features(batch)
+            total, count = total + features.double().sum(0), count + len(features)
+    return total / count
+
+
+@dataclass
+class Gate:
+    """Open while log2(task loss / guiding loss) is below `tau`."""
+
+    tau: float = 0.0
+    guiding_loss: float = math.nan
+    task_loss: float | None = None
+
+    def observe(self, loss: float, beta: float) -> None:
+        self.task_loss = loss if self.task_loss is None else beta * self.task_loss + (1 - beta) * loss
+
+    @property
+    def ratio(self) -> float:
+        assert self.task_loss is not None
+        return math.log2(max(self.task_loss, SMALLEST_LOSS) / max(self.guiding_loss, SMALLEST_LOSS))
+
+
+class Guide:
+    """The guiding task's own linear head on a model's features, and its gate."""
+
+    def __init__(
+        self,
+        probe: Probe,
+        batches: Callable[[Sequence[int]], Iterator[Any]],
+        labels: Tensor,
+        autocast: Callable[[], AbstractContextManager[Any]],
+    ) -> None:
+        self.probe, self.batches, self.size, self.autocast = probe, batches, len(labels), autocast
+        self.classes = labels.unique().to(probe.head.weight.device)
+        if len(self.classes) < 2:
+            raise UserError("The guiding data must hold at least two classes.")
+        self.head = nn.Linear(probe.head.in_features, len(self.classes)).to(probe.head.weight)
+        self.gate = Gate()
+
+    def mean_feature(self) -> Tensor:
+        return mean_feature(self.probe, self.batches(range(self.size)))
+
+    def measure(self) -> None:
+        with torch.no_grad(), evaluating(self.probe.module):
+            losses = [self._loss(batch, "sum").double() for batch in self.batches(range(self.size))]
+        self.gate.guiding_loss = float(torch.stack(losses).sum()) / self.size
+        if not math.isfinite(self.gate.guiding_loss):
+            raise UserError("The guiding loss is not finite. Lower the rate, or check the guiding data.")
+
+    def train(self, lr: float, epochs: int, steps: int | None) -> None:
+        """Plain SGD for `steps` batches, or else `epochs` passes. Eval mode leaves BatchNorm statistics alone."""
+        parameters = [p for p in (*self.probe.module.parameters(), *self.head.parameters()) if p.requires_grad]
+        taken = 0
+        with torch.enable_grad(), evaluating(self.probe.module):
+            for _ in range(epochs if steps is None else steps):
+                for batch in self.batches(torch.randperm(self.size).tolist()):
+                    if taken == steps:
+                        return
+                    # autograd.grad leaves .grad, and with it DDP's hooks, untouched.
+                    gradients = torch.autograd.grad(self._loss(batch, "mean"), parameters, allow_unused=True)
+                    for parameter, gradient in zip(parameters, gradients, strict=True):
+                        if gradient is not None:
+                            parameter.data.add_(gradient, alpha=-lr)
+                    taken += 1
+
+    def consider(self, loss: float, beta: float, lr: float, epochs: int, steps: int | None) -> dict[str, float]:
+        """Take in the main task's loss and guide if the gate is open. Returns the figures to log."""
+        self.gate.observe(loss, beta)
+        ratio = self.gate.ratio
+        guided = ratio < self.gate.tau and (epochs if steps is None else steps) > 0
+        if guided:
+            self.train(lr, epochs, steps)
+            self.measure()
+        return {"loss_ratio": ratio, "guided": float(guided), **asdict(self.gate)}
+
+    def _loss(self, batch: Any, reduction: str) -> Tensor:
+        labels = torch.searchsorted(self.classes, labels_of(batch))
+        with self.autocast():
+            return F.cross_entropy(self.head(self.probe.features(batch)), labels, reduction=reduction)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"head": self.head.state_dict(), "gate": asdict(self.gate)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.head.load_state_dict(state["head"])
+        self.gate = Gate(**state["gate"])

@@ -1,0 +1,43 @@
+"""`fl-lightning demo`: a real federation on scikit-learn's digits, with no download and no key."""
+
+import itertools
+import logging
+from pathlib import Path
+
+from fl_lightning.experiment.resolve import resolve
+from fl_lightning.experiment.run import run_experiment
+from fl_lightning.experiment.settings import PRESETS
+from fl_lightning.report.compare import compare
+from fl_lightning.runtime.hardware import is_follower
+
+METHODS = ("fedavg", "fedegg", "fedcl", "afl")
+SETTINGS = {
+    "preset": "laptop",
+    "dataset": "digits",
+    "model": "mlp",
+    "image_size": 8,
+    "clients": 20,
+    "alpha": 0.1,
+    "clients_per_round": 5,
+    "rounds": 40,
+    "local_epochs": 2,
+    "batch_size": 16,
+    "lr": 0.05,
+    "guide_data": "fonts",
+    "accelerator": "cpu",
+    "wandb": "disabled",
+    "landscape": False,
+}
+
+
+def run_demo(out: str | None, devices: int) -> None:
+    fresh = (Path("runs") / ("demo" if count == 1 else f"demo-{count}") for count in itertools.count(1))
+    folder = Path(out) if out else next(path for path in fresh if not path.exists())
+    if not is_follower():
+        print(f"Handwritten digits on 20 clients with skewed labels, trained by {devices} CPU workers.", flush=True)
+    logging.getLogger("fl_lightning").setLevel(logging.WARNING)
+    for method in METHODS:
+        run_experiment(resolve(SETTINGS | {"method": method, "devices": devices, "out": str(folder / method)}, PRESETS))
+    if not is_follower():
+        print()
+        compare([folder / method for method in METHODS], folder)

@@ -1,0 +1,1 @@
+"""Methods, what their hooks see, and the messages between server and clients."""

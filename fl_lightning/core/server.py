@@ -1,0 +1,144 @@
+"""The server, as a method's hooks see it."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning.fabric.utilities import move_data_to_device
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from fl_callbacks._helpers.probe import Probe
+from fl_callbacks.maths.wide_head import WideHead
+from fl_lightning.client import stand_in
+from fl_lightning.core.client import Message
+from fl_lightning.core.shard import Shard
+from fl_lightning.core.tensors import ModelTensors
+
+if TYPE_CHECKING:
+    from fl_lightning.server.round import Federation
+
+
+@dataclass
+class Visit:
+    """A client that has answered."""
+
+    client: int
+    samples: int
+    weight: float  # its share in the mean
+    loss: float  # its task loss over its last epoch
+    sent: Message  # the `individual` part of its reply to this method
+
+
+@dataclass
+class Answers:
+    visits: list[Visit]  # by client id
+    summed: Message
+
+
+class Server:
+    """The run so far, for one method. Flat vectors run over the trainable parameters."""
+
+    def __init__(self, federation: "Federation", method: str) -> None:
+        self._federation, self._method = federation, method
+        self.model: LightningModule = federation.module
+        self.plan, self.device, self.sizes = federation.plan, federation.device, federation.sizes
+        self.clients = federation.clients  # the ids of the clients that have data
+        self.visits: list[Visit] = []  # this round's, from `aggregate` on
+        self.summed: Message = {}
+
+    @property
+    def round(self) -> int:
+        """Counted from 1; 0 before the first."""
+        return self._federation.round
+
+    @property
+    def lr(self) -> float:
+        """The clients' rate in this round."""
+        return self._federation.base_lr * self._federation.factor
+
+    @property
+    def update(self) -> Tensor:
+        """In `aggregate`: the step that the weights are about to take. Change it in place."""
+        return self._federation.update
+
+    @property
+    def statistics_update(self) -> Tensor:
+        return self._federation.statistics_update
+
+    @property
+    def probe(self) -> Probe:
+        """Reads `features` and `logits` off the global model."""
+        return self._federation.working.probe.on(self.model)
+
+    @property
+    def head(self) -> nn.Linear:
+        return self.probe.head
+
+    @property
+    def example(self) -> Any:
+        """A batch in the clients' format, for its shapes."""
+        return self._federation.working.example
+
+    @property
+    def history(self) -> Sequence[dict[str, float]]:
+        return self._federation.history
+
+    @property
+    def folder(self) -> Path | None:
+        """The run's folder. PNG files in its figures/ go to the loggers."""
+        return self._federation.out
+
+    def weights(self) -> Tensor:
+        return self._federation.tensors.weights.read()
+
+    def statistics(self) -> Tensor:
+        return self._federation.tensors.read_statistics()
+
+    def base_weights(self, clients: Iterable[int]) -> dict[int, float]:
+        """The clients' weights under the trainer's `weighting`, adding up to 1."""
+        return self.plan.base_weights(clients)
+
+    def stop(self) -> None:
+        """End the run after this round."""
+        self._federation.should_stop = True
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return self._federation.crew.team.autocast()
+
+    def batches(self, dataset: Any, size: int) -> Callable[[Sequence[int]], Iterator[Any]]:
+        """A function from indices to batches of a dataset of the server's own."""
+        shard = Shard.of(dataset, "The server's dataset")
+        return lambda order: self._federation.working.batches(shard, size, order)
+
+    def frozen_model(self, weights: Tensor, statistics: Tensor) -> Probe:
+        """A new copy of the model with these values, in eval mode."""
+        module = copy.deepcopy(self.model).eval()
+        stand_in.attach(module)
+        ModelTensors(module).write(weights, statistics)
+        return self.probe.on(module.requires_grad_(False))
+
+    def log(self, name: str, value: float) -> None:
+        """Add `<method>/<name>` to this round's row."""
+        self._federation.row[f"{self._method}/{name}"] = float(value)
+
+    def survey(self, message: Message | None = None, *, embedded: bool = False) -> Answers:
+        """Put a question to every client. With `embedded`, `client.features()` reads what `embed` computed."""
+        return self._federation.survey(self._method, message or {}, embedded)
+
+    def embed(self, wide: WideHead | None = None) -> None:
+        """Have the features of all data computed in one pass, or read from the cache."""
+        self._federation.embed(wide)
+
+    def evaluate_with(self, wide: WideHead) -> None:
+        self._federation.crew.ask("take_wide_head", wide)
+
+    def keep(self, key: str, value: Any) -> None:
+        """Store a value on disk, under the checkpoint's care: for state that grows with the number of clients."""
+        self._federation.store.put(f"{self._method}-{key}", self.round, value)
+
+    def recall(self, key: str) -> Any:
+        return move_data_to_device(self._federation.store.get(f"{self._method}-{key}"), self.device)

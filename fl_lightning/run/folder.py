@@ -1,0 +1,151 @@
+"""A run's folder: claiming it, its checkpoint, and its results."""
+
+import csv
+import io
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+from torch import nn
+
+from fl_callbacks._helpers.errors import UserError
+from fl_callbacks._helpers.files import FORMAT_VERSION, load_tree, save_tensors, save_tree, write_json, write_text
+from fl_lightning.core.shard import hash_tensors
+from fl_lightning.core.store import Store
+
+RESULTS = ("summary.json", "model.safetensors")
+SAVING_SHARE = 0.03  # of the running time
+LIBRARIES = ("fl-lightning", "torch", "lightning", "torchmetrics", "timm", "numpy")
+Row = Mapping[str, float]
+
+
+def holds_run(path: Path) -> bool:
+    return any(
+        (path / name).exists() for name in ("config.yaml", "metrics.csv", "checkpoint/state.safetensors", *RESULTS)
+    )
+
+
+def check_free(path: Path, resume: bool) -> None:
+    if path.exists() and not path.is_dir():
+        raise UserError(f"--out {path} is a file. Name a folder.")
+    if holds_run(path) and not resume:
+        raise UserError(
+            f"{path} already holds a run. Continue it with --resume (resume=True), or choose another --out."
+        )
+
+
+def as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.state_file = path / "checkpoint" / "state.safetensors"
+        self.saving_seconds = 0.0
+        self._next_save = 0.0
+        self._columns: list[str] = []
+
+    @contextmanager
+    def claimed(self, resume: bool) -> Iterator[dict[str, Any] | None]:
+        """Hold the folder against other runs, and yield its checkpoint if there is one to resume."""
+        check_free(self.path, resume=True)
+        lock = FileLock(self.path / ".lock", timeout=5 if resume else 0)  # a killed run's workers take a moment to go
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise UserError(f"{self.path} is in use by another run. Wait for it, or choose another --out.") from None
+        except OSError as error:
+            raise UserError(f"Cannot write to --out {self.path}: {error.strerror}.") from error
+        try:
+            check_free(self.path, resume)
+            if not self.state_file.exists() and any((self.path / name).exists() for name in RESULTS):
+                raise UserError(f"{self.path} holds a finished run without its checkpoint. Choose another --out.")
+            for leftover in self.path.rglob(".*.partial"):
+                leftover.unlink()
+            yield load_tree(self.state_file) if self.state_file.exists() else None
+        finally:
+            lock.release()
+
+    def open_store(self, saved: Mapping[str, Any] | None) -> Store:
+        return Store(self.path / "checkpoint" / "clients", saved["store"] if saved else {})
+
+    @property
+    def save_is_due(self) -> bool:
+        return time.perf_counter() >= self._next_save
+
+    def save(self, state: Mapping[str, Any], store: Store) -> None:
+        began = time.perf_counter()
+        store.flush()
+        save_tree(self.state_file, {**state, "store": store.index}, durable=True)
+        store.checkpointed()
+        seconds = time.perf_counter() - began
+        self.saving_seconds += seconds
+        self._next_save = time.perf_counter() + seconds / SAVING_SHARE
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        content = {"format_version": FORMAT_VERSION, **config}
+        write_text(self.path / "config.yaml", yaml.safe_dump(content, sort_keys=False, allow_unicode=True))
+
+    def withdraw_results(self) -> None:
+        """A run that trains on is no longer finished."""
+        (self.path / "summary.json").unlink(missing_ok=True)
+
+    def write_metrics(self, history: Sequence[Row]) -> None:
+        """Append the last row; or write all, if the file is not ours yet or the row has new columns."""
+        if self._columns and set(history[-1]) <= set(self._columns):
+            try:
+                with (self.path / "metrics.csv").open("a", encoding="utf-8", newline="") as file:
+                    file.write(self._lines(history[-1:]))
+            except OSError as error:
+                raise UserError(
+                    f"Could not write {self.path / 'metrics.csv'}: {error}. Check that the disk has room."
+                ) from error
+            return
+        first = [
+            "round",
+            "train/loss",
+            "test/loss",
+            "test/accuracy",
+            "comm/bytes_up",
+            "comm/bytes_down",
+            "time/round_seconds",
+        ]
+        self._columns = first + sorted({name for row in history for name in row} - set(first))
+        write_text(self.path / "metrics.csv", self._lines(history, header=True))
+
+    def _lines(self, rows: Sequence[Row], *, header: bool = False) -> str:
+        text = io.StringIO()
+        writer = csv.writer(text, lineterminator="\n")
+        if header:
+            writer.writerow(map(as_text, self._columns))
+        writer.writerows(
+            ["" if math.isnan(value := row.get(name, math.nan)) else value for name in self._columns] for row in rows
+        )
+        return text.getvalue()
+
+    def write_results(self, module: nn.Module, summary: Mapping[str, Any]) -> None:
+        save_tensors(self.path / "model.safetensors", exported(module), format="pt")
+        write_json(self.path / "summary.json", summary)
+
+
+def exported(module: nn.Module) -> dict[str, Any]:
+    """The tensors under the names of the plain architecture."""
+    prefix = getattr(module, "export_prefix", "")
+    return {name.removeprefix(prefix): value for name, value in module.state_dict().items() if hasattr(value, "shape")}
+
+
+def weights_hash(module: nn.Module) -> str:
+    return hash_tensors(value for _, value in sorted(exported(module).items()))
+
+
+def library_versions() -> dict[str, str]:
+    return {name: metadata.version(name) for name in LIBRARIES}

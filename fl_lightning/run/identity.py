@@ -1,0 +1,84 @@
+"""What makes two runs the same run: checked on resume, and between ranks."""
+
+import hashlib
+from collections.abc import Mapping, Sequence, Sized
+from dataclasses import fields
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from torch.utils.data import Dataset
+
+from fl_lightning.core.method import Method, arguments_of
+from fl_lightning.core.plan import Plan
+from fl_lightning.core.shard import Shard, fingerprint
+
+
+def plain(value: Any) -> Any:
+    """A value as YAML and JSON can hold it."""
+    match value:
+        case None | bool() | str():
+            return value
+        case _ if hasattr(value, "tolist"):
+            return value.tolist()
+        case int() | float():
+            return value
+        case list() | tuple():
+            return [plain(item) for item in value]
+        case Mapping():
+            return {str(key): plain(item) for key, item in value.items()}
+    return type(value).__name__
+
+
+def settings_of(plan: Plan, methods: Sequence[Method], precision: str) -> dict[str, Any]:
+    own = {
+        f.name: plain(getattr(plan, f.name)) for f in fields(plan) if f.name not in ("clients", "test", "has_traffic")
+    }
+    by_method = {
+        method.name: {name: plain(value) for name, value in arguments_of(method).items() if not _is_data(name, value)}
+        for method in methods
+    }
+    name = "+".join(method.name for method in methods) or "fedavg"
+    return {"method": name, "clients": len(plan.clients), **own, "precision": precision, **by_method}
+
+
+def _is_data(name: str, value: Any) -> bool:
+    return name == "dataset" or isinstance(value, Dataset)
+
+
+def identity_of(module: LightningModule, plan: Plan, settings: Mapping[str, Any]) -> dict[str, Any]:
+    shapes = [
+        (name, tuple(value.shape), str(value.dtype), value.requires_grad) for name, value in module.named_parameters()
+    ]
+    simple = {name: value for name, value in module.hparams.items() if isinstance(value, int | float | str)}
+    return flattened(settings) | {
+        "the model's parameters": hashlib.sha256(repr(shapes).encode()).hexdigest()[:16],
+        **flattened({"hparams": plain(simple)}),
+        "the partition": hashlib.sha256(b"|".join(shard.indices.tobytes() for shard in plan.clients)).hexdigest()[:16],
+        "the clients' data": fingerprint(plan.clients),
+        "the test data": plan.test and fingerprint([plan.test]),
+    }
+
+
+def server_data_of(methods: Sequence[Method]) -> dict[str, str]:
+    return {
+        f"{method.name}'s data": fingerprint([Shard.of(value, f"{method.name}'s data")])
+        for method in methods
+        for name, value in arguments_of(method).items()
+        if _is_data(name, value) and isinstance(value, Sized)
+    }
+
+
+def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        flat |= flattened(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
+    return flat
+
+
+def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> str:
+    """Names that only one side has are no difference, so that a later release can add settings."""
+    return "; ".join(
+        f"{name} ({first[name]!r} against {second[name]!r})"
+        for name in first
+        if name in second and first[name] != second[name]
+    )

@@ -1,0 +1,113 @@
+"""Rows and figures on their way to Lightning loggers. In W&B the round is the x-axis, and each round stands once."""
+
+import logging
+import math
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.loggers import WandbLogger
+
+from fl_callbacks._helpers.figures import log_figure
+
+log = logging.getLogger("fl_lightning")
+
+
+def has_wandb_key() -> bool:
+    import netrc
+    from urllib.parse import urlsplit
+
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    host = urlsplit(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+    try:
+        return netrc.netrc(os.environ.get("NETRC")).authenticators(host) is not None
+    except (OSError, netrc.NetrcParseError):
+        return False
+
+
+class Tracker:
+    def __init__(self, loggers: Sequence[Any], wandb_id: str | None) -> None:
+        self.wandb = next((logger for logger in loggers if isinstance(logger, WandbLogger)), None)
+        self.loggers = list(loggers)
+        self.wandb_id = wandb_id
+        self._run: Any = None
+        self._owns_run = False
+        self._uploaded = -1  # the last round that W&B already has
+
+    def open(self, config: Mapping[str, Any], history: Sequence[Mapping[str, float]]) -> None:
+        if self.wandb:
+            self._open_wandb(self.wandb)
+            self._run.config.update(dict(config), allow_val_change=True)
+            for row in history:
+                self._log_to_wandb(row)
+        for logger in self.loggers:
+            if logger is not self.wandb:
+                logger.log_hyperparams(dict(config))
+
+    def _open_wandb(self, logger: WandbLogger) -> None:
+        import wandb
+
+        arguments: Any = logger._wandb_init
+        self._owns_run = logger._experiment is None and wandb.run is None
+        if self._owns_run:
+            asked = arguments.get("mode") or ("offline" if logger._offline else os.environ.get("WANDB_MODE"))
+            mode = asked if asked not in (None, "online") else "online" if has_wandb_key() else "offline"
+            arguments |= {
+                "mode": mode,
+                "id": arguments.get("id") or self.wandb_id,
+                "resume": "allow" if mode == "online" else None,
+            }
+            arguments.pop("anonymous", None)
+            # W&B's background service keeps the working folder of its first run.
+            arguments["dir"] = Path(arguments.get("dir") or ".").absolute()
+            try:
+                logger._experiment = wandb.init(**arguments)
+            except (wandb.errors.Error, TimeoutError) as error:
+                log.warning(f"W&B cannot be reached ({type(error).__name__}), so the run is logged offline.")
+                wandb.teardown()
+                logger._experiment = wandb.init(**arguments | {"mode": "offline", "resume": None})
+        run = self._run = logger.experiment
+        self.wandb_id = run.id
+        run.define_metric("round")
+        run.define_metric("*", step_metric="round")
+        if run.resumed:
+            self._uploaded = int(run.summary.get("round", -1))
+        elif run.offline and self._owns_run:
+            # Offline, W&B cannot append. The whole history is logged again, so the earlier part would double it.
+            folder = Path(run.dir).parent
+            for earlier in folder.parent.glob(f"offline-run-*-{run.id}"):
+                if earlier != folder:
+                    shutil.rmtree(earlier)
+
+    def log_row(self, row: Mapping[str, float]) -> None:
+        for logger in self.loggers:
+            if logger is self.wandb:
+                self._log_to_wandb(row)
+            else:
+                logger.log_metrics(_known(row), int(row["round"]))
+
+    def _log_to_wandb(self, row: Mapping[str, float]) -> None:
+        if row["round"] > self._uploaded:
+            self._run.log(_known(row))
+
+    def log_figures(self, pictures: Sequence[Path], round_number: int) -> None:
+        for picture in pictures:
+            log_figure(self.loggers, picture, round_number)
+
+    def close(self, succeeded: bool) -> None:
+        for logger in self.loggers:
+            if logger is not self.wandb:
+                logger.finalize("success" if succeeded else "failed")
+        if self.wandb and self._run is not None and self._owns_run:
+            offline, folder = self._run.offline, Path(self._run.dir).parent
+            self._run.finish(0 if succeeded else 1)
+            self.wandb._experiment = None
+            if offline:
+                log.info(f"W&B ran offline. To upload the run: wandb sync {folder}")
+
+
+def _known(row: Mapping[str, float]) -> dict[str, float]:
+    return {name: value for name, value in row.items() if not math.isnan(value)}

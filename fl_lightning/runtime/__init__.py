@@ -1,0 +1,1 @@
+"""Where clients run: processes, their launch, hardware and signals."""

@@ -1,0 +1,124 @@
+"""Which devices a run uses, and who starts its processes."""
+
+import os
+import sys
+from dataclasses import dataclass
+
+import torch
+from lightning.fabric.accelerators.cuda import num_cuda_devices
+from lightning.fabric.plugins.environments import SLURMEnvironment
+
+from fl_callbacks._helpers.errors import UserError, check_choice, check_count
+
+PARENT_VARIABLE = "FL_LIGHTNING_PARENT"  # the process that had Fabric start the others
+PRECISIONS = {"32-true": "32-true", "32": "32-true", "bf16-mixed": "bf16-mixed", "bf16": "bf16-mixed"}
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def launcher() -> tuple[str, int] | None:
+    """The outside program that started this process as one of several, and how many it started."""
+    environ = os.environ
+    if "RANK" in environ and "WORLD_SIZE" in environ and int(environ["WORLD_SIZE"]) > 1:
+        return "torchrun", int(environ["WORLD_SIZE"])
+    if SLURMEnvironment.detect() and int(environ["SLURM_NTASKS"]) > 1:
+        return "SLURM", int(environ["SLURM_NTASKS"])
+    if int(environ.get("OMPI_COMM_WORLD_SIZE") or environ.get("PMI_SIZE") or 1) > 1:
+        raise UserError("Under mpirun every process would believe itself rank 0. Use torchrun or srun.")
+    return None
+
+
+def is_follower() -> bool:
+    """Whether this process is a rank other than 0, as far as is known before a launch."""
+    if found := launcher():
+        return int(os.environ["RANK" if found[0] == "torchrun" else "SLURM_PROCID"]) > 0
+    return any(int(os.environ.get(name, 0)) > 0 for name in ("LOCAL_RANK", "NODE_RANK"))
+
+
+def _can_rerun_script() -> bool:
+    main = sys.modules["__main__"]
+    path = getattr(main, "__file__", "")
+    in_test_runner = "pytest" in sys.modules and "PYTEST_CURRENT_TEST" in os.environ and "_pytest.main" in sys.modules
+    return os.path.isfile(path) and not (in_test_runner or "ipykernel" in sys.modules or hasattr(sys, "ps1"))
+
+
+@dataclass(frozen=True)
+class Hardware:
+    accelerator: str
+    devices: int
+    workers_per_device: int
+    num_nodes: int
+    precision: str
+    start: str  # "single", "external", "rerun" or "fork"
+
+    @classmethod
+    def choose(
+        cls,
+        accelerator: str,
+        devices: int | str,
+        workers_per_device: int,
+        num_nodes: int,
+        precision: str | int,
+        strategy: str,
+    ) -> "Hardware":
+        check_choice("accelerator", accelerator, ("auto", "cpu", "gpu", "cuda"))
+        check_choice("precision", str(precision), PRECISIONS)
+        check_choice("strategy", strategy, ("auto", "ddp", "ddp_fork"))
+        check_count("workers_per_device", workers_per_device)
+        check_count("num_nodes", num_nodes)
+        gpus = 0 if accelerator == "cpu" else num_cuda_devices()
+        if accelerator in ("gpu", "cuda") and not gpus:
+            raise UserError(f"accelerator={accelerator!r}, but this machine has no CUDA GPU. Use --accelerator cpu.")
+        outside = launcher()
+        if devices in ("auto", -1):
+            devices = max(1, outside[1] // (num_nodes * workers_per_device)) if outside else gpus or core_count()
+        devices = int(devices) if isinstance(devices, str) and devices.isdecimal() else devices
+        check_count("devices", devices)
+        devices = int(devices)
+        if gpus and devices > gpus:
+            raise UserError(
+                f"devices={devices}, but this machine has {gpus} GPUs. To share them, use --workers-per-device."
+            )
+        local = devices * workers_per_device
+        if outside:
+            _check_outside_launch(*outside, local, num_nodes)
+            start = "external"
+        elif num_nodes > 1 and not {"NODE_RANK", "MASTER_ADDR", "MASTER_PORT"} <= set(os.environ):
+            raise UserError(
+                f"num_nodes={num_nodes}, but nothing tells this process its rank, so each node would believe itself "
+                "rank 0. Start it with torchrun or srun."
+            )
+        elif local * num_nodes == 1:
+            start = "single"
+        else:
+            forks = strategy == "ddp_fork" or (strategy == "auto" and not _can_rerun_script())
+            start = "fork" if forks and num_nodes == 1 else "rerun"
+        if start == "fork" and torch.cuda.is_initialized():
+            raise UserError(
+                "Workers cannot be forked once CUDA is in use. Restart the kernel, or run this as a script."
+            )
+        return cls("cuda" if gpus else "cpu", devices, workers_per_device, num_nodes, PRECISIONS[str(precision)], start)
+
+    @property
+    def local_workers(self) -> int:
+        return self.devices * self.workers_per_device
+
+    def describe(self) -> str:
+        count = self.local_workers * self.num_nodes
+        nodes = f" on {self.num_nodes} nodes" if self.num_nodes > 1 else ""
+        if self.accelerator == "cpu":
+            return f"{count} CPU worker{'s' * (count > 1)}{nodes} (no GPU in use)"
+        gpus = self.devices * self.num_nodes
+        return f"{count} worker{'s' * (count > 1)} on {gpus} GPU{'s' * (gpus > 1)}{nodes}"
+
+
+def _check_outside_launch(name: str, size: int, local: int, num_nodes: int) -> None:
+    on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or size // int(os.environ.get("SLURM_NNODES", num_nodes))
+    if (local, local * num_nodes) != (on_this_node, size):
+        raise UserError(
+            f"{name} started {size} processes, {on_this_node} on each node, but the settings say {local} on each of "
+            f"{num_nodes} nodes; they would not form one run with one rank 0. "
+            f"Pass --devices {on_this_node} --num-nodes {size // max(on_this_node, 1)}."
+        )
