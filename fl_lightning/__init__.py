@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fl_callbacks._helpers.errors import UserError
     from fl_lightning.data import partition
-    from fl_lightning.experiment.models import load_model
+    from fl_lightning.experiment.stored import load_model
     from fl_lightning.trainer import FederatedTrainer
     from fl_lightning.trimming import trim_convolutions
 
@@ -16,7 +16,7 @@ __all__ = ["FederatedTrainer", "UserError", "load_model", "partition", "trim_con
 _HOMES = {
     "FederatedTrainer": "fl_lightning.trainer",
     "UserError": "fl_callbacks._helpers.errors",
-    "load_model": "fl_lightning.experiment.models",
+    "load_model": "fl_lightning.experiment.stored",
     "partition": "fl_lightning.data",
     "trim_convolutions": "fl_lightning.trimming",
 }

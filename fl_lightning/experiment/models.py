@@ -1,9 +1,9 @@
-"""The model of an experiment, and loading a finished run's."""
+"""The model of an experiment."""
 
 import inspect
 import logging
 import pickle
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fl_callbacks._helpers.errors import UserError, check_count, check_range, suggestion
-from fl_callbacks._helpers.files import read_json
 from fl_callbacks._helpers.isolation import derive_seed, evaluating, own_randomness
-from fl_callbacks.maths.wide_head import WideHead
 from fl_lightning.experiment.networks import SMALL
 from fl_lightning.experiment.plugins import imported
-from fl_lightning.experiment.resolve import resolve
-from fl_lightning.experiment.settings import PRESETS, Settings
+from fl_lightning.experiment.settings import Settings
 from fl_lightning.trimming import trim_convolutions, use_channels_last
 
 OPTIMISER_SETTINGS = ("lr", "momentum", "weight_decay", "gradient_clip_val")
@@ -129,7 +126,7 @@ def _own_model(settings: Settings, inputs: Inputs) -> nn.Module:
     return model
 
 
-def _read_weights(path: Path) -> dict[str, Tensor]:
+def read_weights(path: Path) -> dict[str, Tensor]:
     try:
         state = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
     except (OSError, SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError) as error:
@@ -140,7 +137,7 @@ def _read_weights(path: Path) -> dict[str, Tensor]:
 
 
 def _load_all_but_head(network: nn.Module, path: Path) -> None:
-    state, own, head = _read_weights(path), network.state_dict(), _last_linear(network)
+    state, own, head = read_weights(path), network.state_dict(), _last_linear(network)
     fitting = {name: value for name, value in state.items() if name in own and own[name].shape == value.shape}
     if missing := [
         name
@@ -205,25 +202,3 @@ def build_module(settings: Settings, inputs: Inputs) -> LightningModule:
     if pools and ":" not in settings.model and (settings.accelerator == "cpu" or not num_cuda_devices()):
         use_channels_last(network)
     return Classifier(network, settings.lr, settings.momentum, settings.weight_decay, settings.gradient_clip_val)
-
-
-def settings_of_run(run: Path) -> Settings:
-    if not (run / "model.json").exists():
-        raise UserError(
-            f"{run} is not a run of a recipe or of `fl-lightning train`. Load model.safetensors into your module."
-        )
-    return resolve({}, PRESETS, str(run / "config.yaml"))
-
-
-def load_model(run: str | Path) -> nn.Module:
-    """The final model of a run of a recipe or `fl-lightning train`, in eval mode, with AFL's wide head if it has one.
-
-    The run's model.json gives the class names, and the size and normalisation of the inputs.
-    """
-    run = Path(run).expanduser()
-    settings = replace(settings_of_run(run), pretrained=False, weights=None)
-    network = build_network(settings, Inputs(**read_json(run / "model.json")))
-    network.load_state_dict(_read_weights(run / "model.safetensors"))
-    if (run / "wide_head.safetensors").exists():
-        WideHead.load(run / "wide_head.safetensors").attach(network)
-    return network.eval()

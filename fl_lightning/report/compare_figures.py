@@ -75,7 +75,8 @@ def first_seed(table: Table) -> dict[str, Run]:
 def draw_shared_plane(path: Path, table: Table) -> None:
     """The paths of one seed's runs over the first run's training loss, with its BatchNorm statistics."""
     from fl_lightning.experiment.datasets import load_data
-    from fl_lightning.experiment.models import build_module, settings_of_run
+    from fl_lightning.experiment.models import build_module
+    from fl_lightning.experiment.stored import settings_of_run
 
     runs = {
         label: run for label, run in first_seed(table).items() if any(run.folder.glob("landscape/path/*.safetensors"))

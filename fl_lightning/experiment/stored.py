@@ -1,0 +1,35 @@
+"""Opening a finished run of a recipe or of `fl-lightning train`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from torch import nn
+
+from fl_callbacks._helpers.errors import UserError
+from fl_callbacks._helpers.files import read_json
+from fl_callbacks.maths.wide_head import WideHead
+from fl_lightning.experiment.models import Inputs, build_network, read_weights
+from fl_lightning.experiment.resolve import resolve
+from fl_lightning.experiment.settings import PRESETS, Settings
+
+
+def settings_of_run(run: Path) -> Settings:
+    if not (run / "model.json").exists():
+        raise UserError(
+            f"{run} is not a run of a recipe or of `fl-lightning train`. Load model.safetensors into your module."
+        )
+    return resolve({}, PRESETS, str(run / "config.yaml"))
+
+
+def load_model(run: str | Path) -> nn.Module:
+    """The final model of a run of a recipe or `fl-lightning train`, in eval mode, with AFL's wide head if it has one.
+
+    The run's model.json gives the class names, and the size and normalisation of the inputs.
+    """
+    run = Path(run).expanduser()
+    settings = replace(settings_of_run(run), pretrained=False, weights=None)
+    network = build_network(settings, Inputs(**read_json(run / "model.json")))
+    network.load_state_dict(read_weights(run / "model.safetensors"))
+    if (run / "wide_head.safetensors").exists():
+        WideHead.load(run / "wide_head.safetensors").attach(network)
+    return network.eval()
