@@ -13,21 +13,24 @@ from torch.utils.data import Dataset
 
 from fl_callbacks._helpers.errors import UserError, check_choice, check_count, check_range
 from fl_callbacks._helpers.isolation import own_randomness
-from fl_lightning.client.local import check_module, describe_optimiser
-from fl_lightning.core.method import Method, client_copies, stacked
+from fl_lightning.client.choice import check_module
+from fl_lightning.client.preparation import borrowed
+from fl_lightning.client.solo_trainer import lightning_of, without_lightnings_advice
+from fl_lightning.core.federation import Federation
+from fl_lightning.core.method import Method, client_copies
 from fl_lightning.core.plan import Plan
 from fl_lightning.core.shard import Shard
+from fl_lightning.core.stacking import arranged, stacked
 from fl_lightning.core.store import Store
 from fl_lightning.run import identity
 from fl_lightning.run.callbacks import check_callbacks
 from fl_lightning.run.folder import RunFolder
-from fl_lightning.run.session import Options, Session
-from fl_lightning.runtime.crew import Crew
+from fl_lightning.run.loop import Options, RunLoop
+from fl_lightning.run.start import RunWorker, check_resumable, prepare_workers
+from fl_lightning.runtime.executor import ProcessExecutor
 from fl_lightning.runtime.hardware import Hardware, is_follower
 from fl_lightning.runtime.launch import launched
 from fl_lightning.runtime.team import Team, WorkerLost
-from fl_lightning.runtime.worker import Worker
-from fl_lightning.server.round import Federation
 
 MAX_CLIENTS = 1_000_000
 # Settings that a resumed run may change, since they leave its weights alone.
@@ -50,8 +53,10 @@ class FederatedTrainer:
         rounds: Rounds of local training and aggregation.
         clients_per_round: The size of a round's cohort; all clients by default.
         local_epochs: Passes over its data that a client makes in a round; 1 by default.
-        local_steps: Batches that a client trains on in a round, instead of `local_epochs`.
+        local_steps: Optimiser steps that a client takes in a round (Lightning's `max_steps`), instead of epochs.
         batch_size: The clients' batch size.
+        accumulate_grad_batches: Batches whose gradients make one step, as in Lightning's Trainer.
+        gradient_clip_val: Clips the norm of the module's gradients, before any method corrects them.
         methods: Methods to stack; none is FedAvg.
         lr_schedule: From the round, counted from 1, to a multiplier of the module's own rates.
         weighting: A client's weight in the mean: its "size", or "uniform".
@@ -83,6 +88,8 @@ class FederatedTrainer:
         local_epochs: int | None = None,
         local_steps: int | None = None,
         batch_size: int = 32,
+        accumulate_grad_batches: int = 1,
+        gradient_clip_val: float | None = None,
         methods: Iterable[Method] | None = None,
         lr_schedule: Callable[[int], float] | None = None,
         weighting: str = "size",
@@ -107,6 +114,8 @@ class FederatedTrainer:
         check_count("seed", seed, 0)
         check_count("batch_size", batch_size)
         check_count("eval_every", eval_every)
+        check_count("accumulate_grad_batches", accumulate_grad_batches)
+        check_range("gradient_clip_val", gradient_clip_val or 0)
         for name, value in (
             ("clients_per_round", clients_per_round),
             ("local_epochs", local_epochs),
@@ -121,7 +130,7 @@ class FederatedTrainer:
         if lr_schedule is not None and not callable(lr_schedule):
             raise UserError("lr_schedule must be a function from the round to a multiplier of the rate.")
         self._methods = stacked([methods] if isinstance(methods, Method) else methods or ())
-        self._callbacks = [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
+        self._callbacks: list[Any] = list(callbacks or ()) if not lightning_of(callbacks, "Callback") else [callbacks]  # type: ignore[arg-type]
         check_callbacks(self._callbacks)
         self._loggers = list(logger) if isinstance(logger, Sequence) else [logger] if logger else []
         if not all(hasattr(entry, "log_metrics") for entry in self._loggers):
@@ -130,7 +139,8 @@ class FederatedTrainer:
         self._plan_settings: dict[str, Any] = {
             "rounds": rounds, "local_epochs": local_epochs or 1, "local_steps": local_steps, "batch_size": batch_size,
             "weighting": weighting, "batchnorm": batchnorm, "client_dropout": client_dropout, "head": head,
-            "seed": seed,
+            "seed": seed, "accumulate_grad_batches": accumulate_grad_batches, "gradient_clip_val": gradient_clip_val,
+            "precision": self._hardware.precision,
         }  # fmt: skip
         self._clients_per_round, self._lr_schedule, self._eval_every = clients_per_round, lr_schedule, eval_every
         self._out = None if out is None else Path(out).expanduser().absolute()
@@ -159,36 +169,49 @@ class FederatedTrainer:
         if resume and self._out is None:
             raise UserError("resume=True needs out=, the folder of the run.")
         plan = self._plan(clients, test)
-        settings = identity.settings_of(plan, self._methods, self._hardware.precision)
-        for method in self._methods:
-            plan = method.arrange(plan)
+        settings = identity.settings_of(plan, self._methods)
+        plan = arranged(plan, self._methods)
         with ExitStack() as stack:
             stack.enter_context(own_randomness(plan.seed))
-            compared = {name: value for name, value in (settings | self._config).items() if name not in FREE_SETTINGS}
-            shared = identity.identity_of(module, plan, compared) | {"the optimiser": describe_optimiser(module)}
-            options = self._options(settings, shared)
             folder = RunFolder(self._out) if self._out and self.is_global_zero else None
             saved = stack.enter_context(folder.claimed(resume)) if folder else None
-            if saved:
-                _check_resumable(saved, options, plan, self._out)
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fl_lightning-")))
-            store = folder.open_store(saved) if folder else Store(scratch, {})
-            if self.is_global_zero and self._enable_progress_bar:
-                log.info(f"Training {settings['method']} on {self._hardware.describe()}.")
             team = stack.enter_context(launched(self._hardware))
-            _check_ranks_agree(team, shared | {"rounds": plan.rounds})
-            crew = Crew(team, Worker(module, plan, client_copies(self._methods), team, scratch))
+            stack.enter_context(without_lightnings_advice())
+            stack.enter_context(borrowed(module))
+            worker = RunWorker(module, plan, client_copies(self._methods), team, scratch)
+            worker.compared_settings = {
+                name: value for name, value in (settings | self._config).items() if name not in FREE_SETTINGS
+            }
             if team.rank:
-                crew.follow()
-                module.load_state_dict(crew.worker.global_state())
+                team.follow(worker)
+                worker.working.start.restore()
             else:
-                with _dismissing(crew), _on_device(module, team):
-                    for method in self._methods:
-                        vars(method)["_state"] = {}
-                    federation = Federation(module, plan, self._methods, crew, store, folder and folder.path)  # type: ignore[arg-type]
-                    self.summary = Session(federation, options, folder, saved).run()
-                    self.history = federation.history
+                with _dismissing(team):
+                    self._serve(worker, settings, folder, saved)
+            if "teardown" in worker.hooks_done:
+                module.teardown("fit")
             self.history, self.summary = team.announce((self.history, self.summary))
+
+    def _serve(
+        self, worker: RunWorker, settings: dict[str, Any], folder: RunFolder | None, saved: Mapping[str, Any] | None
+    ) -> None:
+        """Rank 0's part of `fit`."""
+        options = self._options(settings, prepare_workers(worker))
+        if saved:
+            check_resumable(saved, options, worker.plan, self._out)
+        store = folder.open_store(saved) if folder else Store(worker.folder, {})
+        worker.team.run(worker, RunWorker.use_folder, store.folder)
+        if options.enable_progress_bar:
+            reason = worker.prepared.why_not_plain
+            loop = f"Lightning's Trainer, since {reason}" if reason else "the lean loop"
+            log.info(f"Training {settings['method']} on {self._hardware.describe()}. The module runs in {loop}.")
+        for method in self._methods:
+            vars(method)["_state"] = {}
+        executor = ProcessExecutor(worker)
+        federation = Federation(worker.working, executor, store, folder.path if folder else None, worker.prepared.lr)
+        self.summary = RunLoop(federation, executor, self._methods, options, folder, saved).run()
+        self.history = federation.history
 
     def _plan(self, clients: Sequence[Dataset[Any]], test: Dataset[Any] | None) -> Plan:
         if isinstance(clients, Dataset | Mapping) or not isinstance(clients, Sequence):
@@ -205,7 +228,7 @@ class FederatedTrainer:
             raise UserError("The test data is empty. Pass None to train without it.")
         return Plan(shards, test_shard, clients_per_round=cohort, **self._plan_settings)
 
-    def _options(self, settings: dict[str, Any], shared: dict[str, Any]) -> Options:
+    def _options(self, settings: dict[str, Any], agreed: dict[str, Any]) -> Options:
         hardware = self._hardware
         own = {name: getattr(hardware, name) for name in ("accelerator", "devices", "workers_per_device", "num_nodes")}
         config = self._config | {name: value for name, value in settings.items() if name not in self._config} | own
@@ -213,50 +236,18 @@ class FederatedTrainer:
         quiet = not self.is_global_zero
         return Options(
             self._lr_schedule, self._eval_every, [] if quiet else self._callbacks, [] if quiet else self._loggers,
-            self._enable_progress_bar and not quiet, config, shared | identity.server_data_of(self._methods),
+            self._enable_progress_bar and not quiet, config, agreed | identity.server_data_of(self._methods),
         )  # fmt: skip
 
 
-def _check_resumable(saved: Mapping[str, Any], options: Options, plan: Plan, out: Path | None) -> None:
-    cure = "Resume with the saved settings, or choose another --out."
-    if changed := identity.differences(saved["identity"], options.identity):
-        raise UserError(f"Cannot resume {out}: the saved run differs from this one in {changed}. {cure}")
-    if saved["round"] > plan.rounds:
-        raise UserError(
-            f"Cannot resume {out}: it has finished {saved['round']} rounds, more than rounds={plan.rounds}."
-        )
-    for number, factor in enumerate(saved["factors"], 1):
-        if options.factor(number) != factor:
-            raise UserError(f"Cannot resume {out}: lr_schedule now gives another rate for round {number}. {cure}")
-
-
-def _check_ranks_agree(team: Team, own: dict[str, Any]) -> None:
-    ranks = team.report(own)
-    found = ((rank, identity.differences(ranks[0], other)) for rank, other in enumerate(ranks))
-    if problem := team.announce(
-        next((f"Rank 0 and rank {rank} differ in {text}" for rank, text in found if text), None)
-    ):
-        raise UserError(f"{problem}. Every rank needs the same settings and data; seed whatever builds them.")
-
-
 @contextmanager
-def _dismissing(crew: Crew) -> Iterator[None]:
+def _dismissing(team: Team) -> Iterator[None]:
     try:
         yield
     except WorkerLost:
         raise
     except BaseException as error:
         with suppress(WorkerLost):
-            crew.dismiss(error)
+            team.dismiss(error)
         raise
-    crew.dismiss()
-
-
-@contextmanager
-def _on_device(module: LightningModule, team: Team) -> Iterator[None]:
-    home = next(module.parameters()).device
-    module.to(team.device)
-    try:
-        yield
-    finally:
-        module.to(home)
+    team.dismiss()

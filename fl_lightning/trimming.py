@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fl_callbacks._helpers.isolation import evaluating, own_randomness
+from fl_callbacks._helpers.torch_internals import ConvertsItsState, padding_of
 
 CONVOLUTIONS: dict[type, Any] = {nn.Conv1d: F.conv1d, nn.Conv2d: F.conv2d, nn.Conv3d: F.conv3d}
 _TWO_BY_TWO = [
@@ -39,7 +40,9 @@ def trim_convolutions(model: nn.Module, *example: Any) -> int:
 
     with ExitStack() as stack, torch.no_grad(), evaluating(model), own_randomness(0):
         for layer in model.modules():
-            is_plain = type(layer) in CONVOLUTIONS and layer.padding_mode == "zeros" and "weight" in layer._parameters
+            is_plain = (
+                type(layer) in CONVOLUTIONS and layer.padding_mode == "zeros" and isinstance(layer.weight, nn.Parameter)
+            )
             if is_plain and owners.count(id(layer.weight)) == 1:
                 stack.enter_context(layer.register_forward_pre_hook(record))
         model(*example)
@@ -49,7 +52,7 @@ def trim_convolutions(model: nn.Module, *example: Any) -> int:
 def _trim(layer: Any, size: tuple[int, ...]) -> int:
     window, positions = [slice(None), slice(None)], 1
     pads: list[int] = []
-    padding = layer._reversed_padding_repeated_twice[::-1]  # after and before, for each axis
+    padding = padding_of(layer)
     for axis, length in enumerate(size):
         taps, stride, dilation = layer.kernel_size[axis], layer.stride[axis], layer.dilation[axis]
         after, before = padding[2 * axis : 2 * axis + 2]
@@ -101,36 +104,37 @@ def _two_by_two(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return (outputs if bias is None else outputs + bias[:, None, None]).contiguous(memory_format=layout)
 
 
-class _Trimmed:
+class _Trimmed(ConvertsItsState):
     """`weight` is the live window of the kernel; `_full` keeps the rest for saving and for inputs of other sizes."""
 
     def forward(self: Any, inputs: Tensor) -> Any:
         axes = len(self._size)
         if inputs.shape[-axes:] != self._size:
-            return self._conv_forward(inputs, self._whole_kernel(), self.bias)
+            return self._convolve(inputs, self._whole_kernel(), self.bias)
         if self._form == "two by two":
             pays = inputs.ndim == 4 and inputs.is_cpu and not torch.is_autocast_enabled("cpu")
-            return (_two_by_two if pays else self._conv_forward)(inputs, self.weight, self.bias)
+            return (_two_by_two if pays else self._convolve)(inputs, self.weight, self.bias)
         inputs = F.pad(inputs, self._pads) if any(self._pads) else inputs
         if self._form == "linear":  # one output position, for which a matrix product is much faster
             return F.linear(inputs.flatten(-axes - 1), self.weight.flatten(1), self.bias)[(..., *[None] * axes)]
-        return CONVOLUTIONS[type(self).__bases__[1]](
-            inputs, self.weight, self.bias, self.stride, 0, self.dilation, self.groups
-        )
+        return self._convolve(inputs, self.weight, self.bias, padding=0)
+
+    def _convolve(self: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, padding: Any = None) -> Any:
+        convolve = CONVOLUTIONS[type(self).__bases__[1]]
+        padding = self.padding if padding is None else padding
+        return convolve(inputs, weight, bias, self.stride, padding, self.dilation, self.groups)
 
     def _whole_kernel(self: Any) -> Any:
         kernel = self._full.to(self.weight, copy=True)
         kernel[self._window] = self.weight
         return kernel
 
-    def _save_to_state_dict(self: Any, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        nn.Module._save_to_state_dict(self, destination, prefix, keep_vars)
-        destination[f"{prefix}weight"] = self._whole_kernel().detach()
+    def after_saving(self: Any, state: dict[str, Any], prefix: str) -> None:
+        state[f"{prefix}weight"] = self._whole_kernel().detach()
 
-    def _load_from_state_dict(self: Any, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+    def before_loading(self: Any, state: dict[str, Any], prefix: str) -> None:
         if (kernel := state.get(f"{prefix}weight")) is not None and kernel.shape == self._full.shape:
             self._full, state[f"{prefix}weight"] = kernel.detach().to("cpu", copy=True), kernel[self._window]
-        nn.Module._load_from_state_dict(self, state, prefix, *arguments)
 
 
 class TrimmedConv1d(_Trimmed, nn.Conv1d):  # type: ignore[misc]

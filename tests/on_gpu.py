@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import Subset
+from torchmetrics.classification import MulticlassF1Score
 
 from fl_lightning import FederatedTrainer, data, partition
 from fl_lightning.guiding import rendered_digits
@@ -47,8 +48,42 @@ class Recurrent(Net):
         return self.head(self.body(images[:, 0])[0][:, -1])
 
 
+class Scheduled(Convolutional):
+    """It takes Lightning's Trainer, in training and in evaluation."""
+
+    def __init__(self):
+        super().__init__()
+        self.f1 = MulticlassF1Score(10)
+
+    def validation_step(self, batch, batch_idx):
+        self.f1.update(self(batch[0]), batch[1])
+        self.log("f1", self.f1)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), 0.01)
+        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9), "interval": "step"}]
+
+
+class Manual(Convolutional):
+    """It also moves a frozen teacher."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization, self.teacher = False, nn.Linear(72, 10).requires_grad_(False)
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(super().training_step(batch, batch_idx))
+        self.optimizers().step()
+        self.teacher.weight.data.lerp_(self.head.weight.data, 0.1)
+
+
 CASES = {name: (Convolutional, name) for name in built_in()} | {
     "attention": (Attention, "fedavg"),
+    "scheduled scaffold": (Scheduled, "scaffold"),
+    "scheduled fedntd": (Scheduled, "fedntd"),
+    "manual fedprox": (Manual, "fedprox"),
+    "recurrent moon": (Recurrent, "moon"),
     "recurrent": (Recurrent, "fedavg"),
     "recurrent fedegg": (Recurrent, "fedegg"),
     "recurrent fedftg": (Recurrent, "fedftg"),

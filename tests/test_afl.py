@@ -10,12 +10,13 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from torch.utils.data import Subset, TensorDataset
 
+from fl_callbacks._helpers.probe import Probe
 from fl_callbacks.analytic import local_solution, merge
 from fl_lightning import UserError, load_model, partition
-from fl_lightning.client import embedding
+from fl_lightning.client import features
 from fl_lightning.client.folding import for_inference
 from fl_lightning.data import load
-from fl_lightning.methods import AFL
+from fl_lightning.methods import AFL, Method
 from support import Net, blobs, federation, fit, flat, summary, train
 
 
@@ -126,9 +127,9 @@ def test_the_warm_starts_scale_has_the_lowest_cross_entropy():
 
 
 def test_features_are_cached_by_backbone_and_data(monkeypatch):
-    data, computed, original = blobs(600), [], embedding.Embedding.compute_share
-    monkeypatch.setattr(embedding, "WORTH_CACHING_SECONDS", 0)
-    monkeypatch.setattr(embedding.Embedding, "compute_share", lambda self: computed.append(1) or original(self))
+    data, computed, original = blobs(600), [], features.Embedding.compute_own_batches
+    monkeypatch.setattr(features, "WORTH_CACHING_SECONDS", 0)
+    monkeypatch.setattr(features.Embedding, "compute_own_batches", lambda *args: computed.append(1) or original(*args))
 
     def passes(module, data, clients, width=0):
         computed.clear()
@@ -142,7 +143,6 @@ def test_features_are_cached_by_backbone_and_data(monkeypatch):
 
 
 def test_folding_batchnorm_keeps_the_features():
-    from fl_callbacks._helpers.probe import Probe
     from fl_lightning.experiment.models import Classifier
 
     module, batch = (
@@ -150,8 +150,14 @@ def test_folding_batchnorm_keeps_the_features():
         [torch.randn(8, 3, 32, 32), torch.zeros(8).long()],
     )
     module(batch[0])  # gives the statistics values of their own
-    probe = Probe(module.eval(), batch)
-    fast = for_inference(probe, batch)
+    found = []
+
+    class Folds(Method):
+        def setup(self, server):
+            found.append(for_inference(server._federation.working))
+
+    fit(module, [TensorDataset(*batch)], rounds=0, methods=[Folds()])
+    fast, probe = found[0], Probe(module.eval(), batch)
     assert fast.module.network.layer1[0].conv1.bias is not None
     torch.testing.assert_close(fast.features(batch), probe.features(batch), atol=1e-4, rtol=1e-4)
 

@@ -126,7 +126,7 @@ def test_long_server_work_outlasts_fabrics_timeout(monkeypatch):
         def refine(self, server):
             time.sleep(4)
 
-    monkeypatch.setattr(launch, "_ForkedStrategy", partial(launch._ForkedStrategy, timeout=timedelta(seconds=3)))
+    monkeypatch.setattr(launch, "DDPWithoutLauncher", partial(launch.DDPWithoutLauncher, timeout=timedelta(seconds=3)))
     assert fit(Net(), federation(), rounds=1, methods=[Slow()], devices=2).summary["rounds"] == 1
 
 

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 from torchvision.transforms import v2
 
 from fl_lightning import FederatedTrainer, UserError
-from fl_lightning.core.plan import place
 from fl_lightning.methods import AFL, FedAdam, FedEGG, Method, Reply, Scaffold
+from fl_lightning.runtime.executor import place
 from fl_lightning.runtime.sums import Sums
 from support import Net, blobs, federation, fit, flat, rows, summary, weights_after
 

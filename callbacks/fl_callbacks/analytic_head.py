@@ -8,7 +8,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from fl_callbacks._helpers.errors import check_choice
 from fl_callbacks._helpers.isolation import evaluating, own_randomness
 from fl_callbacks._helpers.loaders import TrainingData, gather
-from fl_callbacks._helpers.probe import Probe, labels_of
+from fl_callbacks._helpers.probe import Probe
+from fl_callbacks._helpers.steps import labels_of
 from fl_callbacks.maths import analytic
 
 
@@ -32,6 +33,7 @@ class AnalyticHead(Callback):
         return self._generate_state_key(when=self.when)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._probe(TrainingData(trainer, pl_module, "AnalyticHead"))  # refuses before training, not after it
         if self.when == "before" and trainer.global_step == 0:
             self._fit(trainer, pl_module)
 
@@ -39,13 +41,18 @@ class AnalyticHead(Callback):
         if self.when == "after":
             self._fit(trainer, pl_module)
 
+    def _probe(self, data: TrainingData) -> Probe:
+        with own_randomness(0, data.module.device):
+            probe = Probe(data.module, data.example(), self.head)
+        probe.require_classifier("AnalyticHead")
+        return probe
+
     @torch.no_grad()
     def _fit(self, trainer: Trainer, module: LightningModule) -> None:
         data = TrainingData(trainer, module, "AnalyticHead")
-        share = range(trainer.global_rank, data.size, trainer.world_size)
+        probe, rows = self._probe(data), range(trainer.global_rank, data.size, trainer.world_size)
         with own_randomness(0, module.device), evaluating(module):
-            probe = Probe(module, data.example(), self.head)
-            parts = [(probe.features(batch).cpu(), labels_of(batch).cpu()) for batch in data.batches(share)]
+            parts = [(probe.features(batch).cpu(), labels_of(batch).cpu()) for batch in data.batches(rows)]
         features = torch.cat([torch.zeros(0, probe.head.in_features), *(part[0] for part in parts)]).double()
         labels = torch.cat([torch.zeros(0, dtype=torch.long), *(part[1] for part in parts)])
         grams, crosses = zip(*gather(trainer, analytic.moments(features, labels, probe.head.out_features)), strict=True)

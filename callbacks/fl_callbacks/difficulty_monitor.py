@@ -9,7 +9,8 @@ from torch import Tensor
 from fl_callbacks._helpers.errors import check_count
 from fl_callbacks._helpers.isolation import evaluating, own_randomness
 from fl_callbacks._helpers.loaders import TrainingData, gather
-from fl_callbacks._helpers.probe import Probe, labels_of
+from fl_callbacks._helpers.probe import Probe
+from fl_callbacks._helpers.steps import labels_of
 from fl_callbacks.maths.curriculum import difficulty, fit_mixture
 
 
@@ -34,10 +35,11 @@ class DifficultyMonitor(Callback):
         if (trainer.current_epoch + 1) % self.every_n_epochs:
             return
         data = TrainingData(trainer, pl_module, "DifficultyMonitor")
-        share = torch.arange(data.size).tensor_split(trainer.world_size)[trainer.global_rank].tolist()
+        rows = torch.arange(data.size).tensor_split(trainer.world_size)[trainer.global_rank].tolist()
         with torch.no_grad(), own_randomness(0, pl_module.device), evaluating(pl_module):
             probe = Probe(pl_module, data.example(), self.head)
-            own = [difficulty(probe.activity(batch).logits, labels_of(batch)).cpu() for batch in data.batches(share)]
+            probe.require_classifier("DifficultyMonitor")
+            own = [difficulty(probe.activity(batch).logits, labels_of(batch)).cpu() for batch in data.batches(rows)]
         scores = torch.cat([part for parts in gather(trainer, own) for part in parts])
         self.mixture = fit_mixture(scores, self.components)
         top = scores.topk(min(self.top_k, len(scores)))

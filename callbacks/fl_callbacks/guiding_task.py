@@ -10,7 +10,8 @@ from torch.utils.data import Dataset
 from fl_callbacks._helpers.errors import UserError, check_count, check_range
 from fl_callbacks._helpers.isolation import derive_seed, own_randomness
 from fl_callbacks._helpers.loaders import TrainingData, batches, gather, spread
-from fl_callbacks._helpers.probe import Probe, labels_of, loss_of
+from fl_callbacks._helpers.probe import Probe
+from fl_callbacks._helpers.steps import labels_of, loss_of
 from fl_callbacks.maths.guidance import Guide, log_similarity, mean_feature, threshold
 
 SIMILARITY_SAMPLES = 2048

@@ -15,7 +15,7 @@ from fl_callbacks._helpers.files import load_tree, save_tree, write_json
 from fl_callbacks._helpers.flat import Layout
 from fl_callbacks._helpers.isolation import own_randomness
 from fl_callbacks._helpers.landscape_plots import draw_paths, draw_surface
-from fl_callbacks._helpers.loaders import TrainingData, gather, spread
+from fl_callbacks._helpers.workers import Worker, runner_of
 from fl_callbacks.maths import landscape
 from fl_callbacks.maths.landscape import Plane, Point
 
@@ -73,7 +73,7 @@ class LossLandscape(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Built now, so that what cannot work is refused before training and not after it.
-        self._measure = getattr(trainer, "measure_plane", None) or _shared_among_ranks(trainer, pl_module)
+        self._measure = _shared_among_ranks(trainer, pl_module)
         # Every rank asks for log_dir, which is a collective.
         folder = Path(self.dirpath or trainer.log_dir or trainer.default_root_dir)
         earlier, self._folder, self._began = self._folder, folder, time.perf_counter()
@@ -181,16 +181,19 @@ class LossLandscape(Callback):
         self._folder = Path(state_dict["folder"]) if state_dict["folder"] else None
 
 
+def _losses_at(worker: Worker, plane: Plane, points: Sequence[Point], samples: int) -> list[float]:
+    own = points[worker.rank :: worker.world_size]
+    with worker.training_batches(samples) as batches:
+        return landscape.losses_on(worker.module, plane, own, batches, worker.autocast)
+
+
 def _shared_among_ranks(trainer: Trainer, module: LightningModule) -> Measure:
     if not module.automatic_optimization:
         raise UserError("LossLandscape runs training_step to get a loss, which under manual optimisation would train.")
-    data = TrainingData(trainer, module, "LossLandscape")
+    run_on_workers = runner_of(trainer, module, "LossLandscape")
 
     def measure(plane: Plane, points: Sequence[Point], samples: int) -> list[float]:
-        batches = list(data.batches(spread(data.size, samples)))
-        with trainer.precision_plugin.forward_context():
-            own = landscape.losses_on(module, plane, points[trainer.global_rank :: trainer.world_size], batches)
-        shares = gather(trainer, own)
-        return [shares[index % len(shares)][index // len(shares)] for index in range(len(points))]
+        by_rank = run_on_workers(_losses_at, plane, list(points), samples)
+        return [by_rank[index % len(by_rank)][index // len(by_rank)] for index in range(len(points))]
 
     return measure

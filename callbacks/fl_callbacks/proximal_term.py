@@ -1,22 +1,12 @@
 """The proximal penalty (mu / 2) * ||w - w0||^2 of FedProx (Li et al., 2020)."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from fl_callbacks._helpers.errors import check_range
-
-
-@torch.no_grad()
-def add_proximal_gradient(parameters: Sequence[Tensor], anchors: Sequence[Tensor], mu: float) -> None:
-    """Add mu * (w - anchor) to every gradient that exists."""
-    if mu:
-        for parameter, anchor in zip(parameters, anchors, strict=True):
-            if parameter.grad is not None:
-                parameter.grad.add_(parameter - anchor, alpha=mu)
+from fl_callbacks.maths.gradients import add_proximal_gradient
 
 
 class ProximalTerm(Callback):

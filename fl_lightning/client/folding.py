@@ -1,28 +1,32 @@
 """A faster copy of a model for feature extraction."""
 
-import copy
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
+from fl_callbacks._helpers.errors import UserError
 from fl_callbacks._helpers.probe import Probe
-from fl_lightning.client import stand_in
+from fl_lightning.core.working_model import WorkingModel
 from fl_lightning.trimming import TrimmedConv2d, use_channels_last
 
 
 @torch.no_grad()
-def for_inference(probe: Probe, example: Any) -> Probe:
-    """BatchNorm folded into the convolutions, channels last; or a plain copy, if that would change the features."""
+def for_inference(working: WorkingModel) -> Probe:
+    """A copy with BatchNorm folded into the convolutions, channels last; or the model itself, if it has no
+    convolutions, cannot be copied, or would give other features."""
+    if not any(isinstance(layer, nn.Conv2d) for layer in working.module.modules()):
+        return working.probe
+    # cuDNN's default, TF32, rounds too coarsely for the comparison.
+    with suppress(UserError), torch.backends.cudnn.flags(enabled=False):
+        if _fold(fast := working.copied(), working.example):
+            return fast
+    return working.probe
 
-    def copied() -> Probe:
-        module: Any = copy.deepcopy(probe.module).eval().requires_grad_(False)
-        stand_in.attach(module)
-        return probe.on(module)
 
-    fast = copied()
+def _fold(fast: Probe, example: Any) -> bool:
     expected = fast.features(example)
     for convolution, norm in _pairs(fast, example):
         convolution.weight, convolution.bias = fuse_conv_bn_weights(
@@ -31,11 +35,9 @@ def for_inference(probe: Probe, example: Any) -> Probe:
         norm.forward = _unchanged
     use_channels_last(fast.module)
     try:
-        if torch.allclose(fast.features(example), expected, rtol=1e-3, atol=1e-4 * float(expected.abs().max())):
-            return fast
+        return torch.allclose(fast.features(example), expected, rtol=1e-3, atol=1e-4 * float(expected.abs().max()))
     except RuntimeError:
-        pass  # the model calls view() on its feature maps
-    return copied()
+        return False  # the model calls view() on its feature maps
 
 
 def _unchanged(inputs: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """A client, as a method's hooks see it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -9,29 +8,15 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
+from fl_callbacks._helpers.errors import UserError
 from fl_callbacks._helpers.isolation import derive_seed, evaluating
-from fl_callbacks._helpers.probe import Probe, labels_of
-from fl_callbacks.proximal_term import add_proximal_gradient
-from fl_lightning.client.evaluation import inference_batch_size
-from fl_lightning.client.local import LocalTraining, WorkingModel
+from fl_callbacks._helpers.probe import Probe
+from fl_callbacks._helpers.steps import labels_of
+from fl_callbacks.maths.gradients import add_proximal_gradient, dense_gradient
+from fl_lightning.core.messages import Message
+from fl_lightning.core.progress import Progress
 from fl_lightning.core.shard import Shard
-from fl_lightning.runtime.sums import Gram
-
-Message = dict[str, Tensor]
-
-
-@dataclass
-class Reply:
-    """What a client uploads for one method, beside its model."""
-
-    summed: dict[str, Tensor | Gram] = field(default_factory=dict)  # the server sees only the sum over clients
-    individual: Message = field(default_factory=dict)  # the server sees each client's
-    from_model: tuple[str, ...] = ()  # entries that can be read off the uploaded model, and so cost no traffic
-    update_scale: float = 1.0  # multiplies the client's update in the mean
-
-    def sizes(self) -> dict[str, int]:
-        entries = {**self.summed, **self.individual}
-        return {name: value.nbytes for name, value in entries.items() if name not in self.from_model}
+from fl_lightning.core.working_model import WorkingModel
 
 
 class Client:
@@ -51,7 +36,7 @@ class Client:
         shard: Shard,
         message: Message,
         state: dict[str, Any],
-        training: LocalTraining | None = None,
+        progress: Progress,
         embedded: Shard | None = None,
     ) -> None:
         self.id, self.round, self.samples = client_id, round_number, len(shard)
@@ -59,7 +44,7 @@ class Client:
         self.model: LightningModule = working.module
         self.batch_size = working.plan.batch_size
         self._method, self._working, self._shard, self._embedded = method, working, shard, embedded
-        self._training: Any = training
+        self._progress = progress
 
     @cached_property
     def generator(self) -> torch.Generator:
@@ -97,7 +82,7 @@ class Client:
             yield from self._embedded.batches(4096, self.device)
             return
         working = self._working
-        for batch in working.batches(self._shard, inference_batch_size(working)):
+        for batch in working.batches(self._shard, working.inference_batch_size):
             with torch.no_grad(), evaluating(self.model):
                 features = working.probe.features(batch)
             yield features, labels_of(batch)
@@ -106,39 +91,60 @@ class Client:
         """A copy in eval mode of the model as received, or with the values given. It has `features` and `logits`."""
         working = self._working
         if weights is None or statistics is None:
-            return working.twin("received", working.weights, working.statistics)
+            return working.twin("received", working.start.weights, working.start.statistics)
         return working.twin(self._method, weights, statistics)
+
+    def _being_stepped(self, parts: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """The parameters of the optimiser that is about to step, and their parts of a vector."""
+        parameters, progress = self._working.tensors.weights.tensors, self._progress
+        if len(progress.optimisers) < 2 or progress.stepping is None:
+            return parameters, parts
+        own = set(progress.stepping.parameters())
+        positions = [index for index, parameter in enumerate(parameters) if parameter in own]
+        return [parameters[index] for index in positions], [parts[index] for index in positions]
 
     @torch.no_grad()
     def add_to_gradients(self, vector: Tensor) -> None:
-        layout = self._working.tensors.weights
-        for parameter, part in zip(layout.tensors, layout.views(vector), strict=True):
-            if parameter.grad is not None:
-                parameter.grad += part
+        with self._progress.adding():
+            for parameter, part in zip(*self._being_stepped(self._working.tensors.weights.views(vector)), strict=True):
+                if (gradient := dense_gradient(parameter)) is not None:
+                    gradient += part
 
     def pull_to_start(self, strength: float) -> None:
         """Add strength * (w - x) to the gradients, where x is the model as received."""
-        add_proximal_gradient(self._working.tensors.weights.tensors, self._working.start, strength)
-        self._training.pull += strength
+        with self._progress.adding():
+            add_proximal_gradient(*self._being_stepped(self._working.start.weight_views), strength)
+        self._progress.pull += strength
+
+    def recompute_gradients(self) -> Tensor | None:
+        """In `adjust_gradients`: run the step's forward and backward pass again at the present weights, and return
+        its loss. The new gradients replace the old. It logs nothing, and BatchNorm's statistics stay as they are."""
+        if self._progress.recompute_gradients is None or self._progress.stepping is None:
+            raise UserError(
+                f"{self._method} runs the step again, which works only in adjust_gradients, under automatic "
+                "optimisation and with an optimiser that is not wrapped."
+            )
+        return self._progress.recompute_gradients()
 
     def track_gradients(self) -> None:
         """Call this in `prepare` to be able to ask for `mean_gradient` in `reply`."""
-        optimiser = self._training.optimiser
-        if not (optimiser.is_sgd and all(group["lr"] * optimiser.factor for group in optimiser.groups)):
-            self._training.gradient_sum = torch.zeros_like(self._working.weights)
+        self._progress.tracks_gradients = True
 
     def mean_gradient(self) -> Tensor:
         """The mean corrected gradient of the visit. Under SGD it is read off the distance travelled."""
-        training, layout = self._training, self._working.tensors.weights
-        if training.gradient_sum is not None:
-            return training.gradient_sum / max(self.steps, 1)
-        optimiser = training.optimiser
-        reach = {
-            p: value for group, value in zip(optimiser.groups, optimiser.reach, strict=True) for p in group["params"]
+        progress, layout = self._progress, self._working.tensors.weights
+        summed = progress.gradient_sum
+        if summed is None and not all(record.is_sgd for record in progress.optimisers):
+            raise UserError(f"{self._method} asks for mean_gradient, so its prepare hook must call track_gradients.")
+        divisors = {
+            parameter: -record.reach.get(index, 0.0) if summed is None else record.steps
+            for record in progress.optimisers
+            for index, group in enumerate(record.groups)
+            for parameter in group["params"]
         }
-        mean = self.update.clone()
+        mean = (self.update if summed is None else summed).clone()
         for parameter, part in zip(layout.tensors, layout.views(mean), strict=True):
-            part /= -(reach.get(parameter) or 1.0)
+            part /= divisors.get(parameter) or -1.0
         return mean
 
     @property
@@ -148,12 +154,12 @@ class Client:
 
     @property
     def steps(self) -> int:
-        return int(self._training.steps)
+        return max((record.steps for record in self._progress.optimisers), default=0)
 
     def effective_steps(self, *, with_pull: bool = False) -> float:
         """The summed weight of all gradients in the update: more than `steps` under momentum, less under a pull."""
-        optimiser = self._training.optimiser
-        shrink = optimiser.lr * self._training.pull if with_pull and optimiser.is_sgd else 0.0
+        optimiser = self._progress.only_optimiser()
+        shrink = optimiser.lr * self._progress.pull if with_pull and optimiser.is_sgd else 0.0
         total = inertia = 0.0
         for _ in range(self.steps):
             inertia = optimiser.momentum * inertia + 1 - shrink * total

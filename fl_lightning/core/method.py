@@ -1,21 +1,25 @@
-"""The base class of methods, and the rules for stacking them."""
+"""The base class of methods."""
 
 import copy
 import inspect
 from collections.abc import Iterable, Sequence
-from itertools import combinations
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from fl_callbacks._helpers.errors import UserError
+from fl_lightning.core.client import Client
+from fl_lightning.core.messages import Change, Message, Reply, Upload
+from fl_lightning.core.plan import Plan
+from fl_lightning.core.progress import Step
+from fl_lightning.core.server import Server
 
-if TYPE_CHECKING:
-    from fl_lightning.client.local import Step
-    from fl_lightning.core.client import Client, Message, Reply
-    from fl_lightning.core.plan import Plan
-    from fl_lightning.core.server import Server
+# What a method may name in `needs`.
+CLASSIFIER = "classifier"  # the module's logits are the output of one Linear layer, the head
+FEATURES = "features"  # it runs a Linear layer, whose input can be read
+COPY = "copy"  # it can be copied, for `frozen_model`
+ONE_OPTIMISER = "one optimiser"
+AUTOMATIC_OPTIMISATION = "automatic optimisation"  # with an optimiser that takes the loss's gradient as it is
 
 
 class Method:
@@ -27,7 +31,9 @@ class Method:
 
     name: ClassVar[str] = ""  # for --method and in metrics; the class's name in lower case unless set
     paper: ClassVar[str] = ""
-    order: ClassVar[int] = 0  # stacked methods run by order and then by name, however they were listed
+    order: ClassVar[int] = 0  # stacked methods run by it, however they were listed
+    commutes_with: ClassVar[tuple[str, ...]] = ()  # methods of the same order, where either may run first
+    needs: ClassVar[tuple[str, ...]] = ()  # of the module; one that falls short is refused before training
     roles: ClassVar[tuple[str, ...]] = ()  # what it does that no method stacked with it may also do
     weighting: ClassVar[str | None] = None  # "uniform" if the mean of the updates must ignore client sizes
 
@@ -42,78 +48,83 @@ class Method:
         state: dict[str, Any] = self.__dict__["_state"]
         return state
 
-    def arrange(self, plan: "Plan") -> "Plan":
+    def arrange(self, plan: Plan) -> Plan:
         """Before any process starts: check the plan, or return a changed one."""
         return plan
 
-    def setup(self, server: "Server") -> None:
+    def keep_local(self, model: nn.Module) -> Iterable[str]:
+        """The names of the parameters and buffers that each client keeps for itself."""
+        return ()
+
+    def setup(self, server: Server) -> None:
         """Build `self.state`. On resume, the checkpoint is loaded over it."""
 
-    def start(self, server: "Server") -> None:
+    def start(self, server: Server) -> None:
         """Once before round 1, and not again on resume: survey the clients, or change the model."""
 
-    def select(self, server: "Server", clients: list[int]) -> list[int]:
+    def select(self, server: Server, clients: list[int]) -> list[int]:
         """Those of the clients that may be sampled in this round."""
         return clients
 
-    def weigh(self, server: "Server", weights: dict[int, float]) -> dict[int, float]:
+    def weigh(self, server: Server, weights: dict[int, float]) -> dict[int, float]:
         """The cohort's weights in the mean. They are normalised afterwards."""
         return weights
 
-    def broadcast(self, server: "Server") -> "Message":
+    def broadcast(self, server: Server) -> Message:
         """What goes down beside the model. Like `select` and `weigh`, it must not change `self.state`."""
         return {}
 
-    def aggregate(self, server: "Server") -> None:
+    def combine_uploads(self, server: Server, uploads: list[Upload]) -> Change:
+        """The cohort's change by another rule than the mean. The server then holds every client's."""
+        raise NotImplementedError
+
+    def aggregate(self, server: Server) -> None:
         """Correct `server.update`, the mean of the clients' updates, before it is applied."""
 
-    def refine(self, server: "Server") -> None:
+    def refine(self, server: Server) -> None:
         """Train on the server, once the update is applied."""
 
-    def finish(self, server: "Server") -> None:
+    def finish(self, server: Server) -> None:
         """After the last round: write figures or files."""
 
-    def survey(self, client: "Client") -> "Reply":
+    def survey(self, client: Client) -> Reply:
         """Answer `server.survey` without training."""
         raise NotImplementedError(f"{type(self).__name__} calls server.survey, so it needs a survey hook.")
 
-    def prepare(self, client: "Client") -> None:
+    def prepare(self, client: Client) -> None:
         """Before local training."""
 
-    def loss(self, client: "Client", step: "Step") -> Tensor | None:
+    def loss(self, client: Client, step: Step) -> Tensor | None:
         """A term to add to the step's loss."""
         return None
 
-    def adjust_gradients(self, client: "Client") -> None:
+    def adjust_gradients(self, client: Client) -> None:
         """Between the backward pass and the optimiser's step."""
 
-    def reply(self, client: "Client") -> "Reply | None":
+    def reply(self, client: Client) -> Reply | None:
         """After local training: what goes up beside the model."""
         return None
 
+    def transform_upload(self, client: Client, upload: Upload) -> None:
+        """Last of all: change in place what leaves the client."""
+
+
+HOOKS = tuple(name for name, member in vars(Method).items() if inspect.isfunction(member) and name[0] != "_")
+
 
 def uses(method: Method, hook: str) -> bool:
-    return getattr(type(method), hook) is not getattr(Method, hook)
+    return hook in vars(method) or getattr(type(method), hook) is not getattr(Method, hook)
+
+
+def uses_vectors(method: Method) -> bool:
+    """Whether it may work on the flat vector of the weights."""
+    hooks = ("prepare", "adjust_gradients", "reply", "transform_upload", "combine_uploads", "aggregate", "refine")
+    return any(uses(method, hook) for hook in hooks)
 
 
 def arguments_of(method: Method) -> dict[str, Any]:
     """The constructor's arguments, where they are kept under their own names."""
     return {name: getattr(method, name) for name in inspect.signature(type(method)).parameters if name in vars(method)}
-
-
-def stacked(methods: Iterable[Method]) -> list[Method]:
-    """The methods in running order. A pair that cannot work is refused."""
-    methods = list(methods)
-    for method in methods:
-        if not isinstance(method, Method):
-            raise UserError(f"methods must hold instances such as FedProx(), not {method!r}.")
-    for first, second in combinations(methods, 2):
-        names = f"{type(first).__name__} and {type(second).__name__}"
-        if first.name == second.name:
-            raise UserError(f"{type(first).__name__} is listed twice.")
-        if shared := [role for role in first.roles if role in second.roles]:
-            raise UserError(f"{names} cannot be stacked: each {shared[0]}.")
-    return sorted(methods, key=lambda method: (method.order, method.name))
 
 
 def client_copies(methods: Sequence[Method]) -> list[Method]:

@@ -1,12 +1,12 @@
 """Who trains, on what, and for how long."""
 
-import heapq
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import torch
 
 from fl_callbacks._helpers.isolation import derive_seed
 from fl_lightning.core.shard import Shard
@@ -29,6 +29,9 @@ class Plan:
     head: str | None
     seed: int
     has_traffic: bool = True
+    accumulate_grad_batches: int = 1
+    gradient_clip_val: float | None = None
+    precision: str = "32-true"
 
     @cached_property
     def samples(self) -> int:
@@ -38,17 +41,37 @@ class Plan:
     def population(self) -> int:
         return sum(map(bool, self.clients))
 
+    @cached_property
+    def label_counts(self) -> np.ndarray | None:
+        """Clients by classes, for figures alone, where the labels are known without reading the samples."""
+        labels = [shard.known_labels() for shard in self.clients]
+        known = [part for part in labels if part is not None]
+        if len(known) < len(labels) or (joined := torch.cat(known)).min() < 0:
+            return None
+        classes = int(joined.max()) + 1
+        return (
+            None if classes * len(known) > 1e8 else np.stack([np.bincount(part, minlength=classes) for part in known])
+        )
+
     def base_weights(self, clients: Iterable[int], weighting: str | None = None) -> dict[int, float]:
         by_size = (weighting or self.weighting) == "size"
         return normalised({client: len(self.clients[client]) if by_size else 1 for client in clients})
 
     def steps_for(self, samples: int) -> int:
-        return self.local_steps or self.local_epochs * math.ceil(samples / self.batch_size)
+        """A visit's optimiser steps."""
+        return self.local_steps or self.local_epochs * self._steps_an_epoch(samples)
+
+    def epochs_for(self, samples: int) -> int:
+        """The epochs that a visit begins."""
+        return math.ceil(self.steps_for(samples) / self._steps_an_epoch(samples))
+
+    def _steps_an_epoch(self, samples: int) -> int:
+        return math.ceil(samples / (self.batch_size * self.accumulate_grad_batches))
 
     def cost_of(self, samples: int) -> float:
         """A visit's work in samples, where a step's fixed cost counts as half a batch and a visit's as two."""
-        steps = self.steps_for(samples)
-        return steps * (samples / math.ceil(samples / self.batch_size) + self.batch_size / 2) + 2 * self.batch_size
+        batches = self.steps_for(samples) * self.accumulate_grad_batches
+        return batches * (samples / math.ceil(samples / self.batch_size) + self.batch_size / 2) + 2 * self.batch_size
 
     def draw_cohort(self, round_number: int, eligible: Sequence[int]) -> tuple[list[int], list[int]]:
         """The invited clients, and those of them that do not drop out. All methods see the same draw."""
@@ -61,14 +84,3 @@ class Plan:
 def normalised(weights: Mapping[int, float]) -> dict[int, float]:
     total = math.fsum(weights.values())
     return {client: weight / (total or 1.0) for client, weight in weights.items()}
-
-
-def place(costs: Mapping[int, float], ranks: int) -> list[list[int]]:
-    """The longest job first, to the least loaded rank."""
-    jobs: list[list[int]] = [[] for _ in range(ranks)]
-    loads = [(0.0, rank) for rank in range(ranks)]
-    for client in sorted(costs, key=lambda client: (-costs[client], client)):
-        load, rank = loads[0]
-        jobs[rank].append(client)
-        heapq.heapreplace(loads, (load + costs[client], rank))
-    return jobs

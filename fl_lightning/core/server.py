@@ -1,54 +1,42 @@
 """The server, as a method's hooks see it."""
 
-import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from fl_callbacks._helpers.probe import Probe
-from fl_callbacks.maths.wide_head import WideHead
-from fl_lightning.client import stand_in
-from fl_lightning.core.client import Message
+from fl_lightning.core.executor import FeatureHead
+from fl_lightning.core.federation import Federation
+from fl_lightning.core.messages import Answers, Message, Visit
 from fl_lightning.core.shard import Shard
-from fl_lightning.core.tensors import ModelTensors
-
-if TYPE_CHECKING:
-    from fl_lightning.server.round import Federation
-
-
-@dataclass
-class Visit:
-    """A client that has answered."""
-
-    client: int
-    samples: int
-    weight: float  # its share in the mean
-    loss: float  # its task loss over its last epoch
-    sent: Message  # the `individual` part of its reply to this method
-
-
-@dataclass
-class Answers:
-    visits: list[Visit]  # by client id
-    summed: Message
 
 
 class Server:
     """The run so far, for one method. Flat vectors run over the trainable parameters."""
 
-    def __init__(self, federation: "Federation", method: str) -> None:
+    def __init__(self, federation: Federation, method: str) -> None:
         self._federation, self._method = federation, method
         self.model: LightningModule = federation.module
         self.plan, self.device, self.sizes = federation.plan, federation.device, federation.sizes
         self.clients = federation.clients  # the ids of the clients that have data
-        self.visits: list[Visit] = []  # this round's, from `aggregate` on
-        self.summed: Message = {}
+
+    @property
+    def _answers(self) -> Answers:
+        return self._federation.answers.get(self._method) or Answers([], {})
+
+    @property
+    def visits(self) -> list[Visit]:
+        """This round's, in `aggregate` and `refine`."""
+        return self._answers.visits
+
+    @property
+    def summed(self) -> Message:
+        return self._answers.summed
 
     @property
     def round(self) -> int:
@@ -58,21 +46,26 @@ class Server:
     @property
     def lr(self) -> float:
         """The clients' rate in this round."""
-        return self._federation.base_lr * self._federation.factor
+        return self._federation.base_lr * self._federation.lr_factor
 
     @property
     def update(self) -> Tensor:
         """In `aggregate`: the step that the weights are about to take. Change it in place."""
-        return self._federation.update
+        self._federation.update_reads += 1
+        return self._federation.change.update
+
+    @update.setter
+    def update(self, value: Tensor) -> None:
+        self.update.copy_(value)
 
     @property
     def statistics_update(self) -> Tensor:
-        return self._federation.statistics_update
+        return self._federation.change.statistics
 
     @property
     def probe(self) -> Probe:
         """Reads `features` and `logits` off the global model."""
-        return self._federation.working.probe.on(self.model)
+        return self._federation.working.probe
 
     @property
     def head(self) -> nn.Linear:
@@ -93,10 +86,10 @@ class Server:
         return self._federation.out
 
     def weights(self) -> Tensor:
-        return self._federation.tensors.weights.read()
+        return self._federation.working.tensors.weights.read()
 
     def statistics(self) -> Tensor:
-        return self._federation.tensors.read_statistics()
+        return self._federation.working.tensors.read_statistics()
 
     def base_weights(self, clients: Iterable[int]) -> dict[int, float]:
         """The clients' weights under the trainer's `weighting`, adding up to 1."""
@@ -107,7 +100,7 @@ class Server:
         self._federation.should_stop = True
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return self._federation.crew.team.autocast()
+        return self._federation.working.autocast()
 
     def batches(self, dataset: Any, size: int) -> Callable[[Sequence[int]], Iterator[Any]]:
         """A function from indices to batches of a dataset of the server's own."""
@@ -116,10 +109,10 @@ class Server:
 
     def frozen_model(self, weights: Tensor, statistics: Tensor) -> Probe:
         """A new copy of the model with these values, in eval mode."""
-        module = copy.deepcopy(self.model).eval()
-        stand_in.attach(module)
-        ModelTensors(module).write(weights, statistics)
-        return self.probe.on(module.requires_grad_(False))
+        working = self._federation.working
+        twin = working.copied()
+        working.tensors.on(twin.module).write(weights, statistics)
+        return twin
 
     def log(self, name: str, value: float) -> None:
         """Add `<method>/<name>` to this round's row."""
@@ -127,14 +120,15 @@ class Server:
 
     def survey(self, message: Message | None = None, *, embedded: bool = False) -> Answers:
         """Put a question to every client. With `embedded`, `client.features()` reads what `embed` computed."""
-        return self._federation.survey(self._method, message or {}, embedded)
+        return self._federation.survey(self._method, message or {}, embedded=embedded)
 
-    def embed(self, wide: WideHead | None = None) -> None:
+    def embed(self, wide: FeatureHead | None = None) -> None:
         """Have the features of all data computed in one pass, or read from the cache."""
-        self._federation.embed(wide)
+        with self._federation.timed("clients"):
+            self._federation.executor.embed(wide)
 
-    def evaluate_with(self, wide: WideHead) -> None:
-        self._federation.crew.ask("take_wide_head", wide)
+    def evaluate_with(self, wide: FeatureHead) -> None:
+        self._federation.executor.evaluate_with(wide)
 
     def keep(self, key: str, value: Any) -> None:
         """Store a value on disk, under the checkpoint's care: for state that grows with the number of clients."""

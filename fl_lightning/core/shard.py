@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.fabric.utilities import move_data_to_device
-from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
 from fl_callbacks._helpers.errors import UserError
 from fl_callbacks._helpers.isolation import CPU, own_randomness
-from fl_callbacks._helpers.probe import are_labels, labels_of
+from fl_callbacks._helpers.steps import are_labels, labels_of, tensors_in
 
 BLOCK_PIXELS = 1 << 16
 
@@ -89,7 +88,7 @@ class Shard:
         if is_image_set(self.source):
             return torch.from_numpy(self.source.targets[self.indices])
         if type(self.source) is TensorDataset and len(self.source.tensors) > 1 and are_labels(self.source.tensors[1]):
-            return self.source.tensors[1][self.indices].long().cpu()
+            return self.source.tensors[1][self.indices].long().flatten().cpu()
         return None
 
     def labels(self) -> Tensor:
@@ -109,6 +108,10 @@ def content_hash(source: Any) -> str | None:
 def hash_tensors(tensors: Iterable[Tensor]) -> str:
     digest = hashlib.sha256()
     for tensor in tensors:
+        if tensor.layout != torch.strided:
+            sparse = tensor.to_sparse_coo().coalesce()
+            digest.update(hash_tensors([sparse.indices(), sparse.values()]).encode())
+            continue
         packed = tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,))
         digest.update(packed.view(torch.uint8).numpy().data)
     return digest.hexdigest()
@@ -122,9 +125,7 @@ def fingerprint(shards: Sequence[Shard]) -> str:
         if len(shard) and id(shard.source) not in seen:
             seen.add(id(shard.source))
             if (content := content_hash(shard.source)) is None:
-                tensors: list[Tensor] = []
                 with own_randomness(0):
-                    apply_to_collection(shard.batch([0, len(shard) // 2, -1], CPU), Tensor, tensors.append)
-                content = hash_tensors(tensors)
+                    content = hash_tensors(tensors_in(shard.batch([0, len(shard) // 2, -1], CPU)))
             digest.update(content.encode())
     return digest.hexdigest()[:16]

@@ -7,8 +7,8 @@ from fl_callbacks._helpers.errors import UserError
 from fl_callbacks._helpers.files import flush_to_disk, load_tree, save_tree
 
 
-def file_name(key: str, round_number: int) -> str:
-    return f"{key}.{round_number}.safetensors"
+def client_key(client: int) -> str:
+    return f"client-{client}"
 
 
 class Store:
@@ -27,14 +27,25 @@ class Store:
     def get(self, key: str) -> Any:
         return load_tree(self.folder / self.index[key])
 
-    def put(self, key: str, round_number: int, value: Any) -> None:
-        save_tree(self.folder / file_name(key, round_number), value)
-        self.commit(key, round_number)
+    def new_file(self, key: str, round_number: int) -> str:
+        """A survey and a visit may both write in one round."""
+        name, again = f"{key}.{round_number}.safetensors", 0
+        while name == self.index.get(key) or name in self._checkpointed:
+            again += 1
+            name = f"{key}.{round_number}-{again}.safetensors"
+        return name
 
-    def commit(self, key: str, round_number: int) -> None:
-        """Adopt a file that is already written."""
-        old, self.index[key] = self.index.get(key), file_name(key, round_number)
-        if old and old != self.index[key] and old not in self._checkpointed:
+    def put(self, key: str, round_number: int, value: Any) -> None:
+        name = self.new_file(key, round_number)
+        save_tree(self.folder / name, value)
+        self.commit(key, name)
+
+    def commit(self, key: str, name: str | None) -> None:
+        """Adopt a file that is already written, or with None forget the key."""
+        old = self.index.pop(key, None)
+        if name:
+            self.index[key] = name
+        if old and old not in self._checkpointed:
             (self.folder / old).unlink()
 
     def flush(self) -> None:

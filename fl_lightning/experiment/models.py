@@ -17,12 +17,13 @@ from torch import Tensor, nn
 
 from fl_callbacks._helpers.errors import UserError, check_count, check_range, suggestion
 from fl_callbacks._helpers.isolation import derive_seed, evaluating, own_randomness
+from fl_lightning.client.solo_trainer import lightning_of
 from fl_lightning.experiment.networks import SMALL
 from fl_lightning.experiment.plugins import imported
 from fl_lightning.experiment.settings import Settings
 from fl_lightning.trimming import trim_convolutions, use_channels_last
 
-OPTIMISER_SETTINGS = ("lr", "momentum", "weight_decay", "gradient_clip_val")
+OPTIMISER_SETTINGS = ("lr", "momentum", "weight_decay")
 
 
 class Classifier(LightningModule):
@@ -30,11 +31,9 @@ class Classifier(LightningModule):
 
     export_prefix = "network."
 
-    def __init__(
-        self, network: nn.Module, lr: float, momentum: float = 0, weight_decay: float = 0, clip: float | None = None
-    ) -> None:
+    def __init__(self, network: nn.Module, lr: float, momentum: float = 0, weight_decay: float = 0) -> None:
         super().__init__()
-        self.network, self.clip = network, clip
+        self.network = network
         self.sgd: dict[str, Any] = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
 
     def forward(self, images: Tensor) -> Any:
@@ -42,10 +41,6 @@ class Classifier(LightningModule):
 
     def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
         return F.cross_entropy(self(batch[0]), batch[1])
-
-    def configure_gradient_clipping(self, optimizer: torch.optim.Optimizer, *_: Any, **__: Any) -> None:
-        if self.clip:
-            nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], self.clip, foreach=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD([parameter for parameter in self.parameters() if parameter.requires_grad], **self.sgd)
@@ -104,7 +99,7 @@ def _own_model(settings: Settings, inputs: Inputs) -> nn.Module:
     accepted = inspect.signature(build).parameters
     offers: dict[str, Any] = {"num_classes": len(inputs.classes), "in_channels": len(inputs.mean)}
     offers |= {"image_size": inputs.size, "learning_rate": settings.lr}
-    offers |= {name: getattr(settings, name) for name in OPTIMISER_SETTINGS}
+    offers |= {name: getattr(settings, name) for name in (*OPTIMISER_SETTINGS, "gradient_clip_val")}
     arguments = {name: value for name, value in offers.items() if name in accepted} | settings.arguments.get(
         "model_args", {}
     )
@@ -117,13 +112,18 @@ def _own_model(settings: Settings, inputs: Inputs) -> nn.Module:
     model = build(**arguments)
     if not isinstance(model, nn.Module):
         raise UserError(f"{settings.model} gives a {type(model).__name__}, not a LightningModule or torch module.")
-    for name in OPTIMISER_SETTINGS if isinstance(model, LightningModule) else ():
+    for name in OPTIMISER_SETTINGS if lightning_of(model) else ():
         is_taken = name in accepted or (name == "lr" and "learning_rate" in accepted)
         if not is_taken and name in settings.flagged:
             raise UserError(
                 f"{settings.model} has its own optimiser and no argument {name}, so that flag would be ignored."
             )
     return model
+
+
+def clips_by_itself(module: nn.Module) -> bool:
+    """A user's LightningModule that takes `gradient_clip_val` is given it, and the trainer is not."""
+    return "gradient_clip_val" in inspect.signature(type(module)).parameters
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
@@ -184,11 +184,10 @@ def _adapt_head(network: nn.Module, settings: Settings) -> None:
 
 def build_module(settings: Settings, inputs: Inputs) -> LightningModule:
     network = build_network(settings, inputs)
-    if isinstance(network, LightningModule):
-        return network
-    for name in ("lr", "momentum", "weight_decay"):
+    if lightning_of(network):
+        return network  # type: ignore[return-value]
+    for name in OPTIMISER_SETTINGS:
         check_range(name, getattr(settings, name))
-    check_range("gradient_clip_val", settings.gradient_clip_val or 0)
     example = torch.zeros(2, len(inputs.mean), inputs.size, inputs.size)
     try:
         with torch.no_grad(), evaluating(network):
@@ -201,4 +200,4 @@ def build_module(settings: Settings, inputs: Inputs) -> LightningModule:
     pools = any(isinstance(layer, nn.MaxPool2d) for layer in network.modules())
     if pools and ":" not in settings.model and (settings.accelerator == "cpu" or not num_cuda_devices()):
         use_channels_last(network)
-    return Classifier(network, settings.lr, settings.momentum, settings.weight_decay, settings.gradient_clip_val)
+    return Classifier(network, settings.lr, settings.momentum, settings.weight_decay)

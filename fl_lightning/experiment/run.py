@@ -18,9 +18,10 @@ from lightning.pytorch.loggers import WandbLogger
 from fl_callbacks._helpers.errors import UserError, check_range
 from fl_callbacks._helpers.files import write_json
 from fl_callbacks.loss_landscape import LossLandscape
-from fl_lightning.core.method import Method, stacked
+from fl_lightning.core.method import Method
+from fl_lightning.core.stacking import stacked
 from fl_lightning.experiment.datasets import load_data, load_guiding
-from fl_lightning.experiment.models import Classifier, Inputs, build_module
+from fl_lightning.experiment.models import Classifier, Inputs, build_module, clips_by_itself
 from fl_lightning.experiment.plugins import method_classes
 from fl_lightning.experiment.resolve import as_config
 from fl_lightning.experiment.settings import Settings
@@ -35,6 +36,7 @@ LANDSCAPE_SHARE = 0.1
 TRAINER_SETTINGS = (
     "clients_per_round", "local_epochs", "local_steps", "batch_size", "weighting", "batchnorm", "client_dropout",
     "eval_every", "accelerator", "devices", "workers_per_device", "num_nodes", "precision", "seed", "out",
+    "accumulate_grad_batches",
 )  # fmt: skip
 
 
@@ -86,6 +88,7 @@ def run_experiment(settings: Settings) -> FederatedTrainer:
         methods=methods,
         lr_schedule=_schedule(settings),
         head=settings.head and f"network.{settings.head}" if isinstance(module, Classifier) else settings.head,
+        gradient_clip_val=None if clips_by_itself(module) else settings.gradient_clip_val,
         strategy=strategy,
         callbacks=callbacks,
         logger=None if is_follower() else _wandb_logger(settings, out),

@@ -1,8 +1,9 @@
 """The methods, and what is needed to write another."""
 
-from fl_lightning.client.local import Step
-from fl_lightning.core.client import Client, Message, Reply
+from fl_lightning.core.client import Client
+from fl_lightning.core.messages import Message, Reply
 from fl_lightning.core.method import Method
+from fl_lightning.core.progress import Step
 from fl_lightning.core.server import Server
 from fl_lightning.methods.afl import AFL
 from fl_lightning.methods.centralised import Centralised

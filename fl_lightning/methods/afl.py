@@ -12,16 +12,17 @@ from torch.utils.data import Dataset
 from fl_callbacks._helpers.errors import UserError, check_count, check_range
 from fl_callbacks._helpers.files import load_tree, save_tree
 from fl_callbacks._helpers.isolation import evaluating
-from fl_callbacks._helpers.probe import Probe, labels_of
+from fl_callbacks._helpers.probe import Probe
+from fl_callbacks._helpers.steps import labels_of
 from fl_callbacks.maths import analytic
 from fl_callbacks.maths.wide_head import WideHead
-from fl_lightning.core.client import Client, Reply
-from fl_lightning.core.method import Method
+from fl_lightning.core.client import Client
+from fl_lightning.core.messages import GRAM_MAX_ROWS, Gram, Reply
+from fl_lightning.core.method import CLASSIFIER, Method
 from fl_lightning.core.plan import Plan
 from fl_lightning.core.server import Server
 from fl_lightning.core.shard import Shard
 from fl_lightning.methods import roles
-from fl_lightning.runtime.sums import GRAM_MAX_ROWS, Gram
 
 MAX_WIDTH = 32_768
 EXPANSION_ROWS = 64
@@ -39,6 +40,7 @@ class AFL(Method):
     """
 
     paper = "He et al., A Single-Round Analytic Approach for Federated Learning with Pre-trained Models"
+    needs = (CLASSIFIER,)
     order = roles.FIRST
 
     width: int = 0
@@ -144,6 +146,7 @@ class AFL(Method):
             return solution
         with torch.no_grad(), evaluating(module):
             probe = Probe(module, shard.batch([0, -1], device), head)
+            probe.require_classifier("AFL")
             parts = [(probe.features(batch).cpu(), labels_of(batch).cpu()) for batch in shard.batches(32, device)]
         features, labels = (torch.cat(column) for column in zip(*parts, strict=True))
         solution = analytic.merge(solution, analytic.local_solution(features, labels, probe.head.out_features))

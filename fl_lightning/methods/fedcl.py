@@ -8,13 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fl_callbacks._helpers.errors import UserError, check_count, check_range
-from fl_callbacks._helpers.probe import labels_of
+from fl_callbacks._helpers.steps import labels_of
 from fl_callbacks.maths.curriculum import curriculum_loss, difficulty, fit_mixture, sample_mixture
-from fl_lightning.client.local import Step
-from fl_lightning.core.client import Client, Message, Reply
-from fl_lightning.core.method import Method
+from fl_lightning.core.client import Client
+from fl_lightning.core.messages import Message, Reply
+from fl_lightning.core.method import CLASSIFIER, Method
+from fl_lightning.core.progress import Step
 from fl_lightning.core.server import Server
 from fl_lightning.methods import roles
+from fl_lightning.methods.figures import draw_difficulty, draw_frozen
 from fl_lightning.methods.generators import (
     GENERATED_BATCH,
     FeatureGenerator,
@@ -24,7 +26,6 @@ from fl_lightning.methods.generators import (
     head_of,
 )
 from fl_lightning.methods.phases import Phases, quantiles
-from fl_lightning.run.figures import draw_difficulty, draw_frozen
 
 log = logging.getLogger("fl_lightning")
 POOL_POINTS = 256  # evenly spaced quantiles stand for the pool on the way down
@@ -48,6 +49,7 @@ class FedCL(Method):
     """
 
     paper = "Wang et al., arXiv 2211.07248"
+    needs = (CLASSIFIER,)
     order = roles.MIXING
     roles = (roles.GENERATES_FEATURES,)
 

@@ -2,7 +2,8 @@
 
 import torch
 
-from fl_lightning.core.client import Client, Message, Reply
+from fl_lightning.core.client import Client
+from fl_lightning.core.messages import Message, Reply
 from fl_lightning.core.server import Server
 from fl_lightning.methods.feddyn import FedDyn
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 
 from fl_callbacks._helpers.errors import check_range
-from fl_lightning.core.client import Client, Reply
-from fl_lightning.core.method import Method
+from fl_lightning.core.client import Client
+from fl_lightning.core.messages import Reply
+from fl_lightning.core.method import FEATURES, Method
 from fl_lightning.core.server import Server
 
 
@@ -15,6 +16,7 @@ class FedDisco(Method):
     """Weighs a client by max(0, its share of the samples - a * its share of the label discrepancy + b)."""
 
     paper = "Ye et al., ICML 2023"
+    needs = (FEATURES,)  # the head's width is the number of classes
 
     a: float = 0.5
     b: float = 0.1

@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fl_callbacks._helpers.errors import check_range
-from fl_callbacks._helpers.probe import labels_of
-from fl_lightning.client.local import Step
-from fl_lightning.core.client import Client, Message, Reply
-from fl_lightning.core.method import Method
+from fl_callbacks._helpers.steps import labels_of
+from fl_lightning.core.client import Client
+from fl_lightning.core.messages import Message, Reply
+from fl_lightning.core.method import CLASSIFIER, Method
+from fl_lightning.core.progress import Step
 from fl_lightning.core.server import Server
 
 
@@ -19,6 +20,7 @@ class FedDistill(Method):
     """Clients share their mean logits for each class, and distil the federation's."""
 
     paper = "Jeong et al., NeurIPS workshop 2018"
+    needs = (CLASSIFIER,)
 
     gamma: float = 1.0
 

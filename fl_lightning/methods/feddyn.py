@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from fl_callbacks._helpers.errors import check_range
-from fl_lightning.core.client import Client, Reply
+from fl_lightning.core.client import Client
+from fl_lightning.core.messages import Reply
 from fl_lightning.core.method import Method
 from fl_lightning.core.server import Server
 from fl_lightning.methods import roles

@@ -9,12 +9,13 @@ from torch.utils.data import Dataset
 
 from fl_callbacks._helpers.errors import UserError, check_count, check_range
 from fl_callbacks.maths.guidance import Guide, log_similarity, threshold
-from fl_lightning.core.client import Client, Reply
-from fl_lightning.core.method import Method
+from fl_lightning.core.client import Client
+from fl_lightning.core.messages import Reply
+from fl_lightning.core.method import FEATURES, Method
 from fl_lightning.core.server import Server
 from fl_lightning.core.shard import Shard
 from fl_lightning.methods import roles
-from fl_lightning.run.figures import draw_gate
+from fl_lightning.methods.figures import draw_gate
 
 
 @dataclass
@@ -30,6 +31,7 @@ class FedEGG(Method):
     """
 
     paper = "Zhai et al., Federated Learning with Explicit Global Guidance"
+    needs = (FEATURES,)
     order = roles.GUIDING
 
     dataset: Dataset[Any] | None
@@ -84,6 +86,8 @@ class FedEGG(Method):
     def refine(self, server: Server) -> None:
         if not self.offline:
             loss = math.fsum(visit.loss for visit in server.visits) / len(server.visits)
+            if math.isnan(loss):
+                raise UserError("FedEGG's gate needs the clients' loss, and a client's training_step gave none.")
             for name, value in (
                 self.state["guide"].consider(loss, self.beta, server.lr, self.epochs, self.steps).items()
             ):

@@ -1,6 +1,7 @@
 """FedFTG: Zhang, Shen, Ding, Tao and Duan, CVPR 2022, as in the authors' code."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
@@ -8,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fl_callbacks._helpers.errors import UserError, check_count, check_range
-from fl_callbacks._helpers.isolation import evaluating
+from fl_callbacks._helpers.isolation import differentiable_in_eval_mode
 from fl_callbacks._helpers.probe import Probe
-from fl_lightning.core.client import Client, Reply
-from fl_lightning.core.method import Method
+from fl_lightning.core.client import Client
+from fl_lightning.core.messages import Reply
+from fl_lightning.core.method import AUTOMATIC_OPTIMISATION, CLASSIFIER, COPY, Method
 from fl_lightning.core.server import Server
 from fl_lightning.methods import roles
 from fl_lightning.methods.generators import ImageGenerator, class_weights, diversity_loss, teachers_loss
@@ -26,6 +28,7 @@ class FedFTG(Method):
     """The server generates images on which the mean model and the clients' models disagree, and distils on them."""
 
     paper = "Zhang et al., CVPR 2022"
+    needs = (CLASSIFIER, COPY, AUTOMATIC_OPTIMISATION)
     order = roles.DISTILLING
 
     iterations: int = 10
@@ -58,7 +61,9 @@ class FedFTG(Method):
         weights, decay, size = class_weights(counts), self.decay ** (server.round - 1), max(2, server.plan.batch_size)
         adam = torch.optim.Adam(generator.parameters(), self.generator_lr * decay, fused=True)
         sgd = torch.optim.SGD(server.model.parameters(), self.student_lr * decay, weight_decay=1e-3)
-        with evaluating(server.model):  # synthetic images must not reach BatchNorm's statistics
+        with ExitStack() as stack:
+            for probe in (student, *teachers):  # synthetic images must not reach BatchNorm's statistics
+                stack.enter_context(differentiable_in_eval_mode(probe.module))
             for _ in range(self.iterations):
                 labels = torch.multinomial(counts.sum(0).float().cpu(), size, True).to(server.device)
                 noise = torch.randn(size, generator.noise_size).to(server.head.weight)

@@ -2,8 +2,9 @@
 
 import torch
 
-from fl_lightning.core.client import Client, Reply
-from fl_lightning.core.method import Method
+from fl_lightning.core.client import Client
+from fl_lightning.core.messages import Reply
+from fl_lightning.core.method import ONE_OPTIMISER, Method
 from fl_lightning.core.server import Server
 from fl_lightning.methods import roles
 
@@ -12,6 +13,7 @@ class FedNova(Method):
     """Averages the updates for each step taken, so that clients with more steps do not pull the optimum their way."""
 
     paper = "Wang et al., NeurIPS 2020"
+    needs = (ONE_OPTIMISER,)
     roles = (roles.RESCALES_UPDATES,)
 
     def reply(self, client: Client) -> Reply:

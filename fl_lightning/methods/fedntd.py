@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fl_callbacks._helpers.errors import check_range
-from fl_callbacks._helpers.probe import labels_of
-from fl_lightning.client.local import Step
+from fl_callbacks._helpers.steps import labels_of
 from fl_lightning.core.client import Client
-from fl_lightning.core.method import Method
+from fl_lightning.core.method import CLASSIFIER, COPY, Method
+from fl_lightning.core.progress import Step
 
 
 def not_true_divergence(logits: Tensor, teacher: Tensor, labels: Tensor, temperature: float) -> Tensor:
@@ -25,6 +25,7 @@ class FedNTD(Method):
     """Distils the global model's view of all classes but the true one, so that clients do not forget them."""
 
     paper = "Lee et al., NeurIPS 2022"
+    needs = (CLASSIFIER, COPY)
 
     beta: float = 1.0
     temperature: float = 1.0

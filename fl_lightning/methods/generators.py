@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fl_lightning.core.client import Client, Message
+from fl_lightning.core.client import Client
+from fl_lightning.core.messages import Message
 
 GENERATED_BATCH = 32
 

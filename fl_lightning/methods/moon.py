@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fl_callbacks._helpers.errors import check_range
-from fl_lightning.client.local import Step
 from fl_lightning.core.client import Client
-from fl_lightning.core.method import Method
+from fl_lightning.core.method import COPY, FEATURES, Method
+from fl_lightning.core.progress import Step
 
 
 def contrast(features: Tensor, received: Tensor, previous: Tensor, temperature: float) -> Tensor:
@@ -22,6 +22,7 @@ class MOON(Method):
     """Draws the features towards the global model's, and away from those of the client's previous model."""
 
     paper = "Li et al., CVPR 2021"
+    needs = (FEATURES, COPY)
 
     mu: float = 1.0
     temperature: float = 0.5

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from fl_callbacks._helpers.errors import check_range
-from fl_lightning.core.client import Client, Message, Reply
+from fl_lightning.core.client import Client
+from fl_lightning.core.messages import Message, Reply
 from fl_lightning.core.method import Method
 from fl_lightning.core.server import Server
 from fl_lightning.methods import roles
@@ -17,6 +18,7 @@ class Scaffold(Method):
 
     paper = "Karimireddy et al., ICML 2020"
     roles = (roles.CORRECTS_DRIFT,)
+    commutes_with = ("fednova",)  # both only scale the update
 
     server_lr: float = 1.0
 
@@ -43,4 +45,5 @@ class Scaffold(Method):
 
     def aggregate(self, server: Server) -> None:
         self.state["c"] += server.summed["c_change"]
-        server.update.mul_(self.server_lr)
+        if self.server_lr != 1:
+            server.update.mul_(self.server_lr)

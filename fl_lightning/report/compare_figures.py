@@ -19,10 +19,10 @@ from fl_callbacks._helpers.loaders import spread
 from fl_callbacks.loss_landscape import load_path, measure_grid
 from fl_callbacks.maths import landscape
 from fl_callbacks.maths.landscape import Plane, Point
+from fl_lightning.core.charts import round_axes, series
 from fl_lightning.core.shard import Shard
 from fl_lightning.report.runs import Run
 from fl_lightning.report.table import Table
-from fl_lightning.run.figures import round_axes, series
 
 DASHES = ("-", "--", ":")
 PLANE_RESOLUTION, PLANE_SAMPLES = 15, 256

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fl_lightning.core.charts import series
 from fl_lightning.report.runs import Case, Run
-from fl_lightning.run.figures import series
 from fl_lightning.run.folder import as_text
 
 TARGET_SHARE = 0.95

@@ -1,98 +1,139 @@
-"""Lightning callbacks in a federated run. They run on rank 0, and see a round as an epoch."""
+"""Lightning callbacks in a federated run. They run on rank 0, and see a round as an epoch of one step."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import lightning
 import torch
-from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.trainer.states import RunningStage, TrainerFn, TrainerState, TrainerStatus
 
+from fl_callbacks._helpers.attributes import Attributes, Settings
 from fl_callbacks._helpers.errors import UserError
 from fl_callbacks._helpers.files import atomic
-from fl_lightning.client.stand_in import StandIn
-from fl_lightning.server.round import Federation
+from fl_callbacks._helpers.isolation import derive_seed, patched, seed_all
+from fl_callbacks._helpers.lightning_internals import (
+    hyperparameters_name,
+    saves_within_epochs,
+    set_logging_step,
+    trainer_of,
+)
+from fl_callbacks._helpers.steps import overrides
+from fl_lightning.client.solo_trainer import lightning_of, refusals_as_user_errors
+from fl_lightning.core.federation import Federation
+from fl_lightning.runtime.executor import ProcessExecutor
 
 CALLED_HOOKS = (
     "setup", "on_fit_start", "on_train_start", "on_train_epoch_start", "on_validation_start",
     "on_validation_epoch_start", "on_validation_epoch_end", "on_validation_end", "on_train_epoch_end", "on_train_end",
     "on_fit_end", "on_exception", "teardown",
 )  # fmt: skip
-# A run has no test or prediction stage, so not calling their hooks loses nothing.
+# Lightning's callbacks whose batch hooks look at no batch, so that they can run once a round.
+BATCH_HOOKS = {"LearningRateMonitor": "on_train_batch_start", "Timer": "on_train_batch_end"}
+# A run has no test or prediction stage for callbacks, so not calling their hooks loses nothing.
 _FIT_HOOKS = [
     name for name in vars(Callback) if name.startswith("on_") and not name.startswith(("on_test", "on_predict"))
 ]
+
+
+def _defines(callback: Callback, hook: str) -> bool:
+    owner = next(kind for kind in type(callback).__mro__ if hook in vars(kind))
+    return owner is not lightning_of(callback, "Callback").Callback or hook in vars(callback)
+
+
+def _is_harmless(callback: Callback, hook: str) -> bool:
+    if overrides(callback, hook):
+        return False
+    if lightning_of(callback, "ModelCheckpoint"):
+        return not saves_within_epochs(callback)
+    return any(lightning_of(callback, kind) and hook == own for kind, own in BATCH_HOOKS.items())
 
 
 def check_callbacks(callbacks: Sequence[Callback]) -> None:
     keys = set()
     for callback in callbacks:
         name = type(callback).__name__
-        if not isinstance(callback, Callback):
+        if lightning_of(callback, "Callback") is None:
             raise UserError(f"callbacks must hold instances of lightning.Callback, not {callback!r}.")
         if counterpart := getattr(callback, "federated_counterpart", None):
             raise UserError(
                 f"{name} works on training data or steps, which the server does not have. Use {counterpart}."
             )
-        base: type = Callback
-        if isinstance(callback, ModelCheckpoint) and not (
-            callback._every_n_train_steps or callback._train_time_interval
-        ):
-            base = ModelCheckpoint  # its batch hook does nothing then
-        own = [
-            hook
-            for hook in vars(Callback)
-            if hook.startswith("on_") and getattr(type(callback), hook) is not getattr(base, hook)
-        ]
+        own = [hook for hook in vars(Callback) if hook.startswith("on_") and _defines(callback, hook)]
         ignored = [hook for hook in own if hook in _FIT_HOOKS and hook not in CALLED_HOOKS]
-        if ignored or (own and base is Callback and not set(own) & set(CALLED_HOOKS)):
+        ignored = [hook for hook in ignored if not _is_harmless(callback, hook)]
+        if ignored or (own and not set(own) & set(CALLED_HOOKS)):
             raise UserError(
                 f"{name} relies on {', '.join(ignored or own)}, which the federated trainer never calls: callbacks run "
-                "on the server, once a round. For work inside the clients' steps, write a Method."
+                "on the server, once a round. For clients' steps, return it from the module's configure_callbacks."
             )
         if callback.state_key in keys and callback.state_dict():
             raise UserError(f"Two {name} callbacks share one state_key, so a checkpoint could not tell them apart.")
         keys.add(callback.state_key)
 
 
-class RoundTrainer(StandIn):
-    """The `trainer` that callbacks get."""
+class RoundTrainer(Trainer):
+    """The `trainer` that callbacks get: a real one, which is told the progress instead of making it."""
 
-    val_check_interval = 1.0
-    _val_check_time_interval = None
+    current_epoch = global_step = 0
+    callback_metrics: dict[str, Any] = None  # type: ignore[assignment]
+    num_val_batches: list[int] = None  # type: ignore[assignment]
+    log_dir = ""
 
     def __init__(
-        self, federation: Federation, callbacks: Sequence[Callback], loggers: list[Any], eval_every: int
+        self,
+        federation: Federation,
+        executor: ProcessExecutor,
+        callbacks: Sequence[Callback],
+        loggers: list[Any],
+        eval_every: int,
     ) -> None:
-        super().__init__(federation.module)
-        self._federation, self.callbacks, self.loggers = federation, list(callbacks), loggers
-        self.max_epochs, self.check_val_every_n_epoch = federation.plan.rounds, eval_every
-        self.num_val_batches = [1] if federation.plan.test else []
-        self.log_dir = self.default_root_dir = str(federation.out or Path.cwd())
-        self.measure_plane = federation.measure_plane
+        plan, folder = federation.plan, str(federation.out or Path.cwd())
+        super().__init__(
+            accelerator="cpu", devices=1, plugins=[LightningEnvironment()], logger=False, default_root_dir=folder,
+            enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False, log_every_n_steps=1,
+            max_epochs=plan.rounds, check_val_every_n_epoch=eval_every if plan.test else 1,
+        )  # fmt: skip
+        self._federation, self._executor, self.run_on_workers = federation, executor, executor.run_on_workers
+        # As in Lightning, checkpoints come last, to see what the others logged.
+        self.callbacks = sorted(callbacks, key=lambda callback: bool(lightning_of(callback, "Checkpoint")))
+        self.loggers, self.log_dir, self.callback_metrics = loggers, folder, {}
+        self.num_val_batches = [1] if plan.test else []
+        self.state = TrainerState(TrainerStatus.RUNNING, TrainerFn.FITTING, RunningStage.TRAINING)
+        self.strategy.connect(federation.module)
+        self.optimizers = trainer_of(federation.module).optimizers  # of the trial fit; they never step
+        groups = [
+            group for optimizer in self.optimizers for group in optimizer.param_groups if group.get("lr") is not None
+        ]
+        self._base_rates = [(group, group.get("initial_lr", group["lr"])) for group in groups]
+        self.settings: Settings = {}  # what callbacks have set on the module
         self.wrote_model = False
 
     @contextmanager
     def attached(self) -> Iterator[None]:
         """The global model belongs to this trainer, and its `log` adds to the round's row."""
         module = self._federation.module
-        earlier, module.trainer = module._trainer, self  # type: ignore[assignment]
-        module.__dict__["log"] = self._log
-        try:
+        with ExitStack() as stack:
+            stack.callback(setattr, module, "trainer", trainer_of(module))
+            module.trainer = self
+            stack.enter_context(patched(module, log=self._log))
+            for callback in self.callbacks:
+                stack.enter_context(patched(callback, log=self._log, log_dict=module.log_dict))
             yield
-        finally:
-            module.trainer = earlier  # type: ignore[assignment]
-            del module.__dict__["log"]
 
     def _log(self, name: str, value: Any, *_: Any, **__: Any) -> None:
         self._federation.row[name] = float(value)
         self.publish({name: float(value)})
 
-    def __deepcopy__(self, memo: Any) -> "RoundTrainer":
-        return self  # a copy of the model must not copy the run
+    def begin_round(self, number: int, lr_factor: float) -> None:
+        self.current_epoch = number - 1
+        set_logging_step(self, number)
+        for group, rate in self._base_rates:
+            group["lr"] = rate * lr_factor
 
     def publish(self, row: Mapping[str, float]) -> None:
         for name, value in row.items():
@@ -103,11 +144,31 @@ class RoundTrainer(StandIn):
                     self.callback_metrics[key] = torch.tensor(value, dtype=torch.float64)
 
     def call(self, hook: str, *arguments: Any) -> None:
-        # As in Lightning, checkpoints come last, to see what the others logged.
-        for callback in sorted(self.callbacks, key=lambda callback: isinstance(callback, ModelCheckpoint)):
-            getattr(callback, hook)(self, self._federation.module, *arguments)
+        federation = self._federation
+        if not (callbacks := [callback for callback in self.callbacks if _defines(callback, hook)]):
+            return
+        seed_all(derive_seed(federation.plan.seed, federation.round, hook), federation.device)
+        before = Attributes(federation.module)
+        with refusals_as_user_errors():
+            for callback in callbacks:
+                if hook in CALLED_HOOKS or not lightning_of(callback, "ModelCheckpoint"):
+                    getattr(callback, hook)(self, federation.module, *arguments)
+        if hook not in ("on_train_end", "on_fit_end", "on_exception", "teardown"):
+            self._pass_on(*before.changes())
 
-    def save_checkpoint(self, filepath: str | Path, weights_only: bool | None = None) -> None:
+    def _pass_on(self, settings: Settings, others: Sequence[str]) -> None:
+        """A callback that anneals a weight in the loss means the clients' loss."""
+        self._federation.notice(
+            [
+                f"A callback has replaced the module's {name}. Only tensors, numbers and texts reach clients."
+                for name in others
+            ]
+        )
+        if settings:
+            self.settings |= settings
+            self._executor.publish(settings)
+
+    def save_checkpoint(self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None) -> None:
         """The global model, in the form that `load_from_checkpoint` reads."""
         module = self._federation.module
         content = {
@@ -116,7 +177,9 @@ class RoundTrainer(StandIn):
             "global_step": self.global_step,
             "pytorch-lightning_version": lightning.__version__,
             "hyper_parameters": dict(module.hparams),
+            "hparams_name": hyperparameters_name(module),
         }
+        module.on_save_checkpoint(content)
         with atomic(Path(filepath)) as partial:
             torch.save(content, partial)
         self.wrote_model = True

@@ -12,12 +12,13 @@ from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
-from torch import nn
+from torch import Tensor, nn
 
 from fl_callbacks._helpers.errors import UserError
 from fl_callbacks._helpers.files import FORMAT_VERSION, load_tree, save_tensors, save_tree, write_json, write_text
 from fl_lightning.core.shard import hash_tensors
 from fl_lightning.core.store import Store
+from fl_lightning.core.tensors import is_dense
 
 RESULTS = ("summary.json", "model.safetensors")
 SAVING_SHARE = 0.03  # of the running time
@@ -133,8 +134,13 @@ class RunFolder:
         return text.getvalue()
 
     def write_results(self, module: nn.Module, summary: Mapping[str, Any]) -> None:
-        save_tensors(self.path / "model.safetensors", exported(module), format="pt")
+        save_tensors(self.path / "model.safetensors", without_sparse(exported(module)), format="pt")
         write_json(self.path / "summary.json", summary)
+
+
+def without_sparse(state: Mapping[str, Any]) -> dict[str, Any]:
+    """safetensors holds no sparse tensor. A sparse buffer never changes in a run, so the module's own will do."""
+    return {name: value for name, value in state.items() if not isinstance(value, Tensor) or is_dense(value)}
 
 
 def exported(module: nn.Module) -> dict[str, Any]:

@@ -12,6 +12,9 @@ from fl_lightning.core.method import Method, arguments_of
 from fl_lightning.core.plan import Plan
 from fl_lightning.core.shard import Shard, fingerprint
 
+# What a checkpoint that does not name these settings was made with.
+UNSTATED = {"accumulate_grad_batches": 1, "gradient_clip_val": None}
+
 
 def plain(value: Any) -> Any:
     """A value as YAML and JSON can hold it."""
@@ -29,7 +32,7 @@ def plain(value: Any) -> Any:
     return type(value).__name__
 
 
-def settings_of(plan: Plan, methods: Sequence[Method], precision: str) -> dict[str, Any]:
+def settings_of(plan: Plan, methods: Sequence[Method]) -> dict[str, Any]:
     own = {
         f.name: plain(getattr(plan, f.name)) for f in fields(plan) if f.name not in ("clients", "test", "has_traffic")
     }
@@ -38,7 +41,7 @@ def settings_of(plan: Plan, methods: Sequence[Method], precision: str) -> dict[s
         for method in methods
     }
     name = "+".join(method.name for method in methods) or "fedavg"
-    return {"method": name, "clients": len(plan.clients), **own, "precision": precision, **by_method}
+    return {"method": name, "clients": len(plan.clients), **own, **by_method}
 
 
 def _is_data(name: str, value: Any) -> bool:

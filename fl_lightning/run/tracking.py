@@ -10,7 +10,8 @@ from typing import Any
 
 from lightning.pytorch.loggers import WandbLogger
 
-from fl_callbacks._helpers.figures import log_figure
+from fl_callbacks._helpers.figures import is_wandb, log_figure
+from fl_callbacks._helpers.lightning_internals import is_offline, set_wandb_run, wandb_arguments, wandb_run_of
 
 log = logging.getLogger("fl_lightning")
 
@@ -30,7 +31,7 @@ def has_wandb_key() -> bool:
 
 class Tracker:
     def __init__(self, loggers: Sequence[Any], wandb_id: str | None) -> None:
-        self.wandb = next((logger for logger in loggers if isinstance(logger, WandbLogger)), None)
+        self.wandb = next((logger for logger in loggers if is_wandb(logger)), None)
         self.loggers = list(loggers)
         self.wandb_id = wandb_id
         self._run: Any = None
@@ -50,10 +51,10 @@ class Tracker:
     def _open_wandb(self, logger: WandbLogger) -> None:
         import wandb
 
-        arguments: Any = logger._wandb_init
-        self._owns_run = logger._experiment is None and wandb.run is None
+        arguments: Any = wandb_arguments(logger)
+        self._owns_run = wandb_run_of(logger) is None and wandb.run is None
         if self._owns_run:
-            asked = arguments.get("mode") or ("offline" if logger._offline else os.environ.get("WANDB_MODE"))
+            asked = arguments.get("mode") or ("offline" if is_offline(logger) else os.environ.get("WANDB_MODE"))
             mode = asked if asked not in (None, "online") else "online" if has_wandb_key() else "offline"
             arguments |= {
                 "mode": mode,
@@ -64,11 +65,11 @@ class Tracker:
             # W&B's background service keeps the working folder of its first run.
             arguments["dir"] = Path(arguments.get("dir") or ".").absolute()
             try:
-                logger._experiment = wandb.init(**arguments)
+                set_wandb_run(logger, wandb.init(**arguments))
             except (wandb.errors.Error, TimeoutError) as error:
                 log.warning(f"W&B cannot be reached ({type(error).__name__}), so the run is logged offline.")
                 wandb.teardown()
-                logger._experiment = wandb.init(**arguments | {"mode": "offline", "resume": None})
+                set_wandb_run(logger, wandb.init(**arguments | {"mode": "offline", "resume": None}))
         run = self._run = logger.experiment
         self.wandb_id = run.id
         run.define_metric("round")
@@ -104,7 +105,7 @@ class Tracker:
         if self.wandb and self._run is not None and self._owns_run:
             offline, folder = self._run.offline, Path(self._run.dir).parent
             self._run.finish(0 if succeeded else 1)
-            self.wandb._experiment = None
+            set_wandb_run(self.wandb, None)
             if offline:
                 log.info(f"W&B ran offline. To upload the run: wandb sync {folder}")
 

@@ -24,12 +24,17 @@ from lightning.fabric.plugins.environments import (
 )
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 from lightning.fabric.strategies import DDPStrategy
+from lightning.fabric.utilities import rank_zero_only
 
 from fl_callbacks._helpers.errors import UserError
+from fl_callbacks._helpers.isolation import patched
+from fl_callbacks._helpers.lightning_internals import DDPWithoutLauncher
+from fl_callbacks._helpers.torch_internals import default_process_group
 from fl_lightning.runtime.hardware import PARENT_VARIABLE, Hardware, launcher
 from fl_lightning.runtime.interrupts import handling
 from fl_lightning.runtime.team import Team, WorkerLost
 
+LIGHTNING_LOGGERS = ("lightning.fabric", "lightning.pytorch", "lightning_fabric", "pytorch_lightning")
 POLL_SECONDS = 0.2
 GRACE_SECONDS = 20  # for rank 0 to save before the rest is cut off
 
@@ -39,14 +44,16 @@ def launched(hardware: Hardware) -> Iterator[Team]:
     """Enter the block in every process of the run. Forked processes end with it."""
     with ExitStack() as stack:
         stack.enter_context(_repeatable_kernels(hardware))
-        stack.enter_context(_quiet_fabric())
+        stack.enter_context(_quiet_lightning())
         _keep_freed_memory()
         # A forked worker that collected an earlier run's process group would wait for threads that it does not
         # have. It also spares every collection the objects of all the imports.
         gc.freeze()
         stack.callback(gc.unfreeze)
         if hardware.start == "single":
-            yield Team(_fabric(hardware, plugins=LightningEnvironment()))
+            team = Team(_fabric(hardware, plugins=LightningEnvironment()))
+            with _blind_to_other_ranks():
+                yield team
             return
         size = hardware.local_workers * hardware.num_nodes
         if dist.is_initialized() and (hardware.start == "fork" or dist.get_world_size() != size):
@@ -67,13 +74,20 @@ def launched(hardware: Hardware) -> Iterator[Team]:
         team = Team(_joined(hardware, environment))
         if team.rank:
             stack.enter_context(_leaving_signals_to_rank_zero())
-        yield team
+        with _blind_to_other_ranks():
+            yield team
         team.close()  # not after a failure, when it would wait for ranks that are still busy
 
 
+@contextmanager
+def _blind_to_other_ranks() -> Iterator[None]:
+    """A module that syncs its metrics or gathers its features would wait for ranks that train other clients."""
+    with default_process_group(None), patched(rank_zero_only, rank=0):
+        yield
+
+
 def _fabric(hardware: Hardware, **options: Any) -> Fabric:
-    precision: Any = hardware.precision
-    return Fabric(accelerator=hardware.accelerator, devices=hardware.devices, precision=precision, **options)
+    return Fabric(accelerator=hardware.accelerator, devices=hardware.devices, **options)
 
 
 def _joined(hardware: Hardware, environment: ClusterEnvironment) -> Fabric:
@@ -86,17 +100,12 @@ def _joined(hardware: Hardware, environment: ClusterEnvironment) -> Fabric:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     # NCCL refuses two ranks on one GPU.
     backend = "nccl" if on_gpus and hardware.workers_per_device == 1 else "gloo"
-    kind = _ForkedStrategy if hardware.start == "fork" else DDPStrategy
+    kind = DDPWithoutLauncher if hardware.start == "fork" else DDPStrategy
     strategy = kind(parallel_devices=devices, cluster_environment=environment, process_group_backend=backend)
     fabric = _fabric(hardware, strategy=strategy, num_nodes=hardware.num_nodes)
     fabric.launch()
     torch.set_num_threads(1)  # Fabric has just shared out the cores
     return fabric
-
-
-class _ForkedStrategy(DDPStrategy):
-    def _configure_launcher(self) -> None:
-        """The processes exist already, and a notebook would refuse the launcher that reruns scripts."""
 
 
 class _ForkedEnvironment(LightningEnvironment):
@@ -239,10 +248,10 @@ def _repeatable_kernels(hardware: Hardware) -> Iterator[None]:
 
 
 @contextmanager
-def _quiet_fabric() -> Iterator[None]:
+def _quiet_lightning() -> Iterator[None]:
     with ExitStack() as stack:
-        for name in ("fabric.utilities.distributed", "fabric.utilities.rank_zero", "pytorch.utilities.rank_zero"):
-            logger = logging.getLogger(f"lightning.{name}")
+        names = [f"{package}.utilities.rank_zero" for package in LIGHTNING_LOGGERS]
+        for logger in map(logging.getLogger, ["lightning.fabric.utilities.distributed", *names]):
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.WARNING)
         yield

@@ -1,32 +1,20 @@
 """Sums that come out the same in any order, and so on any number of workers."""
 
 import math
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fl_lightning.core.messages import Gram, Key
 from fl_lightning.runtime.team import Team
 
 CHUNK = 1 << 16  # values converted at a time, to stay in the cache
 NARROW_SCALE = 2.0**40  # float32 and below: one int64 a value
 HIGH_SCALE, LOW_SCALE = 2.0**10, 2.0**40  # float64: two int64 a value, in steps of 2^-50
 GRAM_SCALE = 2.0**15
-GRAM_MAX_ROWS = 1 << 22
 GRAM_BLOCK = 1024
-
-
-@dataclass(frozen=True)
-class Gram:
-    """Stands for rows' @ rows, for values in [-1, 1]. They are rounded to 16 bits, which makes float64 sums exact."""
-
-    rows: Tensor
-
-    @property
-    def nbytes(self) -> int:
-        return 8 * self.rows.shape[1] * (self.rows.shape[1] + 1) // 2
 
 
 Term = tuple[Tensor | Gram, float]  # a value and its factor
@@ -41,7 +29,7 @@ class _FixedPointSum:
 
     def add(self, value: Tensor, factor: float) -> None:
         flat = value.detach().reshape(-1).to(self.total.device)
-        chunk = len(flat) if flat.is_cuda else CHUNK
+        chunk = max(len(flat), 1) if flat.is_cuda else CHUNK
         for part, total in zip(flat.split(chunk), self.total.split(chunk, 1), strict=True):
             if self.wide:
                 scaled = part.double() * (factor * HIGH_SCALE)
@@ -90,8 +78,8 @@ class Sums:
 
     def __init__(self, terms: int, device: torch.device) -> None:
         self.terms, self.device = terms, device
-        self.forms: dict[Hashable, Form] = {}
-        self._sums: dict[Hashable, Any] = {}
+        self.forms: dict[Key, Form] = {}
+        self._sums: dict[Key, Any] = {}
 
     def add(self, terms: Mapping[Any, Term]) -> bool:
         """Add all of the terms; or none, if one is not finite or could overflow."""
@@ -116,7 +104,7 @@ class Sums:
         low, high = torch.stack(torch.aminmax(value)).tolist()
         return bool(abs(low * factor) < limit and abs(high * factor) < limit)  # false for NaN
 
-    def _sum(self, name: Hashable, form: Form) -> Any:
+    def _sum(self, name: Key, form: Form) -> Any:
         if self.forms.setdefault(name, form) != form:
             raise ValueError(
                 f"Clients sent {name} in different shapes or types: {self.forms[name][1:]} and {form[1:]}."
@@ -130,7 +118,7 @@ class Sums:
             if isinstance(running, _GramSum):
                 running.flush()
 
-    def reduce(self, team: Team, forms: Mapping[Hashable, Form]) -> dict[Any, Tensor]:
+    def reduce(self, team: Team, forms: Mapping[Key, Form]) -> dict[Any, Tensor]:
         """The totals over all ranks, on rank 0. `forms` lists the sums that any rank holds."""
         sums = {name: self._sum(name, form) for name, form in forms.items()}
         fixed = [running for running in sums.values() if isinstance(running, _FixedPointSum)]

@@ -1,59 +1,130 @@
-"""The processes of a run, and the messages between them."""
+"""The processes of a run, and the one call that runs a function on all of them."""
 
 import pickle
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
 from lightning.fabric import Fabric
-from lightning.fabric.plugins import MixedPrecision
 from torch import Tensor
 
-# Workers wait for their next command for as long as the server may work.
-COMMAND_TIMEOUT = timedelta(days=7)
+from fl_callbacks._helpers.errors import UserError
+from fl_callbacks._helpers.torch_internals import default_process_group
+from fl_lightning.client.visit import ClientError
+
+# Workers wait for their next call for as long as the server may work.
+CALL_TIMEOUT = timedelta(days=7)
+P = ParamSpec("P")
+R = TypeVar("R")
+W = TypeVar("W")
 
 
 class WorkerLost(RuntimeError):
-    """Another process of the run has died."""
+    """Another process of the run has died, or cannot be reached."""
 
 
-@contextmanager
-def _connected() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise WorkerLost(
-            "A process of this run has died: it was killed, ran out of memory or lost its link."
-        ) from error
+@dataclass
+class Failure:
+    """An exception on its way to another rank."""
+
+    kind: type[Exception]
+    message: str
+    trace: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        kind = next((kind for kind in (UserError, ClientError) if isinstance(error, kind)), RuntimeError)
+        message = str(error) if kind is not RuntimeError else f"{type(error).__name__}: {error}"
+        return cls(kind, message, "".join(traceback.format_exception(error)))
+
+    def exception(self) -> Exception:
+        error = self.kind(self.message)
+        if self.kind is not UserError:
+            error.add_note(f"\nIn another process:\n{self.trace}")
+        return error
 
 
 class Team:
-    """Commands and reports go over gloo; weights and sums over Fabric's group, which is NCCL on GPUs."""
+    """Calls and answers go over gloo; weights and sums over Fabric's group, which is NCCL on GPUs."""
 
     def __init__(self, fabric: Fabric) -> None:
-        self.fabric, self.device = fabric, fabric.device
-        self.rank, self.size = fabric.global_rank, fabric.world_size
+        self.device, self.rank, self.size = fabric.device, fabric.global_rank, fabric.world_size
         self.local_size = self.size // getattr(fabric.strategy, "num_nodes", 1)
-        self._mixed = isinstance(fabric.strategy.precision, MixedPrecision)
-        self._control: Any = None
+        self._world, self._control = dist.group.WORLD, None
+        self._in_step = True  # whether the other ranks are waiting for a call
         if self.size > 1:
-            with _connected():
-                self._control = dist.new_group(backend="gloo", timeout=COMMAND_TIMEOUT)
+            with self._connected():
+                self._control = dist.new_group(backend="gloo", timeout=CALL_TIMEOUT)
 
     def close(self) -> None:
         dist.destroy_process_group(self._control)
         self._control = None
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        return self.fabric.autocast() if self._mixed else nullcontext()
+    @contextmanager
+    def _connected(self) -> Iterator[None]:
+        """Outside this block, the process group is hidden from the user's code."""
+        try:
+            with default_process_group(self._world):
+                yield
+        except WorkerLost:
+            raise
+        except RuntimeError as error:
+            raise WorkerLost(
+                "A process of this run has died or cannot be reached: it was killed, ran out of memory or lost its "
+                f"link. torch.distributed says: {error}"
+            ) from error
 
-    def shares_disk(self, rank: int) -> bool:
-        """Whether a rank runs on rank 0's machine."""
+    def is_on_first_node(self, rank: int) -> bool:
+        """Such a rank reads and writes rank 0's disk."""
         return rank < self.local_size
+
+    def run(self, worker: W, function: Callable[Concatenate[W, P], R], *args: P.args, **kwargs: P.kwargs) -> list[R]:
+        """On rank 0: run the function on each rank's worker and return the answers. Any rank's exception is raised."""
+        self._in_step = False
+        self.announce((function, args, kwargs))
+        try:
+            own = function(worker, *args, **kwargs)
+        except WorkerLost:
+            raise
+        except Exception:
+            self._report(None)
+            self._in_step = True
+            raise
+        answers = self._report(own)
+        self._in_step = True
+        for answer in answers:
+            if isinstance(answer, Failure):
+                raise answer.exception()
+        return answers
+
+    def follow(self, worker: object) -> None:
+        """On the other ranks: answer calls until dismissed."""
+        while isinstance(call := self.announce(), tuple):
+            function, args, kwargs = call
+            try:
+                answer = function(worker, *args, **kwargs)
+            except WorkerLost:
+                raise
+            except Exception as error:
+                answer = Failure.of(error)
+            self._report(answer)
+        self._report(None)
+        if call is not None:
+            failure = call.kind(call.message)
+            failure.from_rank_zero = True
+            raise failure
+
+    def dismiss(self, error: BaseException | None = None) -> None:
+        """End `follow` on the other ranks, which raise `error` too."""
+        if self._in_step:
+            self.announce(None if error is None else Failure.of(error))
+            self._report(None)
 
     def announce(self, message: Any = None) -> Any:
         """Rank 0's message, on every rank."""
@@ -66,11 +137,11 @@ class Team:
             self._send_bytes(payload, rank)
         return message
 
-    def report(self, message: Any) -> list[Any]:
+    def _report(self, message: Any) -> list[Any]:
         """Every rank's message, on rank 0."""
         if self.size == 1:
             return [message]
-        with _connected():
+        with self._connected():
             arrival = dist.barrier(self._control, async_op=True)
             assert arrival is not None
             began = time.perf_counter()
@@ -87,12 +158,12 @@ class Team:
         self._send_bytes(_packed(message), rank)
 
     def _send_bytes(self, payload: Tensor, rank: int) -> None:
-        with _connected():
+        with self._connected():
             dist.send(torch.tensor(len(payload)), rank, self._control)
             dist.send(payload, rank, self._control)
 
     def receive(self, rank: int) -> Any:
-        with _connected():
+        with self._connected():
             length = torch.tensor(0)
             dist.recv(length, rank, self._control)
             payload = torch.empty(int(length), dtype=torch.uint8)
@@ -101,18 +172,18 @@ class Team:
 
     def broadcast(self, tensor: Tensor) -> None:
         if self.size > 1 and tensor.numel():
-            with _connected():
+            with self._connected():
                 dist.broadcast(tensor, 0, self._group_for(tensor))
 
     def add_up(self, tensor: Tensor) -> None:
         """Sum in place. Only rank 0 is sure to hold the result."""
         if self.size > 1 and tensor.numel():
-            with _connected():
+            with self._connected():
                 dist.reduce(tensor, 0, group=self._group_for(tensor))
 
     def add_up_everywhere(self, tensor: Tensor) -> None:
         if self.size > 1:
-            with _connected():
+            with self._connected():
                 dist.all_reduce(tensor, group=self._group_for(tensor))
 
     def _group_for(self, tensor: Tensor) -> Any:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from lightning.pytorch.loggers import WandbLogger
 
 from fl_callbacks._helpers.files import atomic
 
@@ -40,13 +39,18 @@ def drawing(path: Path, width: float, height: float) -> Iterator["Figure"]:
             figure.savefig(partial, format="png", dpi=150)
 
 
+def is_wandb(logger: Any) -> bool:
+    """By name, since `lightning` and `pytorch_lightning` each have the class."""
+    return any(kind.__name__ == "WandbLogger" for kind in type(logger).__mro__)
+
+
 def log_figure(loggers: Iterable[Any], path: Path, step: int) -> None:
     """Send a PNG to the loggers that take images: W&B and TensorBoard."""
     from PIL import Image
 
     key = f"figures/{path.stem}"
     for logger in loggers:
-        if isinstance(logger, WandbLogger):
+        if is_wandb(logger):
             logger.log_image(key, [str(path)])
         elif hasattr(getattr(logger, "experiment", None), "add_image"):
             with Image.open(path) as image:

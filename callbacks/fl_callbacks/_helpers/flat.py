@@ -5,6 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from fl_callbacks._helpers.torch_internals import copy_each
+
 
 class Layout:
     """Copies tensors to and from a flat vector, and leaves their own memory where it is."""
@@ -27,4 +29,4 @@ class Layout:
     @torch.no_grad()
     def write(self, flat: Tensor) -> None:
         if self.tensors:
-            torch._foreach_copy_(self.tensors, self.views(flat))
+            copy_each(self.tensors, self.views(flat))

@@ -1,15 +1,19 @@
 """Seeding, and contexts that leave a model and the random generators as they found them."""
 
 import hashlib
+import pickle
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 from torchmetrics import Metric
+
+from fl_callbacks._helpers.torch_internals import NormLayer
+from fl_callbacks._helpers.torchmetrics_internals import restoring_metric
 
 CPU = torch.device("cpu")
 
@@ -39,9 +43,33 @@ def own_randomness(seed: int, device: torch.device = CPU) -> Iterator[None]:
             np.random.set_state(numpy_state)
 
 
+def random_state(device: torch.device) -> Any:
+    """Equal before and after a block if that drew no random numbers."""
+    on_gpu = torch.cuda.get_rng_state(device).tolist() if device.type == "cuda" else None
+    return random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().tolist(), on_gpu
+
+
+def do_nothing(*_: Any, **__: Any) -> None:
+    pass
+
+
+@contextmanager
+def patched(owner: object, **attributes: Any) -> Iterator[None]:
+    """Set attributes on one object for the block, in front of its class's."""
+    own = vars(owner)
+    earlier = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            own.pop(name, None)
+        own.update(earlier)
+
+
 def norm_layers(module: nn.Module) -> list[nn.Module]:
     """The layers that keep running statistics."""
-    return [layer for layer in module.modules() if isinstance(layer, _NormBase) and layer.track_running_stats]
+    return [layer for layer in module.modules() if isinstance(layer, NormLayer) and layer.track_running_stats]
 
 
 @contextmanager
@@ -60,32 +88,33 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 @contextmanager
 def unobserved(module: nn.Module) -> Iterator[None]:
     """Let the module's steps run without logging anything or adding to its metrics."""
-    own_log = module.__dict__.get("log")
-    metrics = [
-        (metric, metric._copy_state_dict(), metric._update_count, metric.dist_sync_on_step)
-        for metric in module.modules()
-        if isinstance(metric, Metric)
-    ]
-    module.__dict__["log"] = lambda *args, **kwargs: None
-    for metric, *_ in metrics:
-        metric.dist_sync_on_step = False
-    try:
+    with ExitStack() as stack:
+        for layer in module.modules():
+            if isinstance(layer, Metric):
+                stack.enter_context(restoring_metric(layer))
+            elif hasattr(type(layer), "log_dict"):
+                stack.enter_context(patched(layer, log=do_nothing))
         yield
-    finally:
-        del module.__dict__["log"]
-        if own_log is not None:
-            module.__dict__["log"] = own_log
-        for metric, state, count, syncs in metrics:
-            metric.__dict__.update(state, _update_count=count, _computed=None, dist_sync_on_step=syncs)
 
 
 @contextmanager
-def restoring_weights(module: nn.Module) -> Iterator[None]:
-    """Put back every parameter and buffer after the block."""
-    saved = [(tensor, tensor.detach().clone()) for tensor in (*module.parameters(), *module.buffers())]
-    try:
+def differentiable_in_eval_mode(module: nn.Module) -> Iterator[None]:
+    """Eval mode, but for cuDNN's recurrent layers, which refuse a backward pass there: they lose their dropout."""
+    with ExitStack() as stack:
+        stack.enter_context(evaluating(module))
+        for layer in module.modules():
+            if isinstance(layer, nn.RNNBase):
+                stack.enter_context(patched(layer, training=True, dropout=0.0))
         yield
-    finally:
-        with torch.no_grad():
-            for tensor, value in saved:
-                tensor.copy_(value)
+
+
+class Values:
+    """A snapshot of a module's parameters and dense buffers."""
+
+    def __init__(self, module: nn.Module) -> None:
+        tensors = [tensor for tensor in (*module.parameters(), *module.buffers()) if tensor.layout == torch.strided]
+        self._saved = [(tensor, tensor.detach().clone()) for tensor in tensors]
+
+    def restore(self) -> None:
+        for tensor, value in self._saved:
+            tensor.data.copy_(value)

@@ -1,72 +1,21 @@
-"""Reading labels, logits, features and the loss out of an unmodified module."""
+"""Reading features and logits out of an unmodified module."""
 
-import inspect
-from collections.abc import Iterator, Mapping, Sequence
+import copy
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from fl_callbacks._helpers.errors import UserError, suggestion
-from fl_callbacks._helpers.isolation import evaluating, unobserved
+from fl_callbacks._helpers.isolation import unobserved
+from fl_callbacks._helpers.logits import logits_of
+from fl_callbacks._helpers.steps import copy_of, step_loss
+from fl_callbacks._helpers.trials import Trials
 
-LABEL_KEYS = ("label", "labels", "y", "target", "targets")
-
-
-def targets_of(batch: Any) -> Tensor | None:
-    found = None
-    if isinstance(batch, Mapping):
-        found = next((batch[key] for key in LABEL_KEYS if key in batch), None)
-    elif isinstance(batch, Sequence) and len(batch) > 1:
-        found = batch[1]
-    return found if isinstance(found, Tensor) else None
-
-
-def are_labels(targets: Tensor | None) -> bool:
-    return targets is not None and targets.ndim == 1 and not targets.is_floating_point()
-
-
-def labels_of(batch: Any) -> Tensor:
-    targets = targets_of(batch)
-    if targets is None or not are_labels(targets):
-        raise UserError(
-            "This needs one integer class label a sample. Give (input, label) pairs, "
-            f"or dicts with one of the keys {', '.join(LABEL_KEYS)}."
-        )
-    return targets.long()
-
-
-def loss_of(output: Any) -> Tensor | None:
-    """The loss in what a Lightning step returned."""
-    loss = output.get("loss") if isinstance(output, Mapping) else output
-    return loss if isinstance(loss, Tensor) and loss.numel() == 1 else None
-
-
-def logits_of(output: Any) -> Tensor | None:
-    logits = output.get("logits") if isinstance(output, Mapping) else output
-    return logits if isinstance(logits, Tensor) else None
-
-
-def run_step(module: nn.Module, batch: Any, name: str = "training_step", index: int = 0) -> Any:
-    step = getattr(module, name)
-    return step(batch, index) if _takes_index(getattr(step, "__func__", None)) else step(batch)
-
-
-@lru_cache
-def _takes_index(method: Any) -> bool:
-    return method is None or len(inspect.signature(method).parameters) > 2 or "*" in str(inspect.signature(method))
-
-
-def overrides(module: nn.Module, hook: str) -> bool:
-    return getattr(type(module), hook, None) not in (
-        None,
-        getattr(LightningModule, hook),
-        getattr(nn.Module, hook, None),
-    )
+LIKELY_HEADS = 8  # of the last Linear layers to run; each costs a trial step
 
 
 @dataclass
@@ -93,52 +42,68 @@ class _HeadReached(BaseException):
 
 
 class Probe:
-    """Runs a module on a batch: through `forward` where that takes the inputs, else through `training_step`.
+    """Runs a module on a batch: through `forward` where that is what its step does, else through `training_step`.
 
-    The head is the last `Linear` that runs, unless `head` names another.
+    The head is the `Linear` that gives the logits, or else the last that runs, unless `head` names another.
     """
 
     def __init__(self, module: nn.Module, example: Any, head: str | None = None) -> None:
-        self.module = module
-        self.uses_forward = overrides(module, "forward") and isinstance(example, Sequence) and len(example) == 2
-        linears = {layer: name for name, layer in module.named_modules() if isinstance(layer, nn.Linear)}
-        ran: list[str] = []
-        handles = [layer.register_forward_hook(lambda layer, *_: ran.append(linears[layer])) for layer in linears]
-        try:
-            with torch.no_grad(), evaluating(module):
-                try:
-                    self.run(example)
-                except Exception:
-                    if not (self.uses_forward and overrides(module, "training_step")):
-                        raise
-                    self.uses_forward = False  # the step prepares its inputs before it calls forward
-                    self.run(example)
-        finally:
-            for handle in handles:
-                handle.remove()
-        if head is not None and head not in ran:
-            raise UserError(f"head={head!r} is not a Linear layer that the model runs.{suggestion(head, ran)}")
-        self.head_name = head if head is not None else ran[-1] if ran else None
+        trials = Trials(module, example)
+        self.module, self.logit_source = module, trials.find_logits()
+        self.step_runs, self.step_needs_gradients = trials.step is not None, trials.needs_gradients
+        self.failure = trials.failure
+        self.uses_forward = _forward_stands_for_the_step(trials)
+        trial = trials.forward if self.uses_forward else trials.step
+        layers = dict(module.named_modules())
+        linears = [name for name in (trial.outputs if trial else ()) if isinstance(layers[name], nn.Linear)]
+        if head is not None and head not in linears:
+            raise UserError(f"head={head!r} is not a Linear layer that the model runs.{suggestion(head, linears)}")
+        candidates = [head] if head is not None else linears[::-1]
+        self.head_name = candidates[0] if candidates else None
+        self.head_gives_logits = False
+        for name in candidates[:LIKELY_HEADS]:
+            if self.logit_source and trials.gives_the_logits(name, self.logit_source):
+                self.head_name, self.head_gives_logits = name, True
+                break
 
     @property
     def head(self) -> nn.Linear:
         if self.head_name is None:
-            raise UserError(f"This needs a Linear head, and {type(self.module).__name__} runs no Linear layer.")
+            raise UserError(f"This needs a Linear head, and {self.why_no_head()}.")
         head = self.module.get_submodule(self.head_name)
         assert isinstance(head, nn.Linear)
         return head
 
+    def why_no_head(self) -> str:
+        name = type(self.module).__name__
+        if self.step_runs or self.uses_forward:
+            return f"{name} runs no Linear layer"
+        return f"{name}'s step fails outside training ({type(self.failure).__name__}: {self.failure})"
+
+    def require_classifier(self, user: str) -> None:
+        """Refuse a module whose logits are not the output of the head."""
+        if self.head_gives_logits:
+            return
+        name = type(self.module).__name__
+        if self.head_name is None:
+            reason = self.why_no_head()
+        elif self.logit_source is None:
+            reason = f"{name}'s training_step scores no logits against the batch's labels"
+        else:
+            reason = f"{name}'s logits are not just the output of {self.head_name!r}"
+        raise UserError(f"{user} needs a classifier whose logits come from one Linear layer, and {reason}.")
+
     def on(self, twin: nn.Module) -> "Probe":
         """The same probe on a copy of the module."""
-        probe = object.__new__(Probe)
-        probe.__dict__.update(self.__dict__, module=twin)
+        probe = copy.copy(self)
+        probe.module = twin
         return probe
 
     def run(self, batch: Any) -> Any:
         if self.uses_forward:
             return self.module(batch[0])
         with unobserved(self.module):
-            return run_step(self.module, batch)
+            return step_loss(self.module, copy_of(batch))
 
     def activity(self, batch: Any) -> HeadActivity:
         with watching(self.head) as seen:
@@ -146,8 +111,16 @@ class Probe:
         return seen
 
     def logits(self, batch: Any) -> Tensor | None:
-        logits = logits_of(self.run(batch)) if self.uses_forward else None
-        return self.activity(batch).logits if logits is None and self.head_name is not None else logits
+        source = self.logit_source
+        if source is None:
+            return None
+        if self.uses_forward and source.layer == "":
+            return logits_of(self.run(batch))
+        batch = copy_of(batch)
+        with unobserved(self.module), source.watching(self.module, batch) as sighting:
+            step_loss(self.module, batch)
+        prediction = sighting.prediction()
+        return prediction.logits if prediction else None
 
     def features(self, batch: Any) -> Tensor:
         """The head's input. The pass stops there, so the batch's labels need not be the module's classes."""
@@ -158,8 +131,25 @@ class Probe:
         try:
             with self.head.register_forward_pre_hook(stop):
                 self.run(batch)
-        except _HeadReached as reached:
-            features: Tensor = reached.args[0]
+        except _HeadReached as ended:
+            features: Tensor = ended.args[0]
             if features.ndim == 2:
                 return features
         raise UserError(f"The head {self.head_name!r} must get one feature vector a sample. Name another with head=.")
+
+
+def _forward_stands_for_the_step(trials: Trials) -> bool:
+    """Not where the step prepares its inputs first, or finds its logits in layers that `forward` leaves out."""
+    forward, step = trials.forward, trials.step
+    if forward is None or step is None or step.is_random:
+        return forward is not None
+    for layer, (output, *_) in forward.outputs.items():
+        in_step = [other for other in step.outputs.get(layer, []) if isinstance(other, Tensor)]
+        if isinstance(output, Tensor) and in_step and not any(_equal(output, other) for other in in_step):
+            return False
+    logits = logits_of(forward.result)
+    return not step.predictions or any(logits is not None and logits.shape == p.logits.shape for p in step.predictions)
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and torch.allclose(first.double(), second.double(), 1e-4, 1e-6, equal_nan=True)

@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.isolation import evaluating
-from fl_callbacks._helpers.probe import Probe, labels_of
+from fl_callbacks._helpers.isolation import differentiable_in_eval_mode, evaluating
+from fl_callbacks._helpers.probe import Probe
+from fl_callbacks._helpers.steps import labels_of
 
 SMALLEST_COSINE = 1e-6
 SMALLEST_LOSS = 1e-30
@@ -87,7 +88,7 @@ class Guide:
         """Plain SGD for `steps` batches, or else `epochs` passes. Eval mode leaves BatchNorm statistics alone."""
         parameters = [p for p in (*self.probe.module.parameters(), *self.head.parameters()) if p.requires_grad]
         taken = 0
-        with torch.enable_grad(), evaluating(self.probe.module):
+        with torch.enable_grad(), differentiable_in_eval_mode(self.probe.module):
             for _ in range(epochs if steps is None else steps):
                 for batch in self.batches(torch.randperm(self.size).tolist()):
                     if taken == steps:

@@ -1,17 +1,19 @@
 """The mathematics of loss landscapes (Li et al., 2018): planes in weight space and the loss on them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fl_callbacks._helpers.attributes import Attributes
 from fl_callbacks._helpers.errors import UserError
 from fl_callbacks._helpers.flat import Layout
-from fl_callbacks._helpers.isolation import evaluating, own_randomness, restoring_weights, unobserved
-from fl_callbacks._helpers.probe import loss_of, run_step
+from fl_callbacks._helpers.isolation import Values, evaluating, own_randomness, unobserved
+from fl_callbacks._helpers.steps import copy_of, step_loss
 
 SHARPNESS_RADIUS = 0.1
 Point = tuple[float, float]
@@ -87,17 +89,29 @@ def sharpness(losses: Sequence[float]) -> float:
 
 
 @torch.no_grad()
-def losses_on(module: nn.Module, plane: Plane, points: Sequence[Point], batches: Sequence[Any]) -> list[float]:
+def losses_on(
+    module: nn.Module,
+    plane: Plane,
+    points: Sequence[Point],
+    batches: Sequence[Any],
+    autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
+) -> list[float]:
     """The mean of `training_step` over the batches, in eval mode, at each point. The module is left as it was."""
     layout = Layout.trainable(module)
     device = layout.tensors[0].device
     plane = Plane(plane.origin.to(device), plane.u.to(device), plane.v.to(device))
     means = []
-    with restoring_weights(module), evaluating(module), unobserved(module):
+    with evaluating(module), unobserved(module):
+        attributes, values = Attributes(module), Values(module)
         for point in points:
-            layout.write(plane.at(*point))
-            with own_randomness(0, device):
-                losses = [loss_of(run_step(module, batch)) for batch in batches]
+            try:
+                layout.write(plane.at(*point))
+                # Autocast keeps its copies of the weights until it is left, so each point enters it anew.
+                with own_randomness(0, device), autocast():
+                    losses = [step_loss(module, copy_of(batch)) for batch in batches]
+            finally:
+                attributes.restore()
+                values.restore()
             if all(loss is None for loss in losses):
                 raise UserError("A loss landscape needs training_step to return its loss.")
             means.append(float(torch.stack([loss.double() for loss in losses if loss is not None]).mean()))

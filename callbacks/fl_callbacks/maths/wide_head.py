@@ -103,12 +103,14 @@ class WideHead:
         self.weight = self.weight.to(features.device)
         return self.expand(features) @ self.weight
 
-    def attach(self, module: nn.Module) -> None:
-        """From now on the module's head answers with this one's scores. Its `state_dict` stays as it is."""
+    def attach(self, module: nn.Module) -> ExitStack:
+        """The module's head answers with this one's scores, until the result is closed. `state_dict` stays as it is."""
         outputs: dict[str, Tensor] = {}
+        hooks = ExitStack()
         for stage in self.stages:
-            module.get_submodule(stage).register_forward_hook(partial(_keep, outputs, stage))
-        module.get_submodule(self.head).register_forward_hook(partial(self._answer, outputs))
+            hooks.enter_context(module.get_submodule(stage).register_forward_hook(partial(_keep, outputs, stage)))
+        hooks.enter_context(module.get_submodule(self.head).register_forward_hook(partial(self._answer, outputs)))
+        return hooks
 
     def _answer(self, outputs: dict[str, Tensor], _: nn.Module, inputs: tuple[Tensor, ...], __: Tensor) -> Tensor:
         return self.classify(torch.cat([*(outputs[stage] for stage in self.stages), inputs[0]], 1))

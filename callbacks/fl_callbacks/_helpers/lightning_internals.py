@@ -1,0 +1,51 @@
+"""Every use of a private name of Lightning. tests/test_internals.py fails when one goes."""
+
+from typing import Any
+
+from lightning.fabric.strategies import DDPStrategy
+from lightning.pytorch.loggers import WandbLogger
+
+
+def trainer_of(module: Any) -> Any:
+    """None where `module.trainer` would raise."""
+    return module._trainer
+
+
+def leave_signals_alone(trainer: Any) -> None:
+    trainer._signal_connector.register_signal_handlers = lambda: None
+
+
+def set_logging_step(trainer: Any, step: int) -> None:
+    trainer.fit_loop.epoch_loop._batches_that_stepped = step
+
+
+def saves_within_epochs(checkpoint: Any) -> bool:
+    return bool(checkpoint._every_n_train_steps or checkpoint._train_time_interval)
+
+
+def hyperparameters_name(module: Any) -> str | None:
+    name: str | None = getattr(module, "_hparams_name", None)
+    return name
+
+
+def wandb_arguments(logger: WandbLogger) -> dict[str, Any]:
+    """The live dict that the logger would pass to `wandb.init`."""
+    return logger._wandb_init
+
+
+def is_offline(logger: WandbLogger) -> bool:
+    return logger._offline
+
+
+def wandb_run_of(logger: WandbLogger) -> Any:
+    """None where `logger.experiment` would start a run."""
+    return logger._experiment
+
+
+def set_wandb_run(logger: WandbLogger, run: Any) -> None:
+    logger._experiment = run
+
+
+class DDPWithoutLauncher(DDPStrategy):
+    def _configure_launcher(self) -> None:
+        """For processes that exist already. A notebook would refuse the launcher that reruns scripts."""

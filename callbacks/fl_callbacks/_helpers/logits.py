@@ -1,0 +1,108 @@
+"""Knowing a module's logits by watching what its step hands to cross-entropy."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fl_callbacks._helpers.steps import mapping_output, tensors_in
+
+NO_LABEL = -100  # torch's default ignore_index
+
+
+def logits_of(output: Any) -> Tensor | None:
+    """The tensor that a `forward` returned, alone, first of several, or under "logits"."""
+    if isinstance(output, Mapping):
+        output = output.get("logits")
+    elif isinstance(output, tuple | list) and output:
+        output = output[0]
+    return output if isinstance(output, Tensor) else None
+
+
+@dataclass
+class Prediction:
+    logits: Tensor  # with the classes on axis 1
+    labels: Tensor
+    label_position: int  # among the batch's tensors
+    ignore_index: int = NO_LABEL
+
+
+class CrossEntropyWatch(TorchFunctionMode):
+    """Collects the calls of `cross_entropy` and `nll_loss` whose target is one of the batch's tensors. A contrastive
+    loss or a pseudo-label makes its own target, and says nothing about accuracy."""
+
+    def __init__(self, batch: Any) -> None:
+        super().__init__()
+        self._candidates = tensors_in(batch)
+        self.predictions: list[Prediction] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (F.cross_entropy, F.nll_loss):
+            logits, target = args[:2]
+            position = self._position_of(target) if logits.ndim > 1 and logits.shape[1] > 1 else None
+            if position is not None and not any(logits is earlier.logits for earlier in self.predictions):
+                self.predictions.append(Prediction(logits, target, position, kwargs.get("ignore_index", NO_LABEL)))
+        return func(*args, **kwargs)
+
+    def _position_of(self, target: Tensor) -> int | None:
+        for position, tensor in reversed(list(enumerate(self._candidates))):
+            is_like = tensor.numel() == target.numel() and not target.is_floating_point()
+            if is_like and bool((tensor.flatten().to(target.device) == target.flatten()).all()):
+                return position
+        return None
+
+
+@dataclass(frozen=True)
+class LogitSource:
+    """Where a classifier's logits are."""
+
+    layer: str | None  # the layer that returns them; None if only cross-entropy sees them
+    label_position: int
+    ignore_index: int = NO_LABEL
+    in_training_step: bool = True  # false if that step augments its inputs, so that `forward` must be called
+
+    @contextmanager
+    def watching(self, module: nn.Module, batch: Any) -> Iterator["Sighting"]:
+        sighting = Sighting(self, tensors_in(batch), CrossEntropyWatch(batch))
+        with ExitStack() as stack:
+            stack.enter_context(sighting.watch)
+            if self.layer is not None:
+                stack.enter_context(mapping_output(module.get_submodule(self.layer), sighting.note))
+            yield sighting
+
+
+@dataclass
+class Sighting:
+    """What one step showed of the logits."""
+
+    source: LogitSource
+    batch_tensors: list[Tensor]
+    watch: CrossEntropyWatch
+    outputs: list[Tensor | None] = field(default_factory=list)
+
+    def note(self, output: Any) -> Any:
+        self.outputs.append(logits_of(output))
+        return output
+
+    def prediction(self) -> Prediction | None:
+        """None if the step showed no logits, or several that could be meant."""
+        position = self.source.label_position
+        if len(self.outputs) == 1 and position < len(self.batch_tensors):
+            logits, labels = self.outputs[0], self.batch_tensors[position].flatten()
+            if logits is not None and logits.shape[:-1] == labels.shape:
+                return Prediction(logits, labels.long(), position, self.source.ignore_index)
+        return self.watch.predictions[0] if len(self.watch.predictions) == 1 else None
+
+
+def count_hits(prediction: Prediction) -> Tensor:
+    """For each class, the samples that are right and all its samples."""
+    guesses, labels = prediction.logits.argmax(1).flatten().cpu(), prediction.labels.flatten().cpu()
+    counted = (labels >= 0) & (labels != prediction.ignore_index)
+    total = labels[counted].bincount(minlength=prediction.logits.shape[1])
+    return torch.stack([labels[counted & (guesses == labels)].bincount(minlength=len(total)), total], 1)

@@ -1,0 +1,106 @@
+"""Running an unmodified module's step, and finding the labels in its batches."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
+
+from fl_callbacks._helpers.errors import UserError
+from fl_callbacks._helpers.isolation import patched
+
+LABEL_KEYS = ("label", "labels", "y", "target", "targets")
+LIGHTNING_PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
+
+
+def overrides(owner: object, hook: str) -> bool:
+    """Whether a module or a callback has a hook of its own, in place of Lightning's."""
+    if hook in vars(owner):
+        return True
+    kind = next((kind for kind in type(owner).__mro__ if hook in vars(kind)), nn.Module)
+    return kind is not nn.Module and kind.__module__.partition(".")[0] not in LIGHTNING_PACKAGES
+
+
+def tensors_in(batch: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    apply_to_collection(batch, Tensor, note, allow_frozen=True)
+    return found
+
+
+def copy_of(batch: Any) -> Any:
+    """For a batch that is used twice: a step may pop its labels, or scale its inputs in place."""
+    return apply_to_collection(batch, Tensor, Tensor.clone, allow_frozen=True)
+
+
+def targets_of(batch: Any) -> Tensor | None:
+    found = None
+    if isinstance(batch, Mapping):
+        found = next((batch[key] for key in LABEL_KEYS if key in batch), None)
+    elif isinstance(batch, Sequence) and len(batch) > 1:
+        found = batch[1]
+    return found if isinstance(found, Tensor) else None
+
+
+def are_labels(targets: Tensor | None) -> bool:
+    return (
+        targets is not None and targets.ndim > 0 and targets.shape[1:] in ((), (1,)) and not targets.is_floating_point()
+    )
+
+
+def labels_of(batch: Any) -> Tensor:
+    targets = targets_of(batch)
+    if targets is None or not are_labels(targets):
+        raise UserError(
+            "This needs one integer class label a sample. Give (input, label) pairs, "
+            f"or dicts with one of the keys {', '.join(LABEL_KEYS)}."
+        )
+    return targets.long().flatten()
+
+
+def loss_of(output: Any) -> Tensor | None:
+    """The loss in what a Lightning step returned."""
+    loss = output.get("loss") if isinstance(output, Mapping) else output
+    return loss if isinstance(loss, Tensor) and loss.numel() == 1 else None
+
+
+def run_step(module: Any, batch: Any, index: int = 0) -> Any:
+    step = module.training_step
+    return step(batch, index) if _takes_index(getattr(step, "__func__", None)) else step(batch)
+
+
+@lru_cache
+def _takes_index(method: Any) -> bool:
+    return method is None or len(inspect.signature(method).parameters) > 2 or "*" in str(inspect.signature(method))
+
+
+class _BackwardReached(BaseException):
+    """Ends a step early, past any `except Exception` in the module."""
+
+
+def step_loss(module: Any, batch: Any) -> Tensor | None:
+    """The loss of `training_step`, without training: under manual optimisation the step ends at its backward pass."""
+
+    def end(loss: Tensor, *_: Any, **__: Any) -> None:
+        raise _BackwardReached(loss)
+
+    try:
+        with patched(module, manual_backward=end, toggle_optimizer=lambda _: None):
+            return loss_of(run_step(module, batch))
+    except _BackwardReached as ended:
+        return loss_of(ended.args[0])
+
+
+@contextmanager
+def mapping_output(layer: nn.Module, change: Callable[[Any], Any]) -> Iterator[None]:
+    """Like a forward hook, but one that also sees a direct call of `layer.forward`."""
+    forward = layer.forward
+    with patched(layer, forward=lambda *args, **kwargs: change(forward(*args, **kwargs))):
+        yield

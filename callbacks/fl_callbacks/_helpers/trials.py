@@ -1,0 +1,212 @@
+"""Trial steps on one batch, which show whether a module is a classifier and where its logits are."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
+
+from fl_callbacks._helpers.attributes import Attributes
+from fl_callbacks._helpers.isolation import Values, evaluating, own_randomness, random_state, unobserved
+from fl_callbacks._helpers.logits import CrossEntropyWatch, LogitSource, Prediction, logits_of
+from fl_callbacks._helpers.steps import (
+    are_labels,
+    copy_of,
+    mapping_output,
+    overrides,
+    step_loss,
+    targets_of,
+    tensors_in,
+)
+
+Replacements = Mapping[str, Callable[[Any], Any]]  # by layer: from its output to the one that the model gets
+
+
+@dataclass
+class Trial:
+    """What one pass did."""
+
+    result: Any  # the step's loss, or what `forward` returned
+    outputs: dict[str, list[Any]]  # of each layer, in the order in which they last ended
+    predictions: list[Prediction]
+    is_random: bool
+
+    def only_output(self, layer: str) -> Tensor | None:
+        outputs = self.outputs.get(layer, [])
+        return outputs[0] if len(outputs) == 1 and isinstance(outputs[0], Tensor) else None
+
+
+class Trials:
+    """Each pass starts from the module's state as it was, and its failure is an answer, not an error."""
+
+    def __init__(self, module: nn.Module, example: Any) -> None:
+        self.module, self.example = module, example
+        self._attributes, self._values = Attributes(module), Values(module)
+        self.device = next(module.parameters()).device
+        self.failure: Exception | None = None
+        takes_inputs = overrides(module, "forward") and isinstance(example, Sequence) and len(example) == 2
+        self.forward = self.run(lambda batch: module(batch[0])) if takes_inputs else None
+        self.needs_gradients = False
+        self.step = self.run_step() if overrides(module, "training_step") else None
+        if self.step is None and getattr(module, "automatic_optimization", False):
+            self.needs_gradients = True  # as for a gradient penalty
+            self.step = self.run_step()
+
+    def run_step(self, batch: Any = None, replacements: Replacements | None = None) -> Trial | None:
+        with torch.set_grad_enabled(self.needs_gradients):
+            return self._run(partial(step_loss, self.module), batch, replacements or {})
+
+    def run(self, function: Callable[[Any], Any], replacements: Replacements | None = None) -> Trial | None:
+        with torch.no_grad():
+            return self._run(function, None, replacements or {})
+
+    def _run(self, function: Callable[[Any], Any], batch: Any, replacements: Replacements) -> Trial | None:
+        batch = copy_of(self.example if batch is None else batch)
+        outputs: dict[str, list[Any]] = defaultdict(list)
+
+        def note(layer: str, output: Any) -> Any:
+            output = replacements[layer](output) if layer in replacements else output
+            outputs[layer] = [*outputs.pop(layer, []), output]
+            return output
+
+        with ExitStack() as stack:
+            stack.callback(self._values.restore)
+            stack.callback(self._attributes.restore)
+            for context in (own_randomness(0, self.device), evaluating(self.module), unobserved(self.module)):
+                stack.enter_context(context)
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            for name, layer in self.module.named_modules():
+                if not isinstance(layer, torch.jit.ScriptModule):
+                    stack.enter_context(mapping_output(layer, partial(note, name)))
+            before = random_state(self.device)
+            try:
+                with CrossEntropyWatch(batch) as watch:
+                    result = function(batch)
+            except Exception as error:
+                self.failure = error
+                return None
+            return Trial(result, dict(outputs), watch.predictions, before != random_state(self.device))
+
+    def find_logits(self) -> LogitSource | None:
+        step = self.step or self._step_in_training_mode()
+        if step is None:
+            return None
+        found = step.predictions
+        position = found[0].label_position if found else self._label_position()
+        if position is None:
+            return None
+        source = partial(
+            LogitSource, label_position=position, **({"ignore_index": found[0].ignore_index} if found else {})
+        )
+        if self.step is None or step.is_random:
+            return self._past_augmentation(step, source(""))
+        if self._follows_labels("", position) and self._is_the_only_way("", position):
+            return source("")  # whatever the loss adds to them, such as a margin or a prior
+        if len(found) == 1:
+            layers = [layer for layer in step.outputs if step.only_output(layer) is found[0].logits]
+            return source(layers[-1] if layers and found[0].logits.ndim == 2 else None)
+        if self._follows_labels("", position):
+            return source("")
+        direct = self._direct_logits()
+        if direct is not None and any(_alike(direct, prediction.logits) for prediction in found):
+            return source("", in_training_step=False)
+        for layer in reversed(step.outputs):  # a loss written by hand
+            if self._follows_labels(layer, position) and self._is_the_only_way(layer, position):
+                return source(layer)
+        return None
+
+    def _step_in_training_mode(self) -> Trial | None:
+        """Some networks return their auxiliary outputs, which the step unpacks, only in training mode."""
+        failure = self.failure
+        trial = self.run(lambda batch: step_loss(self.module.train(), batch))
+        self.failure = failure
+        return trial
+
+    def _past_augmentation(self, step: Trial, source: LogitSource) -> LogitSource | None:
+        """A step that draws random numbers does not show the model on the inputs as they are."""
+        if not (step.predictions or self._follows_labels("", source.label_position)):
+            return None
+        output = self._direct_logits() if self.forward else step.only_output("")
+        by_forward = output is not None and all(output.shape == found.logits.shape for found in step.predictions)
+        return replace(source, layer="" if by_forward else None, in_training_step=False)
+
+    def _direct_logits(self) -> Tensor | None:
+        logits = logits_of(self.forward.result) if self.forward else None
+        return logits if logits is not None and logits.ndim == 2 else None
+
+    def _label_position(self) -> int | None:
+        labels = targets_of(self.example)
+        positions = (index for index, tensor in enumerate(tensors_in(self.example)) if tensor is labels)
+        return next(positions, None) if are_labels(labels) else None
+
+    def _loss_with(self, layer: str, favoured: int, labels: Sequence[int], position: int, flip: bool = False) -> float:
+        """The step's loss when the layer favours one class for all samples, under these labels."""
+        original = tensors_in(self.example)[position]
+
+        def changed(tensor: Tensor) -> Tensor:
+            if tensor is original:
+                return tensor.new_tensor([labels[row % len(labels)] for row in range(len(tensor))]).view_as(tensor)
+            return tensor.flip(0) if flip and tensor.ndim else tensor
+
+        def favouring(output: Tensor) -> Tensor:
+            scores = 0.9 * F.one_hot(torch.tensor(favoured), output.shape[1]) + 0.1 / output.shape[1]
+            return 0 * output + scores.to(output)  # valid as logits and as probabilities
+
+        trial = self.run_step(apply_to_collection(self.example, Tensor, changed, allow_frozen=True), {layer: favouring})
+        return float("nan") if trial is None or trial.result is None else float(trial.result.detach())
+
+    def _two_classes(self, layer: str, position: int) -> tuple[int, int] | None:
+        """None unless the layer gives one row of scores for each label."""
+        output, labels = self.step and self.step.only_output(layer), tensors_in(self.example)[position]
+        if output is None or output.ndim != 2 or len(output) != labels.numel() or not output.is_floating_point():
+            return None
+        highest = max(1, int(labels.max()))  # on a GPU, a label out of range would end the process
+        return (highest - 1, highest) if highest < output.shape[1] else None
+
+    def _follows_labels(self, layer: str, position: int) -> bool:
+        """Whether the loss is lowest where the layer's top score and the label agree."""
+        classes = self._two_classes(layer, position)
+        if classes is None:
+            return False
+        (aa, ab), (ba, bb) = ([self._loss_with(layer, top, [label], position) for label in classes] for top in classes)
+        return aa < ba and bb < ab and aa + bb < ab + ba - 1e-3 * abs(ab + ba)
+
+    def _is_the_only_way(self, layer: str, position: int) -> bool:
+        """Whether no branch beside the layer carries a sample's input to its label."""
+        classes = self._two_classes(layer, position)
+        assert classes is not None
+        straight, flipped = (self._loss_with(layer, classes[0], classes, position, flip) for flip in (False, True))
+        return abs(straight - flipped) <= 1e-5 * abs(straight)
+
+    def gives_the_logits(self, head: str, source: LogitSource) -> bool:
+        """Whether the logits are this Linear layer's output, up to a temperature and a softmax."""
+        generator = torch.Generator().manual_seed(0)
+
+        def noise_like(output: Tensor) -> Tensor:
+            return 0 * output + torch.randn(output.shape, generator=generator).to(output)
+
+        # Noise in every Linear layer, since a side branch may start at zero.
+        noisy = {name: noise_like for name, layer in self.module.named_modules() if isinstance(layer, nn.Linear)}
+        by_forward = self.forward is not None and source.layer == "" and not source.in_training_step
+        trial = self.run(lambda batch: self.module(batch[0]), noisy) if by_forward else self.run_step(None, noisy)
+        if trial is None or (output := trial.only_output(head)) is None:
+            return False
+        if source.layer is None:
+            logits = trial.predictions[0].logits if trial.predictions else None
+        else:
+            logits = logits_of(trial.outputs[source.layer][0])
+        return logits is not None and (_alike(output, logits) or _alike(output, logits.log()))
+
+
+def _alike(first: Tensor, second: Tensor) -> bool:
+    """Equal up to a positive factor, and a constant in each row."""
+    if first.shape != second.shape:
+        return False
+    centred = [(logits - logits.mean(1, keepdim=True)).detach().flatten().double() for logits in (first, second)]
+    return bool(F.cosine_similarity(*centred, dim=0) > 1 - 1e-5) or torch.equal(*centred)

@@ -1,0 +1,98 @@
+"""Local training for a plain module: `training_step`, one optimiser and `self.log`."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from fl_callbacks._helpers.errors import UserError
+from fl_callbacks._helpers.steps import loss_of, run_step
+from fl_callbacks._helpers.torch_internals import add_each
+from fl_lightning.client.local_training import LocalTraining, Stepper
+
+
+def train_lean(training: LocalTraining) -> None:
+    module, plan, shard, working = training.module, training.plan, training.shard, training.working
+    _attach(module, training.book.log)
+    optimizer = _only_optimizer(module.configure_optimizers())
+    step = Stepper(training, optimizer, _fastest_step(optimizer, module))
+
+    def compute_gradients() -> Tensor | None:
+        with working.autocast():
+            output = run_step(module, batch, index)
+            if (loss := loss_of(output)) is None and output is not None:
+                raise UserError('training_step must return a scalar loss, or a dict with one under "loss".')
+            total = None if loss is None else training.with_terms(batch, loss)
+        training.drop_gradients()
+        if total is not None:
+            total.backward()
+            if plan.gradient_clip_val:
+                nn.utils.clip_grad_norm_(step.record.parameters(), plan.gradient_clip_val)
+        return loss
+
+    training.offer_recomputing(compute_gradients)
+    steps, epoch_length = plan.steps_for(len(shard)), math.ceil(len(shard) / plan.batch_size)
+    with training.running():
+        for epoch in range(plan.epochs_for(len(shard))):
+            order = training.order(epoch)[: (steps - epoch * epoch_length) * plan.batch_size]
+            for index, batch in enumerate(shard.batches(plan.batch_size, working.device, order, training=True)):  # noqa: B007
+                training.begin_batch(index)
+                if (loss := compute_gradients()) is not None:
+                    training.note_loss(loss)
+                step()
+            training.book.end_epoch(reset=True)
+
+
+class TrainerNeeded(BaseException):
+    """The module has asked its trainer for something. It passes any `except Exception` on its way."""
+
+
+class _NoTrainer:
+    def __getattr__(self, name: str) -> Any:
+        raise TrainerNeeded(name)
+
+
+def _attach(module: Any, log: Callable[..., None]) -> None:
+    """The next reset undoes this."""
+    module.trainer = _NoTrainer()
+    for layer in module.modules():
+        if hasattr(type(layer), "log_dict"):
+            vars(layer)["log"] = log
+
+
+def _only_optimizer(configuration: Any) -> Optimizer:
+    found: list[Optimizer] = []
+    apply_to_collection(configuration, Optimizer, found.append)
+    return found[0]
+
+
+def _fastest_step(optimizer: Optimizer, module: nn.Module) -> Callable[[], Any]:
+    groups = optimizer.param_groups
+    if type(optimizer) not in (SGD, Adam, AdamW) or any(getattr(layer, "sparse", False) for layer in module.modules()):
+        return optimizer.step
+    is_sgd = type(optimizer) is SGD
+    if is_sgd and any(group["dampening"] or group["maximize"] for group in groups):
+        return optimizer.step
+    if is_sgd and not any(group["momentum"] or group["weight_decay"] for group in groups):
+        return partial(_descend, groups)
+    for group in groups:
+        if group["fused"] is None and group["foreach"] is None and not group["differentiable"]:
+            group["fused"] = True
+            # The fused kernel fails if a parameter gets its first gradient later than the others.
+            for parameter in group["params"] if is_sgd and group["momentum"] else ():
+                if parameter.requires_grad:
+                    optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer.step
+
+
+@torch.no_grad()
+def _descend(groups: list[dict[str, Any]]) -> None:
+    """Plain SGD without `Optimizer.step`, whose bookkeeping is a tenth of a small network's step."""
+    for group in groups:
+        if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
+            add_each(parameters, [parameter.grad for parameter in parameters], alpha=-group["lr"])

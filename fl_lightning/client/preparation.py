@@ -1,0 +1,181 @@
+"""Before round 1, on every worker: the module's `setup`, a trial fit, and the choice of a loop."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torchmetrics import Metric
+
+from fl_callbacks._helpers.attributes import Attributes
+from fl_callbacks._helpers.errors import UserError
+from fl_callbacks._helpers.isolation import CPU, do_nothing, norm_layers, patched, seed_all
+from fl_callbacks._helpers.lightning_internals import trainer_of
+from fl_callbacks._helpers.steps import overrides
+from fl_callbacks._helpers.torch_internals import count_hooks
+from fl_lightning.client import choice
+from fl_lightning.client.local_training import LocalTraining
+from fl_lightning.client.solo_trainer import lightning_of, loader_of, refusals_as_user_errors, solo_trainer
+from fl_lightning.client.trainer_loop import TrainerLoop, skipping, trainer_options
+from fl_lightning.core.method import Method, uses_vectors
+from fl_lightning.core.plan import Plan
+from fl_lightning.core.shard import hash_tensors
+from fl_lightning.core.tensors import ModelTensors
+from fl_lightning.core.working_model import WorkingModel
+
+COMPARED = ("lr", "momentum", "dampening", "nesterov", "weight_decay", "betas", "eps")  # of an optimiser, on resume
+
+
+class _FarEnough(BaseException):
+    """Ends a fit that was only begun to see what the module does."""
+
+
+def _end_fit(*_: Any) -> None:
+    raise _FarEnough
+
+
+@dataclass
+class Prepared:
+    working: WorkingModel
+    hooks_done: Sequence[str]  # they ran once, and do not run again in visits
+    trainer: Any  # of the trial fit, with the module's optimisers; the module keeps it between visits
+    optimiser: str  # a description
+    lr: float
+    why_not_plain: str | None
+
+
+@contextmanager
+def borrowed(module: Any) -> Iterator[None]:
+    """Afterwards the module is on its own device again, and belongs to no trainer of ours."""
+    home, trainer = next((parameter.device for parameter in module.parameters()), CPU), trainer_of(module)
+    own_logs = {layer: vars(layer)["log"] for layer in module.modules() if "log" in vars(layer)}
+    try:
+        yield
+    finally:
+        for layer in filter(lightning_of, module.modules()):
+            vars(layer).pop("log", None)
+        for layer, log in own_logs.items():
+            vars(layer)["log"] = log
+        module.trainer = trainer
+        module.to(home)
+
+
+def set_up(module: Any, plan: Plan, device: torch.device) -> list[str]:
+    """Run `setup` and `configure_model`, move the module to the device, and return the hooks that must not run again.
+
+    A `setup` that builds or changes layers would undo the training in each visit, so it runs only here.
+    """
+    hooks_done = [hook for hook in ("prepare_data", "configure_model") if overrides(module, hook)]
+    if overrides(module, "setup") or overrides(module, "configure_model"):
+        attributes, before, shard = Attributes(module), _structure(module), max(plan.clients, key=len)
+        seed_all(plan.seed, device)
+        trainer = solo_trainer(module, device, {}, **trainer_options(plan, len(shard), module))
+        trainer.strategy.model_to_device = _end_fit
+        with refusals_as_user_errors(), skipping(module, ["prepare_data"]), suppress(_FarEnough):
+            trainer.fit(module, loader_of(shard, plan.batch_size, CPU))
+        if plan.test and overrides(module, "test_step"):
+            module.setup("test")
+        if _structure(module) == before:
+            attributes.restore()
+        else:
+            hooks_done += ["setup", "teardown"]
+    choice.check_layers(module)
+    module.to(device)
+    return hooks_done
+
+
+def _structure(module: Any) -> Any:
+    tensors = [t for t in (*module.parameters(), *module.buffers()) if not torch.nn.parameter.is_lazy(t)]
+    layers = [(layer, count_hooks(layer)) for layer in module.modules()]
+    return layers, [(id(tensor), tensor.requires_grad) for tensor in tensors], hash_tensors(tensors)
+
+
+def prepare(
+    module: Any, plan: Plan, methods: Sequence[Method], device: torch.device, hooks_done: list[str]
+) -> Prepared:
+    modes = [(layer, layer.training) for layer in module.modules()]
+    _as_clients_get_it(module, plan)
+    local = {name for method in methods for name in method.keep_local(module)}
+    working = WorkingModel(ModelTensors(module, local), plan, device, Attributes(module))
+    prepared = _begin_a_fit(working, hooks_done)
+    working.reset(working.fresh)
+    prepared.why_not_plain = choice.why_not_plain(module, prepared.trainer)
+    if thawing := _rehearse(prepared, methods):
+        ready, working = working.ready, WorkingModel(ModelTensors(module, local, thawing), plan, device, working.fresh)
+        prepared.working, working.ready = working, ready
+    working.reset(working.ready)
+    if plan.test or methods:
+        working.probe  # noqa: B018  (now, while the weights are those that every rank starts from)
+    choice.check_methods(methods, working, prepared.trainer)
+    for layer, training in modes:
+        layer.training = training
+    return prepared
+
+
+def _as_clients_get_it(module: Any, plan: Plan) -> None:
+    # As in Lightning, layers that were left in eval mode stay there; but not a whole model.
+    if not any(layer.training for layer in module.modules()):
+        module.train()
+    for layer in norm_layers(module) if plan.batchnorm == "frozen" else ():
+        layer.eval()
+    for layer in module.modules():
+        if isinstance(layer, Metric):
+            layer.reset()
+
+
+def _trial_loop(working: WorkingModel, hooks_done: Sequence[str]) -> TrainerLoop:
+    seed_all(working.plan.seed, working.device)
+    return TrainerLoop(LocalTraining(working, max(working.plan.clients, key=len), working.plan.seed), hooks_done)
+
+
+def _begin_a_fit(working: WorkingModel, hooks_done: Sequence[str]) -> Prepared:
+    """Up to the first `training_step`, so that Lightning refuses now what it would refuse in a visit."""
+    module, loop = working.module, _trial_loop(working, hooks_done)
+    trainer = loop.trainer
+    prepared = Prepared(working, hooks_done, trainer, "", 0.0, None)
+
+    def describe_optimisers() -> None:
+        prepared.optimiser = _description(trainer)
+        # A scheduler that warms up has already lowered "lr".
+        first = (trainer.optimizers[0].param_groups or [{}])[0]
+        prepared.lr = float(first.get("initial_lr", first.get("lr")) or 0.0)
+
+    trainer.strategy.training_step = _end_fit
+    with patched(trainer.strategy, setup_precision_plugin=describe_optimisers), suppress(_FarEnough):
+        loop.run()
+    if checkpoints := trainer.checkpoint_callbacks:
+        raise UserError(
+            f"configure_callbacks gives every client a {type(checkpoints[0]).__name__}. Pass it as callbacks=."
+        )
+    for layer in filter(lightning_of, module.modules()):
+        vars(layer)["log"] = do_nothing
+    working.ready = Attributes(module)
+    return prepared
+
+
+def _description(trainer: Any) -> str:
+    parts = []
+    for optimizer in trainer.optimizers:
+        groups = [{key: group[key] for key in sorted(group) if key in COMPARED} for group in optimizer.param_groups]
+        parts.append(f"{type(optimizer).__name__}{groups}")
+    return " ".join([*parts, *(type(config.scheduler).__name__ for config in trainer.lr_scheduler_configs)])
+
+
+def _rehearse(prepared: Prepared, methods: Sequence[Method]) -> set[str]:
+    """A whole visit, where only that can show which frozen parameters the module trains after all, or whether it logs
+    what a scheduler waits for. Returns those parameters, if a method needs to know them."""
+    working = prepared.working
+    may_thaw = bool(working.tensors.frozen and prepared.why_not_plain) and any(map(uses_vectors, methods))
+    on_plateau = any(config.reduce_on_plateau for config in prepared.trainer.lr_scheduler_configs)
+    if not (working.plan.rounds and (may_thaw or on_plateau)):
+        return set()
+    loop = _trial_loop(working, prepared.hooks_done)
+    try:
+        loop.run()
+    except UserError as error:
+        cure = " Clients have no validation data: monitor a value that training logs." * ("Plateau" in str(error))
+        raise UserError(f"{error}{cure}") from error
+    finally:
+        working.reset(working.fresh)
+    return loop.training.thawed if may_thaw else set()

@@ -1,0 +1,24 @@
+"""Charts of a run's history, by round."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+History = Sequence[Mapping[str, float]]
+
+
+def series(history: History, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The rounds that have a value for a column, and the values."""
+    rows = [row for row in history if math.isfinite(row.get(name, math.nan))]
+    return np.array([row["round"] for row in rows]), np.array([row[name] for row in rows])
+
+
+def round_axes(figure: Any, *position: int, **labels: str) -> Any:
+    from matplotlib.ticker import MaxNLocator
+
+    axes = figure.add_subplot(*position, xlabel="round", **labels)
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+    axes.grid(True)
+    return axes

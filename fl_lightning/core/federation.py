@@ -1,0 +1,91 @@
+"""What the server knows during a run. Of a client, that is its id, its size and what it uploaded."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from fl_callbacks._helpers.errors import UserError
+from fl_lightning.core.executor import Executor
+from fl_lightning.core.messages import Answers, Change, Job, Message, Uploads, Visit, sent_copy, size_of
+from fl_lightning.core.store import Store, client_key
+from fl_lightning.core.working_model import WorkingModel
+
+log = logging.getLogger("fl_lightning")
+TIME_PARTS = ("clients", "waiting", "server", "evaluation")
+
+
+class Federation:
+    def __init__(self, working: WorkingModel, executor: Executor, store: Store, out: Path | None, lr: float) -> None:
+        self.working, self.executor, self.store, self.out, self.base_lr = working, executor, store, out, lr
+        self.module, self.plan, self.device = working.module, working.plan, working.device
+        self.sizes = [len(shard) for shard in self.plan.clients]
+        self.clients = [client for client, size in enumerate(self.sizes) if size]
+        self.round, self.lr_factor, self.should_stop = 0, 1.0, False
+        self.history: list[dict[str, float]] = []
+        self.row: dict[str, float] = {}
+        self.change = Change()  # the cohort's, from `aggregate` on
+        self.answers: dict[str, Answers] = {}  # by method, in `aggregate` and `refine`
+        self.update_reads = 0  # how often a hook has looked at the change
+        self.traffic: Counter[str] = Counter()  # bytes since the last row
+        self.seconds: dict[str, float] = dict.fromkeys(TIME_PARTS, 0.0)  # since the last row
+        self.reply_bytes: dict[str, int] = {}  # of each entry that a client has sent beside its model
+        self._noticed: set[str] = set()
+
+    @contextmanager
+    def timed(self, part: str) -> Iterator[None]:
+        """Count the block's time under `part`, less what blocks inside it count."""
+        began, counted = time.perf_counter(), sum(self.seconds.values())
+        yield
+        self.seconds[part] += time.perf_counter() - began - (sum(self.seconds.values()) - counted)
+
+    def notice(self, texts: Sequence[str]) -> None:
+        for text in texts:
+            if text not in self._noticed:
+                self._noticed.add(text)
+                log.warning(text)
+
+    def job(self, client: int, messages: dict[str, Message], weight: float = 1, statistics_weight: float = 1) -> Job:
+        key = client_key(client)
+        files = self.store.index.get(key), self.store.new_file(key, self.round)
+        return Job(client, self.round, messages, *files, weight, statistics_weight, self.lr_factor)
+
+    def check(self, uploads: Uploads, occasion: str) -> None:
+        """Name the clients that are left out, or stop if all are."""
+        if rejected := [str(upload.client) for upload in uploads.each if not upload.accepted]:
+            named = f"client{'s' * (len(rejected) > 1)} {', '.join(rejected)}"
+            fault = "NaN, infinite or overflowing values"
+            if not uploads.accepted:
+                raise UserError(
+                    f"In {occasion} every client returned {fault} ({named}). Lower the rate, or check the data."
+                )
+            log.warning(f"In {occasion}: left out {named}, which returned {fault}.")
+
+    def receive(self, jobs: Sequence[Job], uploads: Uploads) -> None:
+        """Count the uploads' bytes, and adopt the states that their clients have written."""
+        files = {job.client: job.new_state_file for job in jobs}
+        for upload in uploads.each:
+            self.traffic["comm/bytes_up"] += upload.change_bytes + sum(upload.reply_bytes.values())
+            self.reply_bytes |= upload.reply_bytes
+            self.notice(upload.notices)
+            if upload.accepted and upload.has_state is not None:
+                self.store.commit(client_key(upload.client), files[upload.client] if upload.has_state else None)
+
+    def answers_to(self, method: str, uploads: Uploads, weights: Mapping[int, float]) -> Answers:
+        visits = []
+        for upload in uploads.accepted:
+            sent = {name: value.to(self.device) for name, value in upload.replies[method].individual.items()}
+            visits.append(Visit(upload.client, self.sizes[upload.client], weights[upload.client], upload.loss, sent))
+        return Answers(visits, uploads.sums_of(method))
+
+    def survey(self, method: str, message: Message, *, embedded: bool) -> Answers:
+        messages = {method: sent_copy(message)}
+        jobs = [self.job(client, messages) for client in self.clients]
+        with self.timed("clients"):
+            uploads = self.executor.survey(jobs, embedded=embedded)
+        self.check(uploads, f"{method}'s survey")
+        self.traffic["comm/bytes_down"] += len(jobs) * size_of(message)
+        self.receive(jobs, uploads)
+        return self.answers_to(method, uploads, dict.fromkeys(self.clients, 1 / len(uploads.accepted)))

@@ -1,0 +1,123 @@
+"""What travels between the server and a client."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from fl_lightning.core.logged import Logged
+
+Message = dict[str, Tensor]
+Key = tuple[str, str]  # of a sum: its owner, which is a method or a part of the model, and its name
+GRAM_MAX_ROWS = 1 << 22
+
+
+def size_of(message: Message) -> int:
+    return sum(value.nbytes for value in message.values())
+
+
+def sent_copy(message: Message) -> Message:
+    """A copy on the CPU, so that neither side can reach the other's tensors, even in one process."""
+    return {name: value.detach().to("cpu", copy=True) for name, value in message.items()}
+
+
+@dataclass(frozen=True)
+class Job:
+    """What one client is asked to do."""
+
+    client: int
+    round: int  # it starts from the global model of this round
+    messages: dict[str, Message]  # by method
+    state_file: str | None  # the client's state as its last visit left it
+    new_state_file: str
+    weight: float = 1.0  # in the mean of the updates
+    statistics_weight: float = 1.0
+    lr_factor: float = 1.0
+
+
+@dataclass(frozen=True)
+class Gram:
+    """Stands for rows' @ rows, for values in [-1, 1]. They are rounded to 16 bits, which makes float64 sums exact."""
+
+    rows: Tensor
+
+    @property
+    def nbytes(self) -> int:
+        return 8 * self.rows.shape[1] * (self.rows.shape[1] + 1) // 2
+
+
+@dataclass
+class Reply:
+    """What a client uploads for one method, beside its model."""
+
+    summed: dict[str, Tensor | Gram] = field(default_factory=dict)  # the server sees only the sum over clients
+    individual: Message = field(default_factory=dict)  # the server sees each client's
+    from_model: tuple[str, ...] = ()  # entries that can be read off the uploaded model, and so cost no traffic
+    update_scale: float = 1.0  # multiplies the client's update in the mean
+
+    def sizes(self) -> dict[str, int]:
+        entries = {**self.summed, **self.individual}
+        return {name: value.nbytes for name, value in entries.items() if name not in self.from_model}
+
+
+@dataclass
+class Change:
+    """A change of the model: a client's, or the cohort's."""
+
+    update: Tensor = field(default_factory=lambda: torch.zeros(0))  # of the weights, as a flat vector
+    statistics: Tensor = field(default_factory=lambda: torch.zeros(0))  # of the float buffers
+    frozen: Message = field(default_factory=dict)  # of the frozen parameters that the module moved, by name
+
+
+@dataclass
+class Upload:
+    """Everything that leaves a client."""
+
+    client: int
+    change: Change | None = None  # None in a survey, and once it has gone into the sum
+    change_bytes: int = 0  # a transform that compresses it sets the true size
+    replies: dict[str, Reply] = field(default_factory=dict)  # by method
+    reply_bytes: dict[str, int] = field(default_factory=dict)  # of each "method/entry", counted as it leaves
+    loss: float = math.nan
+    drift: float = 0.0
+    logged: dict[str, Logged] = field(default_factory=dict)
+    accepted: bool = True  # false if it held NaN or overflowed
+    has_state: bool | None = None  # whether the job's new state file was written; None if the old one stands
+    notices: list[str] = field(default_factory=list)  # for the user, once a run
+
+
+@dataclass
+class Uploads:
+    """A cohort's uploads, by client id, and the exact sums of what the server need not see one by one."""
+
+    each: list[Upload]
+    totals: dict[Key, Tensor]
+    busy_seconds: float  # of the mean worker
+
+    @property
+    def accepted(self) -> list[Upload]:
+        return [upload for upload in self.each if upload.accepted]
+
+    def sums_of(self, owner: str) -> Message:
+        return {key[1]: total for key, total in self.totals.items() if key[0] == owner}
+
+
+MODEL, FROZEN = "the model", "frozen parameters"  # owners of totals, which no method's name can be
+
+
+@dataclass
+class Visit:
+    """A client that has answered."""
+
+    client: int
+    samples: int
+    weight: float  # in the mean
+    loss: float  # its task loss over its last epoch
+    sent: Message  # the `individual` part of its reply to this method
+
+
+@dataclass
+class Answers:
+    visits: list[Visit]  # by client id
+    summed: Message

@@ -1,0 +1,146 @@
+"""The user's own module on one worker, and what it is put back to between pieces of work."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from fl_callbacks._helpers.attributes import Attributes, restoring_attributes
+from fl_callbacks._helpers.errors import UserError
+from fl_callbacks._helpers.isolation import CPU, own_randomness
+from fl_callbacks._helpers.probe import Probe
+from fl_callbacks._helpers.steps import overrides, tensors_in
+from fl_lightning.core.plan import Plan
+from fl_lightning.core.shard import Shard
+from fl_lightning.core.tensors import GlobalValues, ModelTensors
+
+TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+
+
+def bypass(module: nn.Module, layers: Sequence[str], head: Callable[[Tensor], Tensor]) -> None:
+    """Make the layers take features and pass them straight to the head, until the next reset."""
+    for name in layers:
+        vars(module.get_submodule(name))["forward"] = head
+
+
+class WorkingModel:
+    """Closures, hooks and compiled code all point at the object that the user passed, so that object does all the work.
+
+    `fresh` is its Python state as a client gets it. `ready` is that state once fitting has begun, which the steps need
+    when they run outside a fit: for evaluation, features and teachers.
+    """
+
+    def __init__(self, tensors: ModelTensors, plan: Plan, device: torch.device, fresh: Attributes) -> None:
+        self.module: LightningModule = tensors.module  # type: ignore[assignment]
+        self.plan, self.device, self.tensors = plan, device, tensors
+        self.start = GlobalValues(tensors)
+        self.update = torch.empty_like(self.start.weights)
+        self.update_views = tensors.weights.views(self.update)
+        self.fresh = self.ready = fresh
+        self.bypassed: list[str] = []  # the layers that visits skip, where they train the head alone, on features
+        self._is_head_only = False
+        self.transfer_hooks = [hook for hook in TRANSFER_HOOKS if overrides(self.module, hook)]
+        # The first two hooks expect a batch on the CPU.
+        self.batch_device = CPU if set(TRANSFER_HOOKS[:2]) & set(self.transfer_hooks) else device
+        self._twins: dict[str, tuple[Probe, ModelTensors, Attributes]] = {}
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        mixed = self.plan.precision == "bf16-mixed"
+        return torch.autocast(self.device.type, torch.bfloat16) if mixed else nullcontext()
+
+    @property
+    def trains_head_only(self) -> bool:
+        return bool(self.bypassed)
+
+    def reset(self, attributes: Attributes, *, head_only: bool = False) -> None:
+        """Forget whatever the last piece of work did. With `head_only`, the module then takes features."""
+        attributes.restore()
+        self.start.restore(frozen=not self.trains_head_only)
+        self._is_head_only = head_only
+        if head_only:
+            bypass(self.module, self.bypassed, self.probe.head)
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """The server's own state of the module, which must hold the global values, comes back after the block."""
+        own = Attributes(self.module)
+        try:
+            self.reset(self.ready)
+            yield
+        finally:
+            self.reset(own)
+
+    @cached_property
+    def example(self) -> Any:
+        with own_randomness(0, self.device):
+            return self.prepared(max(self.plan.clients, key=len).batch([0, -1], self.batch_device))
+
+    @cached_property
+    def probe(self) -> Probe:
+        with restoring_attributes(self.module):
+            self.ready.restore()
+            return Probe(self.module, self.example, self.plan.head)
+
+    def prepared(self, batch: Any) -> Any:
+        if not self.transfer_hooks:
+            return batch
+        batch = self.module.transfer_batch_to_device(self.module.on_before_batch_transfer(batch, 0), self.device, 0)
+        return self.module.on_after_batch_transfer(move_data_to_device(batch, self.device), 0)
+
+    def batches(self, shard: Shard, size: int, order: Any = None) -> Iterator[Any]:
+        return map(self.prepared, shard.batches(size, self.batch_device, order))
+
+    @cached_property
+    def inference_batch_size(self) -> int:
+        """Smaller for large inputs, whose activations would otherwise leave the cache."""
+        values = max([1, *(tensor.numel() // 2 for tensor in tensors_in(self.example))])
+        return min(max((1 << 24 if self.device.type == "cuda" else 1 << 19) // values, 8), 256)
+
+    def copied(self) -> Probe:
+        """A frozen copy in eval mode, for work that needs a second model at once."""
+        probe, name = self.probe, type(self.module).__name__
+        with restoring_attributes(self.module):
+            self.ready.restore()
+            # weight_norm and pruning keep a computed weight, which deepcopy refuses.
+            held = (value for layer in self.module.modules() for value in vars(layer).values())
+            memo = {id(value): value.detach() for value in held if isinstance(value, Tensor) and not value.is_leaf}
+            try:
+                twin = copy.deepcopy(self.module, memo).eval().requires_grad_(False)
+            except Exception as error:
+                raise UserError(f"{name} cannot be copied ({type(error).__name__}: {error})") from error
+            twin.trainer = self.module.trainer
+            if probe.head_name is not None and self._reaches_the_original(probe.on(twin)):
+                raise UserError(f"a copy of {name} still runs the original's layers, through a closure")
+        return probe.on(twin)
+
+    def _reaches_the_original(self, twin: Probe) -> bool:
+        reached: list[nn.Module] = []
+        with ExitStack() as stack:
+            for context in (own_randomness(0, self.device), torch.enable_grad(), restoring_attributes(twin.module)):
+                stack.enter_context(context)
+            for layer in self.module.modules():
+                if not isinstance(layer, torch.jit.ScriptModule):
+                    stack.enter_context(layer.register_forward_pre_hook(lambda layer, _: reached.append(layer)))
+            logits = twin.activity(self.example).logits
+        return bool(reached) or logits is None or logits.requires_grad
+
+    def twin(self, name: str, weights: Tensor, statistics: Tensor) -> Probe:
+        """A copy with these values, which is made once and used again under its name."""
+        if name not in self._twins:
+            probe = self.copied()
+            self._twins[name] = probe, self.tensors.on(probe.module), Attributes(probe.module)
+        probe, tensors, attributes = self._twins[name]
+        attributes.restore()
+        tensors.write(weights, statistics)
+        for other, value in self.start.others.items():
+            if not torch.equal(tensors[other], value):
+                tensors[other].copy_(value)
+        if self._is_head_only:
+            bypass(probe.module, self.bypassed, probe.head)
+        return probe

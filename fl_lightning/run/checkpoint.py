@@ -1,0 +1,47 @@
+"""What a checkpoint holds of the server, and how that is put back."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lightning.fabric.utilities import move_data_to_device
+
+from fl_callbacks._helpers.attributes import Attributes
+from fl_lightning.core.federation import Federation
+from fl_lightning.core.method import Method, restore_state, saved_state
+from fl_lightning.run.callbacks import RoundTrainer
+from fl_lightning.run.folder import without_sparse
+
+
+def state_of(federation: Federation, methods: Sequence[Method], trainer: RoundTrainer) -> dict[str, Any]:
+    return {
+        "model": without_sparse(federation.module.state_dict()),
+        "requires_grad": {name: parameter.requires_grad for name, parameter in federation.module.named_parameters()},
+        "settings": trainer.settings,
+        "methods": {method.name: saved_state(method) for method in methods},
+        "callbacks": {callback.state_key: callback.state_dict() for callback in trainer.callbacks},
+        "stopped": bool(trainer.should_stop),
+        "history": federation.history,
+        "survey_bytes": federation.traffic,
+        "uploads": federation.reply_bytes,
+    }
+
+
+def restore(saved: Mapping[str, Any], federation: Federation, methods: Sequence[Method], trainer: RoundTrainer) -> None:
+    module = federation.module
+    module.load_state_dict(module.state_dict() | saved["model"])  # the module's own sparse buffers complete it
+    for name, requires_grad in saved.get("requires_grad", {}).items():
+        module.get_parameter(name).requires_grad_(requires_grad)
+    trainer.settings = saved.get("settings", {})
+    attributes = Attributes(module)
+    attributes.amend(trainer.settings)
+    attributes.restore()
+    for method in methods:
+        restore_state(method, move_data_to_device(saved["methods"][method.name], federation.device))
+    for callback in trainer.callbacks:
+        if state := saved["callbacks"].get(callback.state_key):
+            callback.load_state_dict(state)
+    federation.round = trainer.current_epoch = trainer.global_step = saved["round"]
+    federation.history, trainer.should_stop = saved["history"], saved["stopped"]
+    federation.traffic.update(saved["survey_bytes"])
+    federation.reply_bytes = saved["uploads"]
+    trainer.publish(federation.history[-1] if federation.history else {})

@@ -1,0 +1,58 @@
+"""Rank 0's steps before round 1: the workers' preparation, and the checks that all ranks and the checkpoint agree."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fl_callbacks._helpers.errors import UserError
+from fl_lightning.core.plan import Plan
+from fl_lightning.run import identity
+from fl_lightning.run.loop import Options
+from fl_lightning.runtime.worker import Worker
+
+
+class RunWorker(Worker):
+    """A worker that knows which run it believes itself to be part of."""
+
+    compared_settings: Mapping[str, Any]
+
+    def identity(self) -> dict[str, Any]:
+        return identity.identity_of(self.module, self.plan, self.compared_settings) | {"rounds": self.plan.rounds}
+
+    def optimiser(self) -> dict[str, Any]:
+        return {"the optimiser": self.prepared.optimiser}
+
+
+def prepare_workers(worker: RunWorker) -> dict[str, Any]:
+    """Returns the run's identity."""
+    run = worker.team.run
+    run(worker, Worker.prepare_data)
+    run(worker, Worker.set_up)
+    agreed = _agreed(run(worker, RunWorker.identity))
+    run(worker, Worker.take_initial_values)
+    run(worker, Worker.prepare)
+    del agreed["rounds"]  # a resumed run may have more
+    return agreed | _agreed(run(worker, RunWorker.optimiser))
+
+
+def _agreed(ranks: list[dict[str, Any]]) -> dict[str, Any]:
+    for rank, other in enumerate(ranks):
+        if changed := identity.differences(ranks[0], other):
+            raise UserError(
+                f"Rank 0 and rank {rank} differ in {changed}. "
+                "Every rank needs the same settings and data; seed whatever builds them."
+            )
+    return ranks[0]
+
+
+def check_resumable(saved: Mapping[str, Any], options: Options, plan: Plan, out: Path | None) -> None:
+    cure = "Resume with the saved settings, or choose another --out."
+    if changed := identity.differences(identity.UNSTATED | saved["identity"], options.identity):
+        raise UserError(f"Cannot resume {out}: the saved run differs from this one in {changed}. {cure}")
+    if saved["round"] > plan.rounds:
+        raise UserError(
+            f"Cannot resume {out}: it has finished {saved['round']} rounds, more than rounds={plan.rounds}."
+        )
+    for number, factor in enumerate(saved["factors"], 1):
+        if options.lr_factor(number) != factor:
+            raise UserError(f"Cannot resume {out}: lr_schedule now gives another rate for round {number}. {cure}")

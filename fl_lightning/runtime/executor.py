@@ -1,0 +1,133 @@
+"""The executor whose workers are this run's processes."""
+
+import heapq
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+
+from fl_callbacks._helpers.attributes import Settings
+from fl_callbacks._helpers.steps import overrides
+from fl_lightning.client import evaluation, head_only
+from fl_lightning.client.own_evaluation import run_own_steps
+from fl_lightning.core.executor import Evaluation, FeatureHead
+from fl_lightning.core.messages import Job, Uploads, sent_copy
+from fl_lightning.runtime.worker import Work, Worker
+
+log = logging.getLogger("fl_lightning")
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def place(costs: Mapping[int, float], ranks: int) -> list[list[int]]:
+    """The longest job first, to the least loaded rank."""
+    jobs: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [(0.0, rank) for rank in range(ranks)]
+    for client in sorted(costs, key=lambda client: (-costs[client], client)):
+        load, rank = loads[0]
+        jobs[rank].append(client)
+        heapq.heapreplace(loads, (load + costs[client], rank))
+    return jobs
+
+
+class ProcessExecutor:
+    """It lives on rank 0, whose worker holds the server's own module."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker, self._team, self._working, self._plan = worker, worker.team, worker.working, worker.plan
+        self._stages = [stage for stage in ("validation", "test") if overrides(worker.module, f"{stage}_step")]
+
+    def _run(self, function: Callable[Concatenate[Worker, P], R], *args: P.args, **kwargs: P.kwargs) -> list[R]:
+        return self._team.run(self._worker, function, *args, **kwargs)
+
+    def publish(self, settings: Settings | None = None) -> None:
+        """Bring every worker up to the model as the server's module holds it."""
+        start, tensors = self._working.start, self._working.tensors
+        values = sent_copy({name: tensors[name] for name in start.differing(start.others)})
+        flags = {name: parameter.requires_grad for name, parameter in tensors.parameters.items()}
+        has_changed = bool(values or settings or flags != start.requires_grad)
+        if self._working.trains_head_only and (
+            has_changed or not torch.equal(tensors.read_statistics(), start.statistics)
+        ):
+            self._run(Worker.bypass_layers, [])  # the features no longer hold
+        if has_changed:
+            self._run(Worker.take_others, values, flags, settings or {})
+        if start.read_shared():
+            self._run(Worker.take_shared)
+
+    def run_on_workers(self, function: Callable[Concatenate[Any, P], R], *args: P.args, **kwargs: P.kwargs) -> list[R]:
+        self.publish()
+        return self._run(Worker.run_lent, function, args, kwargs)
+
+    def train(self, jobs: Sequence[Job]) -> Uploads:
+        return self._hand_out(jobs, self._plan.cost_of, lambda placed: self._run(Worker.train, placed))
+
+    def survey(self, jobs: Sequence[Job], *, embedded: bool) -> Uploads:
+        return self._hand_out(jobs, float, lambda placed: self._run(Worker.survey, placed, embedded))
+
+    def _hand_out(
+        self, jobs: Sequence[Job], cost_of: Callable[[int], float], run: Callable[[list[list[Job]]], list[Work]]
+    ) -> Uploads:
+        self.publish()
+        by_client = {job.client: job for job in jobs}
+        costs = {client: cost_of(len(self._plan.clients[client])) for client in by_client}
+        placed = [[by_client[client] for client in clients] for clients in place(costs, self._team.size)]
+        remote = [
+            (rank, job) for rank, own in enumerate(placed) if not self._team.is_on_first_node(rank) for job in own
+        ]
+        for rank, job in remote:
+            if job.state_file:
+                self._run(Worker.carry_file, job.state_file, 0, rank)
+        by_rank = run(placed)
+        uploads = sorted((upload for work in by_rank for upload in work.uploads), key=lambda upload: upload.client)
+        totals = self._run(Worker.reduce, {key: form for work in by_rank for key, form in work.forms.items()})[0]
+        with_state = {upload.client for upload in uploads if upload.has_state}
+        for rank, job in remote:
+            if job.client in with_state:
+                self._run(Worker.carry_file, job.new_state_file, rank, 0)
+        return Uploads(uploads, totals, sum(work.seconds for work in by_rank) / len(by_rank))
+
+    def embed(self, head: FeatureHead | None) -> None:
+        self.publish()
+        for group, found in enumerate(zip(*self._run(Worker.look_up_features, head), strict=True)):
+            if not all(found):
+                self._run(Worker.compute_features, group)
+                self._run(Worker.exchange_features, group)
+
+    def skip_frozen_backbone(self) -> None:
+        self.publish()
+        if self._worker.prepared.why_not_plain or not head_only.trains_only_the_head(self._working):
+            return
+        with self._working.lent():
+            layers = head_only.layers_to_bypass(self._working, training=True)
+        if layers:
+            log.info("Only the head trains, so the features are computed once.")
+            self.embed(None)
+            self._run(Worker.bypass_layers, layers)
+
+    def evaluate_with(self, head: FeatureHead) -> None:
+        self._run(Worker.take_feature_head, head)
+
+    def evaluate(self, round_number: int) -> Evaluation:
+        """By the module's own step, if it has one; what that does not show comes from its training step."""
+        self.publish()
+        own = self._run_own_steps(self._stages[0], round_number) if self._stages else Evaluation({})
+        if "test/loss" not in own.figures or (self._working.probe.logit_source and "test/accuracy" not in own.figures):
+            shared = evaluation.summarise(score for scores in self._run(Worker.score_batches) for score in scores)
+            own.figures = shared.figures | own.figures
+            own.class_accuracy = shared.class_accuracy if own.class_accuracy is None else own.class_accuracy
+        own.notices = evaluation.notices_about(own, self._working)
+        return own
+
+    def test_at_the_end(self, round_number: int) -> dict[str, float]:
+        """A module with both steps is validated as it trains and tested once, as by `fit` and then `test`."""
+        self.publish()
+        return self._run_own_steps("test", round_number).figures if len(self._stages) == 2 else {}
+
+    def _run_own_steps(self, stage: str, round_number: int) -> Evaluation:
+        assert self._plan.test is not None
+        worker = self._worker
+        with worker.feature_head.attach(worker.module) if worker.feature_head else nullcontext():
+            return run_own_steps(self._working, stage, self._plan.test, round_number, worker.hooks_done)

@@ -1,0 +1,62 @@
+"""A round's row of metrics."""
+
+import math
+from collections import defaultdict
+
+import numpy as np
+
+from fl_lightning.core.executor import Evaluation
+from fl_lightning.core.federation import TIME_PARTS, Federation
+from fl_lightning.core.logged import Logged, reduced, weighted_mean
+from fl_lightning.core.messages import FROZEN, Uploads
+from fl_lightning.server.sampling import Invitation
+
+
+def record_time(federation: Federation, uploads: Uploads, seconds: float) -> None:
+    federation.seconds["clients"] += uploads.busy_seconds
+    federation.seconds["waiting"] += seconds - uploads.busy_seconds
+
+
+def record_cohort(federation: Federation, invited: Invitation, uploads: Uploads) -> None:
+    row, accepted, tensors = federation.row, uploads.accepted, federation.working.tensors
+    model_bytes = tensors.shared_bytes + sum(tensors[name].nbytes for name in uploads.sums_of(FROZEN))
+    federation.traffic["comm/bytes_down"] += invited.clients * (model_bytes + invited.message_bytes)
+    row |= {"clients/trained": len(accepted), "clients/left_out": len(uploads.each) - len(accepted)}
+    if not accepted:
+        return
+    logged: dict[str, list[tuple[Logged, int]]] = defaultdict(list)
+    for upload in accepted:
+        for name, entry in upload.logged.items():
+            logged[name if "/" in name else f"train/{name}"].append((entry, federation.sizes[upload.client]))
+    for name, entries in logged.items():
+        row[name] = reduced([(entry.value, size) for entry, size in entries], entries[0][0].reduction)
+    losses = [(upload.loss, federation.sizes[upload.client]) for upload in accepted if not math.isnan(upload.loss)]
+    row["train/loss"] = weighted_mean(losses) if losses else math.nan
+    row["train/lr"] = federation.base_lr * federation.lr_factor
+    row["clients/drift"] = math.fsum(upload.drift for upload in accepted) / len(accepted)
+
+
+def record_evaluation(federation: Federation, evaluation: Evaluation) -> None:
+    federation.notice(evaluation.notices)
+    federation.row |= evaluation.figures
+    counts, by_class = federation.plan.label_counts, evaluation.class_accuracy
+    if by_class is None or counts is None or counts.shape[1] > len(by_class):
+        return
+    # What each client would score on test data with its own mix of labels.
+    by_class = by_class[: counts.shape[1]]
+    mix = counts[federation.clients] * ~np.isnan(by_class)
+    if len(mix := mix[mix.sum(1) > 0]):
+        scores = (mix * np.nan_to_num(by_class)).sum(1) / mix.sum(1)
+        federation.row["clients/accuracy_std"] = float(scores.std())
+        federation.row["clients/accuracy_p10"] = float(np.quantile(scores, 0.1))
+
+
+def close_row(federation: Federation, seconds: float) -> dict[str, float]:
+    row = {"round": federation.round, "train/loss": math.nan, **federation.row}
+    for name in ("comm/bytes_up", "comm/bytes_down"):
+        row[name] = federation.traffic.pop(name, 0) * federation.plan.has_traffic
+    row["time/round_seconds"] = seconds
+    row |= {f"time/{part}_seconds": federation.seconds[part] for part in TIME_PARTS}
+    federation.row, federation.seconds = {}, dict.fromkeys(TIME_PARTS, 0.0)
+    federation.history.append(row)
+    return row
