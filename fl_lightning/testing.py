@@ -9,6 +9,7 @@ Each takes a function that makes the method, and raises AssertionError if it fal
 
 import copy
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
@@ -23,7 +24,7 @@ from torch.utils.data import Subset, TensorDataset
 from fl_callbacks._helpers.isolation import own_randomness
 from fl_lightning.data import catalog, partition
 from fl_lightning.guiding import rendered_digits
-from fl_lightning.methods import AFL, FedEGG, Method, Server
+from fl_lightning.methods import AFL, Centralised, Client, FedEGG, Method, Reply
 from fl_lightning.trainer import FederatedTrainer
 
 __all__ = ["CHECKS", "check_uploads", "guiding_data"]
@@ -174,18 +175,27 @@ def check_awkward_model_and_tiny_clients(make: Make) -> None:
         assert torch.equal(before[name], after[name]), f"{name} has changed"
 
 
-class _Messages(Method):
-    """Measures what another method broadcasts."""
+def _metered(method: Method) -> Counter[str]:
+    """Measures the method's messages where clients get and send them, apart from the engine's own count."""
+    sizes: Counter[str] = Counter()
 
-    order = 1000
+    def measure(client: Client, reply: Reply | None) -> Any:
+        entries = {} if reply is None else {**reply.summed, **reply.individual}
+        sizes["down"] += sum(value.nbytes for value in client.message.values())
+        sizes["up"] += sum(value.nbytes for name, value in entries.items() if reply and name not in reply.from_model)
+        return reply
 
-    def __init__(self, other: Method) -> None:
-        self._other = other
-        self.sizes: list[int] = []
+    class Metered(type(method)):  # type: ignore[misc]
+        name = method.name
 
-    def broadcast(self, server: Server) -> dict[str, Tensor]:
-        self.sizes.append(sum(value.nbytes for value in self._other.broadcast(server).values()))
-        return {}
+        def survey(self, client: Client) -> Any:
+            return measure(client, super().survey(client))
+
+        def reply(self, client: Client) -> Any:
+            return measure(client, super().reply(client))
+
+    method.__class__ = Metered
+    return sizes
 
 
 def check_uploads(make: Make, expected: Mapping[str, int] | None = None) -> None:
@@ -194,14 +204,16 @@ def check_uploads(make: Make, expected: Mapping[str, int] | None = None) -> None
     The checks' model has 3,574 trainable parameters, 32 features and 10 classes.
     """
     method = make()
-    trainer, network = _fit([method, meter := _Messages(method)])
-    uploads, last = trainer.summary["upload_bytes"], trainer.history[-1]
+    sizes = _metered(method)
+    trainer, network = _fit([method])
+    uploads = trainer.summary["upload_bytes"]
     assert expected is None or uploads == expected, f"clients upload {uploads}, not {expected}"
-    if last["comm/bytes_down"]:  # centralised training has no traffic
-        model = sum(p.nbytes for p in network.parameters() if p.requires_grad) + 2 * 32 * 4
-        clients = last["clients/trained"]
-        assert last["comm/bytes_down"] == clients * (model + meter.sizes[-1]), "the bytes down are miscounted"
-        assert last["comm/bytes_up"] / clients - model in (0, sum(uploads.values())), "the bytes up are miscounted"
+    model = sum(p.nbytes for p in network.parameters() if p.requires_grad) + 2 * 32 * 4
+    visits = sum(row.get("clients/trained", 0) for row in trainer.history)
+    for direction in ("down", "up"):
+        due = 0 if isinstance(method, Centralised) else visits * model + sizes[direction]
+        counted = sum(row[f"comm/bytes_{direction}"] for row in trainer.history)
+        assert counted == due, f"the bytes {direction} are miscounted: {counted} for {due}"
 
 
 CHECKS: tuple[Callable[[Make], None], ...] = (

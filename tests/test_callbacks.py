@@ -1,16 +1,19 @@
 """The callbacks in a stock Trainer, and Lightning's own in a federated run."""
 
 import json
+import logging
 import math
 import random
 from pathlib import Path
 
 import numpy as np
 import pytest
+import pytorch_lightning
 import torch
 import torch.nn.functional as F
+from lightning import pytorch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint, Timer, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -18,7 +21,8 @@ from fl_callbacks import AnalyticHead, DifficultyMonitor, GuidingTask, LossLands
 from fl_callbacks._helpers.flat import Layout
 from fl_callbacks.maths import landscape
 from fl_lightning import UserError
-from support import ROOT, Net, blobs, fit, flat, python, weights_after
+from support import ROOT, Net, blobs, fit, flat, python, rows, weights_after
+from zoo import OldImport
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -199,13 +203,75 @@ def test_callbacks_see_a_round_as_an_epoch_and_can_log():
         ProximalTerm(),
         AnalyticHead(),
         DifficultyMonitor(),
-        LearningRateMonitor(),
+        TQDMProgressBar(),
         ModelCheckpoint(every_n_train_steps=2),
     ],
 )
 def test_a_callback_that_would_be_ignored_is_refused(callback):
     with pytest.raises(UserError, match=type(callback).__name__):
         fit(Net(), callbacks=[callback])
+
+
+@pytest.mark.parametrize("interval", [None, "step", "epoch"])
+def test_learning_rate_monitor_follows_the_rounds(interval):
+    monitor = LearningRateMonitor(interval)
+    fit(Net(), callbacks=[monitor], logger=(logger := CSVLogger("logs")), lr_schedule=lambda number: 1 / number)
+    logged = {row["step"]: float(row["lr-SGD"]) for row in rows(logger.log_dir) if row["lr-SGD"]}
+    assert logged == pytest.approx({"1": 0.1, "2": 0.05, "3": 0.1 / 3})
+
+
+@pytest.mark.parametrize("interval", ["step", "epoch"])
+def test_a_timer_stops_the_run_after_a_round(interval):
+    class Late(Callback):
+        def on_train_epoch_start(self, trainer, pl_module):
+            if trainer.current_epoch == 1:
+                timer.load_state_dict({"time_elapsed": {"train": 4000}})
+
+    timer = Timer("00:01:00:00", interval)
+    assert fit(Net(), rounds=5, callbacks=[timer, Late()], out="run").summary["rounds"] == 2
+
+
+@pytest.mark.parametrize("package", [pytorch, pytorch_lightning])
+def test_model_summary_and_a_checkpoint_without_a_test_set(package, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger(package.__name__), "handlers", [caplog.handler])
+    module, last = Net() if package is pytorch else OldImport(), package.callbacks.ModelCheckpoint()
+    module.example_input_array = torch.zeros(1, 6) if package is pytorch else None
+    fit(module, callbacks=[package.callbacks.ModelSummary(), last], eval_every=2, out="run")
+    assert torch.equal(flat(type(module).load_from_checkpoint(last.best_model_path)), flat(module))
+    assert "Trainable params" in caplog.text and last.best_model_path.endswith("epoch=2-step=3.ckpt")
+
+
+def test_what_a_callback_sets_on_the_module_reaches_every_client_and_survives_a_resume():
+    class Weighted(Net):
+        weight = 1.0
+
+        def training_step(self, batch, batch_idx):
+            return self.weight * super().training_step(batch, batch_idx)
+
+    class Anneals(Callback):
+        def on_train_epoch_end(self, trainer, pl_module):
+            pl_module.weight /= 2
+
+    for rounds in (2, 3):
+        result = weights_after(Weighted(), callbacks=[Anneals()], devices=2, rounds=rounds, out="run", resume=True)
+    torch.testing.assert_close(result, weights_after(lr_schedule=lambda number: 0.5 ** (number - 1)))
+
+
+def test_a_callback_can_freeze_layers_for_the_clients():
+    class Freezes(Callback):
+        def on_train_epoch_end(self, trainer, pl_module):
+            pl_module.body.requires_grad_(False)
+
+    fit(module := Net(), callbacks=[Freezes()], devices=2)
+    fit(first := Net(), rounds=1)
+    assert torch.equal(flat(module.body), flat(first.body)) and not torch.equal(flat(module.head), flat(first.head))
+
+
+def test_a_landscape_under_bf16_is_not_flat():
+    plain, mixed = LossLandscape(3), LossLandscape(3)
+    fit(Net(), callbacks=[plain], out="plain")
+    fit(Net(), callbacks=[mixed], out="mixed", precision="bf16-mixed")
+    assert mixed.sharpness == pytest.approx(plain.sharpness, rel=0.5)
 
 
 def test_the_path_begins_again_when_layers_thaw():

@@ -1,15 +1,19 @@
 """Ordinary LightningModules, unmodified, as clients."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import Trainer
 from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics.classification import MulticlassF1Score
 
+import zoo
 from fl_lightning import UserError
-from fl_lightning.methods import AFL, MOON, FedEGG, FedNTD, FedProx, Scaffold
+from fl_lightning.methods import AFL, MOON, FedAdam, FedDyn, FedEGG, FedNova, FedNTD, FedProx, Scaffold, built_in
 from support import Net, blobs, federation, fit, flat, weights_after
 
 
@@ -114,20 +118,199 @@ def test_other_optimisers_learn(kind):
     assert fit(Other(), federation((40, 40)), blobs(200), batch_size=20, local_epochs=2).summary["test_accuracy"] > 0.7
 
 
-def test_what_cannot_work_is_refused_before_training():
-    class Two(Net):
-        def configure_optimizers(self):
-            return [torch.optim.SGD(part.parameters(), 0.1) for part in (self.body, self.head)]
+@pytest.mark.parametrize(
+    ("kind", "loop"),
+    [(Net, "the lean loop"), (zoo.MeanTeacher, "the lean loop"), (zoo.Freezes, "since it has on_train_epoch_end")],
+)
+def test_the_run_says_which_loop_it_takes(kind, loop, caplog):
+    fit(kind(), rounds=1, enable_progress_bar=True)
+    assert loop in caplog.text
 
-    manual = Net()
-    manual.automatic_optimization = False
-    for module, message in (
-        (Two(), "2 optimisers"),
-        (manual, "manual optimisation"),
-        (nn.Linear(6, 3), "LightningModule"),
-    ):
-        with pytest.raises(UserError, match=message):
-            fit(module, devices=2)
+
+class TwoOptimisers(Net):
+    def configure_optimizers(self):
+        return [torch.optim.SGD(part.parameters(), 0.1) for part in (self.body, self.head)]
+
+
+class WaitsForValidation(Net):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [{"scheduler": ReduceLROnPlateau(optimizer, "max"), "monitor": "val_accuracy"}]
+
+
+class SparselyOptimised(Net):
+    def configure_optimizers(self):
+        return torch.optim.SparseAdam(self.parameters())
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("module", "methods", "message"),
+    [
+        (nn.Linear(6, 3), [], "LightningModule"),
+        (TwoOptimisers(), [], "multiple optimizers is only supported with manual"),
+        (WaitsForValidation(), [], "val_accuracy(.|\n)*Clients have no validation data"),
+        (zoo.GAN(), [FedNova()], "FedNova needs one optimiser, and GAN has 2"),
+        (zoo.Manual(), [FedNTD()], "FedNTD needs the loss of training_step"),
+        (zoo.Private(), [MOON()], "MOON .* Opacus"),
+        (zoo.BehindALambda(), [MOON()], "MOON needs a second model.* closure"),
+        (zoo.Reparametrised(), [FedNTD()], "FedNTD needs a second model.* cannot be copied"),
+        (SparselyOptimised(), [Scaffold()], "Scaffold .* SparseAdam"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_training(module, methods, message):
+    before = flat(module)
+    with pytest.raises(UserError, match=message):
+        fit(module, methods=methods, devices=2, out="run")
+    assert torch.equal(flat(module), before) and not Path("run/metrics.csv").exists()
+
+
+def test_a_module_that_grows_in_training_is_refused():
+    class Grows(Net):
+        def on_train_epoch_end(self):
+            self.extra = nn.Linear(1, 1, bias=False)
+
+    with pytest.raises(UserError, match=r"adds, removes or reshapes Linear\.weight"):
+        fit(Grows())
+
+
+class Hooked(Net):
+    def on_train_start(self):
+        pass
+
+
+class NoNoise(zoo.Private):
+    noise, clip = 0.0, 1e6
+
+
+class FreezesLikeThaws(Net):
+    on_train_epoch_start = zoo.HOOKS["on_train_epoch_start"]
+
+
+class StartsFrozen(FreezesLikeThaws):
+    def __init__(self):
+        super().__init__()
+        self.body.requires_grad_(False)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "name", sorted(set(built_in()) - {"fedegg", "fedftg"})
+)  # these two need data of their own kind
+def test_every_method_does_the_same_in_both_loops(name):
+    quick = {"fedcl": {"generator_steps": 2}, "fedgen": {"generator_steps": 2}}.get(name, {})
+    options = {"local_epochs": 2, "lr_schedule": lambda number: 1 / (1 + number)}
+    lean, by_trainer = (
+        weights_after(kind(momentum=0.5), methods=[built_in()[name](**quick)], **options) for kind in (Net, Hooked)
+    )
+    torch.testing.assert_close(by_trainer, lean, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("kind", "like"), [(zoo.Manual, Net), (NoNoise, Net), (StartsFrozen, FreezesLikeThaws)])
+def test_corrections_reach_manual_wrapped_and_thawed_training(kind, like):
+    options = {"clients": federation((16, 24)), "local_epochs": 2, "lr_schedule": lambda _: 0.5}
+    result, expected = (
+        weights_after(own(), methods=[FedProx(1), Scaffold(), FedAdam()], **options) for own in (kind, like)
+    )
+    torch.testing.assert_close(result, expected, atol=1e-4, rtol=0)
+
+
+def test_each_of_a_gans_optimisers_gets_the_proximal_term_once():
+    class Penalised(zoo.GAN):
+        def on_train_start(self):
+            self.start = flat(self)
+
+        def manual_backward(self, loss):
+            now = torch.cat([parameter.flatten() for parameter in self.parameters()])
+            super().manual_backward(loss + (now - self.start).square().sum())
+
+    torch.testing.assert_close(weights_after(zoo.GAN(), methods=[FedProx(2)]), weights_after(Penalised()))
+
+
+@pytest.mark.parametrize("method", [FedProx(1), Scaffold(), FedDyn()], ids=lambda method: method.name)
+def test_sparse_embeddings_train_like_dense_ones(method):
+    def embedding(sparse):
+        module = Net()
+        module.body[0] = nn.Embedding.from_pretrained(torch.eye(3, 8), freeze=False, sparse=sparse)
+        return module
+
+    clients = [TensorDataset(client.tensors[1], client.tensors[1]) for client in federation()]
+    torch.testing.assert_close(
+        *(weights_after(embedding(sparse), clients, methods=[method]) for sparse in (True, False))
+    )
+
+
+def test_a_sparse_buffer_does_not_stop_a_checkpoint():
+    fit(zoo.SparseBuffer(), rounds=1, out="run")
+    assert torch.equal(weights_after(zoo.SparseBuffer(), out="run", resume=True), weights_after(zoo.SparseBuffer()))
+
+
+def test_the_rounds_factor_multiplies_a_rate_that_the_module_sets():
+    class Halved(zoo.WarmsUpByHand):
+        def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+            optimizer.param_groups[0]["lr"] /= 2
+            super().optimizer_step(epoch, batch_idx, optimizer, closure)
+
+    assert torch.equal(weights_after(zoo.WarmsUpByHand(), lr_schedule=lambda _: 0.5), weights_after(Halved()))
+
+
+@pytest.mark.parametrize("hook", ["setup", "configure_model"])
+def test_layers_that_a_hook_builds_are_built_once(hook):
+    def build(self, stage=None):
+        self.head = Net().head
+
+    module = type("Late", (Net,), {hook: build})()
+    del module.head
+    assert torch.equal(weights_after(module, devices=2), weights_after(Hooked()))
+
+
+@pytest.mark.parametrize("kind", [Net, Hooked])
+def test_logged_values_keep_their_reduction(kind):
+    class Logs(kind):
+        def training_step(self, batch, batch_idx):
+            for reduction in ("sum", "max", "min", "mean"):
+                self.log(reduction, float(len(batch[1])), reduce_fx=reduction)
+            return super().training_step(batch, batch_idx)
+
+    row = fit(Logs(), federation((20, 12)), devices=2).history[-1]
+    assert [row[f"train/{name}"] for name in ("sum", "max", "min", "mean")] == pytest.approx([32, 8, 4, 224 / 32])
+
+
+def test_what_cannot_leave_a_client_is_said(caplog):
+    class Writes(Net):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("pointer", torch.tensor(0))
+
+        def on_train_epoch_end(self):
+            self.pointer += 1
+            self.logger.log_metrics({"number": 3})
+            self.logger.experiment.add_image("picture", torch.zeros(3, 2, 2))
+
+    assert fit(Writes()).history[-1]["train/number"] == 3
+    assert caplog.text.count("self.logger.experiment is dropped") == caplog.text.count("integer buffer pointer") == 1
+
+
+def test_frozen_batchnorm_stays_frozen_when_a_hook_calls_train():
+    module = type("Trains", (Net,), {"on_train_epoch_start": lambda self: self.train() and None})(norm=True)
+    fit(module, batchnorm="frozen")
+    assert not module.body[1].running_mean.any()
+
+
+def test_ctrl_c_inside_lightnings_trainer_keeps_the_last_round():
+    visits = []
+
+    class Interrupted(Hooked):
+        def on_train_end(self):
+            visits.append(1)
+            if len(visits) == 6:
+                raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(module := Interrupted(), out="run")
+    assert torch.equal(flat(module), weights_after(Hooked(), rounds=1))
+    assert torch.equal(weights_after(Hooked(), out="run", resume=True), weights_after(Hooked()))
 
 
 @pytest.mark.parametrize(("random_layer", "skipped"), [(False, True), (True, False)])
