@@ -46,6 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument(
         "--paths", action="store_true", help="draw the runs' paths on one loss plane; reads their data"
     )
+    flags.add_trust_flag(compare)
     dashboard = command("dashboard", "build a W&B workspace that compares a project's runs")
     dashboard.add_argument("--entity", help="the W&B user or team (default: yours)")
     dashboard.add_argument("--project", default="fl-lightning")

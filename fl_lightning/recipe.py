@@ -39,10 +39,12 @@ def train(given: dict[str, Any], presets: Mapping[str, Any], by_dataset: Mapping
     from fl_lightning.experiment.run import run_experiment
     from fl_lightning.runtime.hardware import is_follower
 
-    config_file, only_print = given.pop("config"), given.pop("print_config")
-    settings = resolve(given, presets, config_file)
+    config_file, options = given.pop("config"), {"trust_code": given.pop("trust_code")}
+    options["only_print"] = only_print = given.pop("print_config")
+    settings = resolve(given, presets, config_file, **options)
     if changes := by_dataset.get(str(settings.dataset)):
-        settings = resolve(given, {name: {**preset, **changes} for name, preset in presets.items()}, config_file)
+        presets = {name: {**preset, **changes} for name, preset in presets.items()}
+        settings = resolve(given, presets, config_file, **options)
     if only_print:
         print(yaml.safe_dump(as_config(settings), sort_keys=False, allow_unicode=True), end="")
         return

@@ -1,9 +1,14 @@
 """`fl-lightning sweep`: methods by cases by seeds, each in a folder of its own."""
 
 import itertools
+import math
+import multiprocessing
+import os
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -12,14 +17,17 @@ from typing import Any
 import yaml
 
 from fl_callbacks._helpers.errors import UserError
-from fl_lightning.experiment.resolve import as_config, normalised, read_yaml, resolve
+from fl_lightning.experiment.resolve import as_config, as_resumed, normalised, resolve
 from fl_lightning.experiment.run import build_methods, forks, run_experiment, slug
 from fl_lightning.experiment.settings import PRESETS, Settings
+from fl_lightning.experiment.yaml_files import read_yaml
 from fl_lightning.report.runs import Run
 from fl_lightning.run.identity import differences, flattened
+from fl_lightning.runtime.team import WorkerLost
 from fl_lightning.trainer import FREE_SETTINGS
 
 AXES = ("methods", "alphas", "cases", "seeds")
+MAX_RUNS = 10_000
 
 
 def _listed(value: Any) -> list[Any]:
@@ -40,6 +48,8 @@ def expand(file: Mapping[str, Any], flags: Mapping[str, Any], out: Path) -> list
     for single, axis in (("method", "methods"), ("alpha", "alphas"), ("seed", "seeds")):
         if single in overrides and axes[axis]:
             axes[axis] = [overrides.pop(single)]
+    if (count := math.prod(len(values) or 1 for values in axes.values())) > MAX_RUNS:
+        raise UserError(f"The sweep has {count:,} runs, over the limit of {MAX_RUNS:,}.")
     runs: dict[str, Settings] = {}
     for case, alpha, seed, method in itertools.product(
         *(axes[axis] or [None] for axis in ("cases", "alphas", "seeds", "methods"))
@@ -71,17 +81,55 @@ def _is_done(settings: Settings) -> bool:
 
 
 def _run(settings: Settings) -> None:
-    if forks():
+    """In a process of its own, so that not even a crash or the out-of-memory killer ends the sweep."""
+    status = _run_forked(settings) if forks() else _run_as_command(settings)
+    if status in (-signal.SIGINT, 128 + signal.SIGINT):
+        raise KeyboardInterrupt
+    if status:
+        cause = f"was ended by a signal ({signal.strsignal(-status)})" if status < 0 else "failed; see above"
+        raise UserError(f"The run in {settings.out} {cause}.")
+
+
+def _run_forked(settings: Settings) -> int | None:
+    context = multiprocessing.get_context("fork")
+    messages = context.SimpleQueue()
+    process = context.Process(target=_run_in_child, args=(settings, messages))
+    process.start()
+    try:
+        process.join()
+    except KeyboardInterrupt:
+        process.join(1)  # a terminal's Ctrl-C has reached the run too; any other has not
+        process.terminate()
+        process.join()
+        raise
+    if not messages.empty():
+        raise UserError(messages.get())
+    return process.exitcode
+
+
+def _run_in_child(settings: Settings, messages: Any) -> None:
+    threading.Thread(target=_stop_with_the_sweep, daemon=True).start()
+    try:
         run_experiment(settings)
-        return
+    except (UserError, WorkerLost) as error:
+        messages.put(str(error)[:4000])  # more could fill the pipe, which is read only afterwards
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def _stop_with_the_sweep() -> None:
+    if sweep := multiprocessing.parent_process():
+        sweep.join()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _run_as_command(settings: Settings) -> int:
     # Fabric starts GPU workers by running the command again, which must not be the whole sweep.
     with tempfile.NamedTemporaryFile("w", suffix=".yaml", encoding="utf-8") as config:
         yaml.safe_dump(as_config(settings), config)
         config.flush()
-        if subprocess.run(
-            [sys.executable, "-m", "fl_lightning", "train", "--config", config.name, "--resume"]
-        ).returncode:
-            raise UserError("see its message above")
+        command = [sys.executable, "-m", "fl_lightning", "train", "--config", config.name, "--resume"]
+        return subprocess.run(command).returncode
 
 
 def run_sweep(file: str | None, flags: dict[str, Any]) -> None:
@@ -90,14 +138,16 @@ def run_sweep(file: str | None, flags: dict[str, Any]) -> None:
     out, dry_run = Path(flags.pop("out") or default).expanduser(), flags.pop("dry_run")
     runs, failures = expand(content, flags, out), []
     for number, settings in enumerate(runs, 1):
-        done = _is_done(settings)
-        print(f"[{number}/{len(runs)}] {settings.out}{': already done' * done}", flush=True)
-        if not (done or dry_run):
-            try:
+        heading = f"[{number}/{len(runs)}] {settings.out}"
+        try:
+            settings = as_resumed(settings)
+            done = _is_done(settings)
+            print(heading + ": already done" * done, flush=True)
+            if not (done or dry_run):
                 _run(settings)
-            except UserError as error:  # one method that diverges should not cost the night
-                print(f"error: {error}", file=sys.stderr, flush=True)
-                failures.append(str(settings.out))
+        except Exception as error:  # one run should not cost the night
+            print(f"error: {heading}: {error}", file=sys.stderr, flush=True)
+            failures.append(str(settings.out))
     if failures:
         raise UserError(f"{len(failures)} of {len(runs)} runs failed: {', '.join(failures)}")
     print(f"Next: fl-lightning compare {out}")

@@ -1,6 +1,7 @@
 """Downloading and unpacking, without trusting the files."""
 
 import hashlib
+import lzma
 import shutil
 import sys
 import tarfile
@@ -8,8 +9,9 @@ import tempfile
 import urllib.request
 import zipfile
 import zlib
+from collections.abc import Iterable
 from http.client import HTTPException
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PureWindowsPath
 
 from tqdm import tqdm
 
@@ -17,6 +19,8 @@ from fl_callbacks._helpers.errors import UserError
 from fl_callbacks._helpers.files import atomic
 
 TIMEOUT_SECONDS = 5
+SUFFIXES = tuple(suffix for _, suffixes, _ in shutil.get_unpack_formats() for suffix in suffixes)
+DAMAGE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
 
 
 def download(url: str, md5: str, path: Path) -> None:
@@ -41,28 +45,27 @@ def download(url: str, md5: str, path: Path) -> None:
 
 def unpack(archive: Path, destination: Path) -> None:
     """Unpack into a new folder, which appears only once it is whole."""
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    staging = Path(tempfile.mkdtemp(prefix=".unpacking-", dir=destination.parent))
     try:
-        if archive.suffix.lower() == ".zip":
-            with zipfile.ZipFile(archive) as zipped:
-                _check_members(archive, staging, [(m.filename, m.file_size, True) for m in zipped.infolist()])
-                zipped.extractall(staging)
-        else:
-            with tarfile.open(archive) as tar:
-                _check_members(archive, staging, [(m.name, m.size, m.isfile() or m.isdir()) for m in tar.getmembers()])
-                tar.extractall(staging, filter="data")
-        staging.rename(destination)
-    except (OSError, EOFError, zlib.error, tarfile.TarError, zipfile.BadZipFile) as error:
+        with tempfile.TemporaryDirectory(prefix=".unpacking-", dir=destination.parent) as staging:
+            if archive.suffix.lower() == ".zip":  # shutil.unpack_archive would drop a name such as a..png unsaid
+                with zipfile.ZipFile(archive) as zipped:
+                    for member in zipped.infolist():
+                        member.filename = member.filename.replace("\\", "/")  # as some Windows tools write it
+                    _check_members(archive, staging, [(m.filename, m.file_size, True) for m in zipped.infolist()])
+                    zipped.extractall(staging, zipped.infolist())
+            else:
+                with tarfile.open(archive) as tar:
+                    _check_members(archive, staging, ((m.name, m.size, m.isfile() or m.isdir()) for m in tar))
+                    tar.extractall(staging, filter="data")
+            Path(staging).rename(destination)
+    except DAMAGE as error:
         raise UserError(f"Cannot unpack {archive}: {error}. If it is truncated or damaged, fetch it again.") from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
 
 
-def _check_members(archive: Path, staging: Path, members: list[tuple[str, int, bool]]) -> None:
-    for name, _, is_plain in members:
-        path = PurePosixPath(name.replace("\\", "/"))
-        if path.is_absolute() or ".." in path.parts or not is_plain:
+def _check_members(archive: Path, staging: str, members: Iterable[tuple[str, int, bool]]) -> None:
+    total, free = 0, shutil.disk_usage(staging).free
+    for name, size, is_plain in members:
+        if name.startswith("/") or ".." in PureWindowsPath(name).parts or not is_plain:
             raise UserError(f"{archive} is refused: its member {name!r} is a link or points outside the archive.")
-    if (size := sum(size for _, size, _ in members)) > shutil.disk_usage(staging).free:
-        raise UserError(f"{archive} unpacks to {size / 1e9:.1f} GB, more than {staging.parent} has free.")
+        if (total := total + size) > free:
+            raise UserError(f"{archive} unpacks to more than the {free / 1e9:.1f} GB that the cache's disk has free.")

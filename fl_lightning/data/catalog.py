@@ -1,23 +1,26 @@
 """Finding a dataset by name or path, in any of its usual layouts."""
 
+import hashlib
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
 
 from fl_callbacks._helpers.errors import UserError, suggestion
-from fl_lightning.data import archives, csv_list, decoding, formats, listing, parquet
+from fl_lightning.data import archives, csv_file, decoding, formats, listing, npz, parquet, tables
+from fl_lightning.data.columns import NotAList
 from fl_lightning.data.images import ImageSet, Splits
-from fl_lightning.data.listing import plain
+from fl_lightning.data.names import HELD_OUT, plain, split_of
 
 log = logging.getLogger("fl_lightning")
-ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar", ".zip")
 MAX_CLASSES = 50_000
+MAX_NAMED = 20
 
 
 @dataclass(frozen=True)
@@ -81,12 +84,18 @@ def data_folder(data: str | Path | None) -> Path:
 
 
 def load(
-    dataset: str, data: str | Path | None = None, *, image_size: int | None = None, by_client: bool = False
+    dataset: str,
+    data: str | Path | None = None,
+    *,
+    image_size: int | None = None,
+    by_client: bool = False,
+    columns: Mapping[str, str] | None = None,
 ) -> Splits:
-    """Read a dataset given by name, or by the path of a folder, CSV, Parquet file or archive.
+    """Read a dataset given by name, or by the path of a folder, CSV, Parquet or .npz file, or archive.
 
     A named one is looked for in `data` and downloaded there if it is missing. Images larger than `image_size` are
-    kept at that size. `by_client` reads a folder as <client>/<class>/<image>.
+    kept at that size. `by_client` reads a folder as <client>/<class>/<image>. `columns` settles which of a
+    table's columns is the "path", "label", "client" or "split", as --path-column and the like do.
     """
     name = known_name(dataset)
     if name == "digits":
@@ -96,16 +105,44 @@ def load(
         return formats.read_cifar_splits(folder, name)
     if name in ("mnist", "fashion-mnist", "emnist") and (files := formats.idx_files(path, name)):
         return formats.read_idx_splits(files, name)
-    if tables := parquet.parquet_files(path):
-        return _from_parquet(tables, image_size)
-    train, test = csv_list.list_csv(path) if path.is_file() else listing.list_folder(path, by_client=by_client)
-    classes = _sorted_classes(train.labels)
+    found = _list(path, by_client, columns or {})
+    train, held_out = found.splits["train"], [split for split in HELD_OUT if found.splits[split].files]
+    test = found.splits[held_out[0] if held_out else "test"]
+    classes = found.classes or _sorted_classes(train.labels)
     if (expected := {"cifar10": 10, "cifar100": 100}.get(name or "")) not in (None, len(classes)):
         log.warning(f"{path} holds {len(classes)} classes, where {name} has {expected}; it is used as it is.")
-    side = decoding.side_of_files(train.files, image_size)
+    if held_out and held_out[0] != "test":
+        log.info(f"There is no labelled test split, so the {held_out[0]} split takes its place.")
+    spare = {split: len(found.splits[split].files) for split in held_out[1:]}
+    if unused := [
+        *(f"the {split} split ({size:,} samples)" for split, size in spare.items()),
+        *dict.fromkeys(found.unused),
+    ]:
+        more = f", and {len(unused) - MAX_NAMED:,} more" * (len(unused) > MAX_NAMED)
+        log.warning(f"Not used from {dataset}: {', '.join(unused[:MAX_NAMED])}{more}.")
+    side = _side(train.files, image_size)
     return Splits(
-        from_listing(train, classes, side), from_listing(test, classes, side) if test else None, train.clients or None
-    )
+        from_listing(train, classes, side), from_listing(test, classes, side) if held_out else None,
+        train.clients or None, test.clients if 0 < len(test.clients) == len(test.files) else None, sum(spare.values()),
+    )  # fmt: skip
+
+
+def _list(path: Path, by_client: bool, columns: Mapping[str, str]) -> listing.Found:
+    named = [f"--{kind}-column" for kind, heading in columns.items() if heading not in ("auto", "none")]
+    if path.is_file() and path.suffix.lower() not in (*csv_file.SUFFIXES, ".parquet", ".npz"):
+        raise UserError(
+            f"{path} has the format {path.suffix}, which is unknown. Give a folder of images, a CSV, Parquet or .npz "
+            "file, or a zip or tar archive."
+        )
+    if path.suffix.lower() != ".npz" and (path.is_file() or tables.tables_in(path)):
+        try:
+            return tables.list_tables(path, columns)
+        except NotAList:  # a stray table beside class folders
+            if named or path.is_file() or not _holds_classes(path):
+                raise
+    if named:
+        raise UserError(f"{named[0]} would have no effect, since {path} is not a CSV or Parquet table.")
+    return npz.list_npz(path) if path.is_file() else listing.list_folder(path, by_client=by_client)
 
 
 def guess(data: str | Path | None) -> str:
@@ -123,8 +160,23 @@ def guess(data: str | Path | None) -> str:
 
 def from_listing(found: listing.Listing, classes: Sequence[str], side: int) -> ImageSet:
     targets = _targets(found.labels, classes)
-    pixels, digest = decoding.decode_files(found.files, side)
+    if isinstance(first := found.files[0], np.ndarray):
+        pixels, digest = np.stack(found.files), ""
+    elif isinstance(first, parquet.Cell):
+        rows = hashlib.sha256(repr([cell[1:] for cell in found.files]).encode()).hexdigest()[:16]
+        key = decoding.stamp(dict.fromkeys(cell.file for cell in found.files)) + rows
+        pixels, digest = decoding.decode_cached(key, len(targets), side, lambda: parquet.images(found.files))
+    else:
+        pixels, digest = decoding.decode_files(found.files, side)
+    if (span := np.ptp(pixels[:: max(1, len(pixels) // decoding.SIZE_SAMPLE)])) < decoding.FAINT:
+        log.warning(f"The images are nearly blank: their values span {span} of 255 levels.")
     return ImageSet(pixels, targets, classes, digest=digest)
+
+
+def _side(files: list[Any], image_size: int | None) -> int:
+    if isinstance(files[0], parquet.Cell):
+        return decoding.stored_side(islice(parquet.images(files), decoding.SIZE_SAMPLE), image_size)
+    return len(files[0]) if isinstance(files[0], np.ndarray) else decoding.side_of_files(files, image_size)
 
 
 def own_path(dataset: str, data: str | Path | None) -> Path:
@@ -148,7 +200,7 @@ def locate(name: str, data: str | Path | None, *, own_folder: bool = True) -> Pa
             f"--data {root} does not exist. Check the path, or try `fl-lightning demo`, which needs no data."
         )
     if root.is_dir():
-        archive_names = [file for file, _ in known.checksums if file.endswith(ARCHIVE_SUFFIXES)]
+        archive_names = [file for file, _ in known.checksums if file.endswith(archives.SUFFIXES)]
         for folder in (*(child for child in listing.subfolders(root) if plain(child.name) in known.folders), root):
             other = any(plain(folder.name) in entry.folders for entry in KNOWN.values() if entry is not known)
             may_be_it = plain(folder.name) in known.folders or (own_folder and not other)
@@ -172,16 +224,21 @@ def locate(name: str, data: str | Path | None, *, own_folder: bool = True) -> Pa
 
 def _holds_images(folder: Path) -> bool:
     folder = _descended(folder)
-    if listing.named_subfolders(folder, listing.TRAIN_NAMES) or any(folder.glob("*.parquet")):
+    if listing.split_folders(folder, "train") or any(folder.glob("*.parquet")):
         return True
     members = listing.subfolders(folder)
     if any(member.name in ("data", "default", "plain_text", folder.name) for member in members):
-        return bool(parquet.parquet_files(folder))
+        return bool(tables.tables_in(folder))
     return len(members) > 1 and all(listing.images_in(member, deep=False) for member in members[:3])
 
 
+def _holds_classes(folder: Path) -> bool:
+    members = listing.subfolders(next(iter(listing.split_folders(folder, "train")), folder))
+    return sum(1 for member in members if listing.images_in(member)) > 1
+
+
 def _unpacked(path: Path) -> Path:
-    if not (path.is_file() and path.name.lower().endswith(ARCHIVE_SUFFIXES)):
+    if not (path.is_file() and path.name.lower().endswith(archives.SUFFIXES)):
         return path
     destination = decoding.cache_folder() / "unpacked" / decoding.stamp([path])
     destination.parent.mkdir(parents=True, exist_ok=True)
@@ -195,7 +252,7 @@ def _descended(path: Path) -> Path:
     """Past the wrapping folder that unpacking often leaves: one that holds nothing but the dataset's own folder."""
     if path.is_dir() and len(children := listing.subfolders(path)) == 1:
         is_wrapper = path.parent.name == "unpacked" or plain(children[0].name) == plain(path.name)
-        if is_wrapper and children[0].name.lower() not in listing.TRAIN_NAMES:
+        if is_wrapper and split_of(children[0].name) != "train" and not (path / "metadata.csv").exists():
             return _descended(children[0])
     return path
 
@@ -214,15 +271,3 @@ def _targets(labels: Sequence[str], classes: Sequence[str]) -> np.ndarray:
             f"The test class {unknown[0]!r} is not among the training classes.{suggestion(unknown[0], classes)}"
         )
     return np.array([index[label] for label in labels])
-
-
-def _from_parquet(files: list[Path], image_size: int | None) -> Splits:
-    train, test = parquet.read_tables(files)
-    classes = train.classes or _sorted_classes(train.labels)
-    side = decoding.stored_side(islice(train.images(), decoding.SIZE_SAMPLE), image_size)
-
-    def decoded(table: parquet.Table) -> ImageSet:
-        pixels, digest = decoding.decode_cached(decoding.stamp(table.files), len(table.labels), side, table.images)
-        return ImageSet(pixels, _targets(table.labels, classes), classes, digest=digest)
-
-    return Splits(decoded(train), decoded(test) if test else None, train.clients or None)

@@ -6,7 +6,6 @@ import os
 import shutil
 import sys
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +13,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 from PIL import Image, ImageOps
+from platformdirs.unix import Unix
 from tqdm import tqdm
 
 from fl_callbacks._helpers.errors import UserError
@@ -23,12 +23,12 @@ MAX_PIXELS = 50_000_000
 LARGEST_DEFAULT_SIDE = 224
 IN_MEMORY_BYTES = 1 << 29
 SIZE_SAMPLE = 200
+FAINT = 16  # of 255; what 12 bits come to when they are stored as 16
 Encoded = tuple[str, Path | bytes]  # a name for messages, and the file or its bytes
 
 
 def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fl_lightning"
-    return Path(os.environ.get("FL_LIGHTNING_CACHE") or default).expanduser()
+    return Path(os.environ.get("FL_LIGHTNING_CACHE") or Unix("fl_lightning").user_cache_dir).expanduser()
 
 
 @contextmanager
@@ -49,9 +49,8 @@ def to_array(image: Image.Image, side: int, channels: int = 3) -> np.ndarray:
     """Upright, 8-bit, on white where transparent, and centre-cropped to a square of `side`."""
     image.draft(None, (2 * side, 2 * side))  # JPEG can decode at a fraction of its size
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I") or image.mode == "F":
-        values = np.asarray(image, dtype=np.float64) * (255 if image.mode == "F" else 1 / 257)
-        image = Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
+    if (levels := _levels(image)) is not None:
+        image = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB" if channels == 3 else "L")
@@ -60,14 +59,31 @@ def to_array(image: Image.Image, side: int, channels: int = 3) -> np.ndarray:
     return np.asarray(image).reshape(side, side, channels)
 
 
+def _levels(image: Image.Image) -> np.ndarray | None:
+    """From 0 to 255, for an image of floats or of more than 8 bits."""
+    if not image.mode.startswith(("I", "F")):
+        return None
+    values = np.asarray(image, dtype=np.float64)
+    levels = values * (255 if image.mode == "F" else 1 / 257)
+    if not -64 < levels.min() <= levels.max() < 320:  # resampling overshoots a little
+        expected = "floats must run from 0 to 1" if image.mode == "F" else "integers must run from 0 to 65,535"
+        raise ValueError(f"its values run from {values.min():g} to {values.max():g}, where {expected}")
+    return levels
+
+
 def stored_side(sample: Iterable[Encoded], size: int | None) -> int:
     """The images' usual short side, but no more than the model will see."""
-    sides: Counter[int] = Counter()
+    sides, peaks = [], {}
     for name, source in sample:
         with opened(name, source) as image:
-            sides[min(image.size)] += 1
-    median = sorted(sides.elements())[sides.total() // 2]
-    return min(median, size or LARGEST_DEFAULT_SIDE)
+            sides.append(min(image.size))
+            peaks[name] = 255 if (levels := _levels(image)) is None else levels.max()
+    if max(peaks.values()) < FAINT:
+        raise UserError(
+            f"The images, such as {name}, would be nearly black: they fill under a sixteenth of their range, as "
+            "12 bits stored in 16 do. Scale them to the full range, or save them with 8 bits."
+        )
+    return min(sorted(sides)[len(sides) // 2], size or LARGEST_DEFAULT_SIDE)
 
 
 def stamp(files: Iterable[Path]) -> str:

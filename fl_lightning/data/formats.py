@@ -11,7 +11,7 @@ import numpy as np
 
 from fl_callbacks._helpers.errors import UserError
 from fl_lightning.data.images import ImageSet, Splits
-from fl_lightning.data.listing import plain
+from fl_lightning.data.names import plain
 
 FASHION = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
 IDX_FILES = tuple(f"{split}-{kind}-ubyte.gz" for split in ("train", "t10k") for kind in ("images-idx3", "labels-idx1"))

@@ -98,8 +98,10 @@ def _shifted_and_mirrored(pixels: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Splits:
-    """A dataset. `client_ids` has one entry a training image, where the data says whose it is."""
+    """A dataset. `client_ids` and `test_client_ids` have one entry an image, where the data says whose it is."""
 
     train: ImageSet
     test: ImageSet | None
     client_ids: Sequence[str] | None = None
+    test_client_ids: Sequence[str] | None = None
+    validation_size: int = 0  # samples that are kept from both training and testing

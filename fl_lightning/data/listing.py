@@ -1,148 +1,154 @@
-"""Which image has which label and client: folders of class folders, and folders of clients."""
+"""Which image has which split, label and client, and how folders say so."""
 
 import os
-import re
-import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from fl_callbacks._helpers.errors import UserError
+from fl_lightning.data import names
+from fl_lightning.data.names import HELD_OUT, canonical, split_of
+from fl_lightning.data.text import read_text
 
 IMAGE_SUFFIXES = (
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".ppm",
-    ".pgm",
-    ".avif",
-)
+    ".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif",
+)  # fmt: skip
 UNREADABLE_SUFFIXES = (".heic", ".heif", ".dcm", ".dng", ".cr2", ".nef")
-TRAIN_NAMES = ("train", "training")
-TEST_NAMES = ("test", "testing", "val", "valid", "validation")
+SYSTEM_FOLDERS = (
+    "__macosx", "__pycache__", "@eadir", "@__thumb", "@recycle", "#recycle", "#snapshot", "$recycle.bin", "lost+found",
+    "system volume information",
+)  # fmt: skip
+MAX_DEPTH = 20
 
 
 @dataclass
 class Listing:
-    files: list[Path] = field(default_factory=list)
+    files: list[Any] = field(default_factory=list)  # paths, or where in a larger file each image lies
     labels: list[str] = field(default_factory=list)
     clients: list[str] = field(default_factory=list)
 
-    def add(self, files: list[Path], label: str, client: str | None = None) -> None:
+    def add(self, files: list[Any], label: str, client: str | None = None) -> None:
         self.files += files
         self.labels += [canonical(label)] * len(files)
-        if client is not None:
-            self.clients += [canonical(client)] * len(files)
+        self.clients += [canonical(client)] * len(files) if client else []
 
 
-def canonical(name: str) -> str:
-    """macOS stores accents as separate characters; other systems do not."""
-    return unicodedata.normalize("NFC", name)
+@dataclass
+class Found:
+    splits: dict[str, Listing] = field(default_factory=lambda: defaultdict(Listing))
+    unused: list[str] = field(default_factory=list)
+    classes: list[str] = field(default_factory=list)  # where the files state them
 
 
-def plain(name: str) -> str:
-    return re.sub(r"[^a-z0-9]", "", name.lower())
-
-
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        kept = [
-            entry
-            for entry in entries
-            if not entry.name.startswith(".") and entry.name not in ("__MACOSX", "__pycache__")
-        ]
-    return sorted(kept, key=lambda entry: canonical(entry.name))
+def _entries(folder: Path) -> list[tuple[str, bool]]:
+    """Names in order, each with whether it is a folder."""
+    try:
+        with os.scandir(folder) as entries:
+            kept = (entry for entry in entries if entry.name[0] != "." and entry.name.lower() not in SYSTEM_FOLDERS)
+            return sorted(((entry.name, entry.is_dir()) for entry in kept), key=lambda entry: canonical(entry[0]))
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return [Path(entry.path) for entry in _entries(folder) if entry.is_dir()]
+    return [folder / name for name, is_folder in _entries(folder) if is_folder]
 
 
-def named_subfolders(folder: Path, names: tuple[str, ...]) -> list[Path]:
-    found = {path.name.lower(): path for path in subfolders(folder)}
-    return [found[name] for name in names if name in found]
+def split_folders(folder: Path, split: str) -> list[Path]:
+    """Those with the plainest name first."""
+    found = [path for path in subfolders(folder) if split_of(path.name) == split]
+    return sorted(found, key=lambda path: len(path.name))
 
 
-def images_in(folder: Path, *, deep: bool = True) -> list[Path]:
+def images_in(folder: Path, *, deep: bool = True, depth: int = 0) -> list[Path]:
+    if depth > MAX_DEPTH:
+        raise UserError(f"{folder} lies deeper than the limit of {MAX_DEPTH} folders. Does a link lead in a loop?")
     files: list[Path] = []
-    for entry in _entries(folder):
-        if entry.is_dir():
-            files += images_in(Path(entry.path)) if deep else []
-        elif entry.name.lower().endswith(IMAGE_SUFFIXES):
-            files.append(folder / entry.name)
-        elif entry.name.lower().endswith(UNREADABLE_SUFFIXES):
-            raise UserError(f"Cannot read the image {entry.path}: convert it to PNG or JPEG.")
+    for name, is_folder in _entries(folder):
+        if is_folder:
+            files += images_in(folder / name, depth=depth + 1) if deep else []
+        elif name.lower().endswith(IMAGE_SUFFIXES):
+            files.append(folder / name)
+        elif name.lower().endswith(UNREADABLE_SUFFIXES):
+            raise UserError(f"Cannot read the image {folder / name}: convert it to PNG or JPEG.")
     return files
 
 
-def class_folders(folder: Path) -> Listing:
-    listing = Listing()
-    annotations = folder / "val_annotations.txt"
-    if annotations.exists() and (folder / "images").is_dir() and images_in(folder / "images", deep=False):
-        # Tiny-ImageNet's validation set as it ships.
-        for name, label, *_ in sorted(_fields(annotations), key=lambda row: (row[1], row[0])):
-            listing.add([folder / "images" / name], label)
-        return listing
-    # Tiny-ImageNet's validation set is often rearranged into images/<class>.
-    if [path.name for path in subfolders(folder)] == ["images"]:
-        folder = folder / "images"
-    for subfolder in subfolders(folder):
-        listing.add(images_in(subfolder), subfolder.name)
-    return listing
-
-
-def _fields(path: Path) -> list[list[str]]:
-    rows = [line.split() for line in read_text(path).splitlines() if line.strip()]
-    if any(len(row) < 2 for row in rows):
-        raise UserError(f"Each line of {path} must hold a file name and a class.")
-    return rows
-
-
-def list_folder(root: Path, *, by_client: bool) -> tuple[Listing, Listing | None]:
-    """The training images, and the test images if a folder such as test/ or val/ has labelled ones."""
-    train_root = next(iter(named_subfolders(root, TRAIN_NAMES)), root)
-    test_roots = named_subfolders(root, TEST_NAMES)
-    tests = (class_folders(folder) for folder in test_roots)
-    test = next((listing for listing in tests if listing.files), None)
-    # Without train/, a folder named test/ that holds bare images is just another class.
-    members = [folder for folder in subfolders(train_root) if test is None or folder not in test_roots]
-    train = Listing()
-    for member in members:
+def list_folder(root: Path, *, by_client: bool) -> Found:
+    found = Found()
+    for member in _training_folders(root, found):
         if not by_client:
-            files = images_in(member)
-            nested = {file.parent for file in files} - {member, member / "images"}
-            if len(nested) > 1 and not any(file.parent == member for file in files):
-                raise UserError(
-                    f"{member} holds folders, not images. If each folder in {train_root} is a client, add "
-                    "--partition client; otherwise point --data at the folder that holds the class folders."
-                )
-            train.add(files, member.name)
-            continue
-        if images_in(member, deep=False):
+            _add_class(member, found.splits["train"])
+        elif images_in(member, deep=False):
             raise UserError(f"--partition client needs <client>/<class>/<image>, but {member} holds bare images.")
-        for folder in subfolders(member):
-            train.add(images_in(folder), folder.name, member.name)
+        elif names.splits_in(member.name):
+            raise UserError(f"{member} looks like a split, not a client. Rename it, to train or test if it is one.")
+        else:
+            for folder in _training_folders(member, found, member.name):
+                _add_class(folder, found.splits["train"], member.name)
+    train = found.splits["train"]
     if not train.files:
-        raise UserError(f"No images were found in class folders under {train_root}. Check --data.")
-    return train, test
+        raise UserError(f"No images were found in class folders under {root}. Check --data, or name a CSV of labels.")
+    are_letters = all(len(label) == 1 for label in train.labels)  # A and a are then two classes
+    names.check("class", train.labels, ", or rename the folder", stop=not are_letters)
+    names.check("client", train.clients, ", or rename the folder", stop=True)
+    found.unused += passed_over(root, (file for listing in found.splits.values() for file in listing.files))
+    return found
 
 
-def read_text(path: Path) -> str:
-    """Text as editors and spreadsheets save it: UTF-8 or UTF-16 with or without a mark, else Windows-1252."""
-    try:
-        raw = path.read_bytes()
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    for encoding in ("utf-16",) if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else ("utf-8-sig", "cp1252"):
-        try:
-            if "\0" not in (text := raw.decode(encoding)):
-                return text
-        except UnicodeDecodeError:
-            continue
-    raise UserError(f"{path} is not a text file. Save it as UTF-8.")
+def _training_folders(folder: Path, found: Found, client: str | None = None) -> list[Path]:
+    """The folders of classes or clients to train on. What is held out beside them goes into `found`."""
+    # In a client's folder, a train/ of bare images is a class, as CIFAR-100 has one.
+    train = [path for path in split_folders(folder, "train") if not (client and images_in(path, deep=False))]
+    for split in HELD_OUT:
+        for path in split_folders(folder, split):
+            if _add_held_out(path, found.splits[split], client):
+                break
+            if not train and images_in(path):
+                raise UserError(f"{path} is named as a split but has no class folders. Rename or move it.")
+    return subfolders(train[0]) if train else [p for p in subfolders(folder) if split_of(p.name) not in HELD_OUT]
+
+
+def _add_held_out(folder: Path, listing: Listing, client: str | None) -> bool:
+    count, annotations = len(listing.files), folder / "val_annotations.txt"
+    if annotations.exists() and (folder / "images").is_dir() and images_in(folder / "images", deep=False):
+        rows = [line.split() for line in read_text(annotations).splitlines() if line.strip()]
+        if any(len(row) < 2 for row in rows):
+            raise UserError(f"Each line of {annotations} must hold a file name and a class.")
+        for name, label, *_ in sorted(rows, key=lambda row: (row[1], row[0])):  # Tiny-ImageNet as it ships
+            listing.add([folder / "images" / name], label)
+        return True
+    if [path.name for path in subfolders(folder)] == ["images"]:  # and as it is often rearranged
+        folder = folder / "images"
+    for path in subfolders(folder):
+        listing.add(images_in(path), path.name, client)
+    return len(listing.files) > count
+
+
+def _add_class(folder: Path, train: Listing, client: str | None = None) -> None:
+    files = images_in(folder)
+    holders = {file.parent for file in files}
+    if not client and len(holders - {folder / "images"}) > 1 and folder not in holders:
+        cure = "If each folder beside it is a client, add --partition client"
+        if names.splits_in(folder.name):
+            cure = "If it is a split, rename it to train or test"
+        raise UserError(f"{folder} holds folders, not images. {cure}; otherwise point --data at the class folders.")
+    for holder in holders:
+        if any(split_of(part) in HELD_OUT for part in holder.relative_to(folder).parts):
+            raise UserError(f"{holder} is a split inside a class. Arrange the images as <split>/<class>/<image>.")
+    train.add(files, folder.name, client)
+
+
+def passed_over(root: Path, files: Iterable[Path]) -> list[str]:
+    """The folders, images and tables beside the way from `root` to the files that were read."""
+    files = set(files)
+    holders = {file.parent for file in files}
+    used = {path for holder in holders for path in (holder, *holder.parents) if path.is_relative_to(root)}
+    return [
+        f"{path.relative_to(root)}{'/' * path.is_dir()}"
+        for path in sorted(path for folder in used for path in folder.iterdir() if path not in files)
+        if path.name[0] != "." and path not in used
+        if not path.is_file() or path.name.lower().endswith((*IMAGE_SUFFIXES, ".csv", ".parquet"))
+    ]

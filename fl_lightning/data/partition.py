@@ -1,15 +1,20 @@
 """Ways to split samples among clients. Each returns one sorted index array a client, disjoint and complete."""
 
-from collections.abc import Sequence, Sized
+import heapq
+import logging
+from collections.abc import Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fl_callbacks._helpers.errors import UserError, check_count, check_range
-from fl_callbacks._helpers.files import read_json, write_json
+from fl_callbacks._helpers.files import FORMAT_VERSION, check_version, parsed_json, write_json
+from fl_lightning.data.names import split_of
+from fl_lightning.data.text import read_text
 
 __all__ = ["by_client", "dirichlet", "iid", "load", "save", "shards"]
+log = logging.getLogger("fl_lightning")
 
 
 def iid(labels: Sized, clients: int, seed: int = 0) -> list[np.ndarray]:
@@ -56,17 +61,49 @@ def by_client(ids: Any) -> list[np.ndarray]:
     return _groups(ids)
 
 
-def save(parts: Sequence[np.ndarray], path: str | Path) -> None:
-    write_json(Path(path), {"clients": [np.asarray(part).tolist() for part in parts]}, indent=None)
+def save(parts: Sequence[Any] | Mapping[Any, Any], path: str | Path) -> None:
+    """Write each client's indices, given as a list or as {client: indices}."""
+    lists = [
+        sorted(map(int, part)) if isinstance(part, set) else np.asarray(part).tolist() for part in _in_order(parts)
+    ]
+    _check_indices(lists, path)
+    write_json(Path(path), {"clients": lists}, indent=None)
 
 
 def load(path: str | Path) -> list[np.ndarray]:
-    parts = read_json(Path(path)).get("clients")
-    if not isinstance(parts, list) or not all(
-        isinstance(part, list) and all(type(index) is int and index >= 0 for index in part) for part in parts
-    ):
-        raise UserError(f'{path} is not a partition: "clients" must hold a list of sample indices for each client.')
-    return [np.array(part, dtype=np.int64) for part in parts]
+    """Read what `save` wrote, or another tool's JSON: a list of lists of indices, or {client: indices}."""
+    content = parsed_json(read_text(path := Path(path).expanduser()), path)
+    if isinstance(content, dict):
+        check_version(content.pop("format_version", FORMAT_VERSION), path)
+        content = content.get("clients", content)
+    lists = _in_order(content)
+    _check_indices(lists, path)
+    parts = [np.array(part, dtype=np.int64) for part in lists]
+    indices, counts = np.unique(np.concatenate(parts), return_counts=True)
+    if len(repeated := indices[counts > 1]):
+        examples = ", ".join(map(str, repeated[:5]))
+        log.warning(f"{path} repeats {len(repeated):,} indices, such as {examples}; each counts as often as listed.")
+    return parts
+
+
+def _in_order(parts: Any) -> Any:
+    """A mapping's parts by their clients' numbers, or else names."""
+    if not isinstance(parts, Mapping):
+        return parts
+    if splits := [name for name in parts if split_of(str(name))]:
+        raise UserError(f"A partition holds each client's training indices, but {splits[0]!r} names a split.")
+    are_numbers = all(str(name).isdecimal() for name in parts)
+    return [parts[name] for name in sorted(parts, key=int if are_numbers else str)]
+
+
+def _check_indices(lists: Any, path: str | Path) -> None:
+    cure = "It must hold a list of sample indices for each client, as [[0, 1], [2]] or {client: indices}."
+    if not (isinstance(lists, list) and lists and all(isinstance(part, list) for part in lists)):
+        raise UserError(f"{path} is not a partition. {cure}")
+    for client, part in enumerate(lists):
+        for index in part:
+            if type(index) is not int or not 0 <= index < 2**63:
+                raise UserError(f"{path} is not a partition: client {client} has the index {index!r:.40}. {cure}")
 
 
 def _groups(labels: Any) -> list[np.ndarray]:
@@ -98,14 +135,24 @@ def _check_room(samples: int, clients: int, min_size: int, seed: int) -> None:
 
 def _top_up(counts: np.ndarray, liking: np.ndarray, min_size: int) -> None:
     sizes = counts.sum(0)
+    # For each class, a heap of (-spare, donor). What a donor can spare only falls, so it is checked when on top.
+    donors: dict[int, list[tuple[int, int]]] = {}
     for client in map(int, np.flatnonzero(sizes < min_size)):
-        for label in np.lexsort((-liking[:, client], -counts[:, client])):
-            while (missing := min_size - sizes[client]) > 0:
-                spare = np.minimum(counts[label], sizes - min_size)
-                donor = int(spare.argmax())
-                if (moved := min(missing, spare[donor])) <= 0:
-                    break
-                counts[label, [donor, client]] += (-moved, moved)
-                sizes[[donor, client]] += (-moved, moved)
+        for label in np.lexsort((-liking[:, client], -counts[:, client])).tolist():
+            if label not in donors:
+                spares = np.minimum(counts[label], sizes - min_size)
+                donors[label] = sorted((-int(spares[donor]), donor) for donor in np.flatnonzero(spares > 0).tolist())
+            heap = donors[label]
+            while heap and sizes[client] < min_size:
+                promised, donor = heap[0]
+                spare = int(min(counts[label, donor], sizes[donor] - min_size))
+                if spare == -promised:
+                    moved = min(spare, min_size - sizes[client])
+                    counts[label, [donor, client]] += (-moved, moved)
+                    sizes[[donor, client]] += (-moved, moved)
+                elif spare > 0:
+                    heapq.heapreplace(heap, (-spare, donor))
+                else:
+                    heapq.heappop(heap)
             if sizes[client] >= min_size:
                 break

@@ -13,6 +13,7 @@ from fl_callbacks._helpers.errors import UserError, check_choice, check_count, c
 from fl_callbacks._helpers.loaders import spread
 from fl_lightning import guiding
 from fl_lightning.data import catalog, partition
+from fl_lightning.data.columns import VOCABULARY
 from fl_lightning.data.images import ImageSet
 from fl_lightning.experiment.models import Inputs
 from fl_lightning.experiment.settings import Settings
@@ -21,6 +22,7 @@ from fl_lightning.guiding.public import SOURCES
 log = logging.getLogger("fl_lightning")
 PARTITIONS = ("iid", "dirichlet", "shards", "client")
 GENERATED_PER_CLASS = 32
+MAX_IMAGE_SIZE = 4096
 
 
 @dataclass
@@ -35,18 +37,33 @@ def viewed(images: ImageSet, inputs: Inputs, *, augment: bool = False) -> ImageS
     return images.with_options(size=inputs.size, mean=inputs.mean, std=inputs.std, augment=augment)
 
 
+def check_image_size(size: int) -> None:
+    check_count("image_size", size)
+    if size > MAX_IMAGE_SIZE:
+        raise UserError(f"--image-size {size} is over the limit of {MAX_IMAGE_SIZE:,}.")
+
+
 def load_data(settings: Settings) -> Data:
     assert settings.dataset is not None
     check_range("train_fraction", settings.train_fraction, 0, 1, exclusive=True)
     check_range("holdout", settings.holdout, 0, 0.9)
-    for name in ("image_size", "test_samples"):
-        check_count(name, 1 if getattr(settings, name) is None else getattr(settings, name))
-    if not settings.partition.endswith(".json"):
+    check_image_size(1 if settings.image_size is None else settings.image_size)
+    check_count("test_samples", 1 if settings.test_samples is None else settings.test_samples)
+    if not settings.partition.lower().endswith(".json"):
         check_choice("partition", settings.partition, PARTITIONS)
+    by_client, is_open = settings.partition == "client", not {"partition", "clients", "alpha"} & settings.given
+    columns = {kind: getattr(settings, f"{kind}_column") for kind in VOCABULARY}
+    if not (by_client or is_open):
+        if columns["client"] not in ("auto", "none"):
+            raise UserError(
+                "--client-column would have no effect, since --partition, --clients or --alpha decides the clients. "
+                "Give --partition client, or --client-column none."
+            )
+        columns["client"] = "none"
     splits = catalog.load(
-        settings.dataset, settings.data, image_size=settings.image_size, by_client=settings.partition == "client"
+        settings.dataset, settings.data, image_size=settings.image_size, by_client=by_client, columns=columns
     )
-    if splits.client_ids and not {"partition", "clients", "alpha"} & settings.given:
+    if splits.client_ids and is_open:
         settings = replace(settings, partition="client")
     size, channels = settings.image_size or splits.train.pixels.shape[1], splits.train.pixels.shape[3]
     inputs = Inputs.choose(settings.model, list(splits.train.classes), size, channels)
@@ -61,6 +78,14 @@ def load_data(settings: Settings) -> Data:
     elif settings.test_samples:
         scored = Subset(scored, sorted(spread(len(scored), settings.test_samples)))
     parts = _split(settings, splits, rows)
+    log.info(
+        f"Data: {sum(map(len, parts)):,} training, {splits.validation_size:,} validation and {len(scored or ()):,} "
+        f"test samples; {len(inputs.classes):,} classes; {len(parts):,} clients."
+    )
+    if len(held) and splits.test:
+        log.info(f"The test samples are those of --holdout; the test split's {len(splits.test):,} are not used.")
+    if left := len(rows) - len(np.unique(np.concatenate(parts))):
+        log.warning(f"{settings.partition} gives {left:,} of the {len(rows):,} training samples to no client.")
     cohort = settings.clients_per_round
     cohort = cohort if "clients_per_round" in settings.given else min(cohort, len(parts))
     settings = replace(settings, clients=len(parts), clients_per_round=cohort, image_size=size)
@@ -83,7 +108,11 @@ def _split(settings: Settings, splits: catalog.Splits, rows: np.ndarray) -> list
                 f"--partition client needs a client column or client folders, and {settings.dataset} has none."
             )
         case path:
-            return [part[np.isin(part, rows) | (part >= len(splits.train))] for part in partition.load(path)]
+            parts, size = partition.load(path), len(splits.train)
+            if (last := max(part.max(initial=0) for part in parts)) >= size:
+                raise UserError(f"{path} has the index {last}, outside the dataset of {size:,} training samples.")
+            is_kept = np.isin(np.arange(size), rows)
+            return [part[is_kept[part]] for part in parts]
     return [rows[part] for part in parts]
 
 

@@ -15,9 +15,15 @@ EPILOG = (
 )
 
 
+def add_trust_flag(parser: argparse.ArgumentParser) -> None:
+    """It is no setting, so that no file can give it."""
+    parser.add_argument("--trust-code", action="store_true", help="import Python files that came with a stored run")
+
+
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="a YAML file of settings, such as a run's config.yaml")
     parser.add_argument("--print-config", action="store_true", help="print the resolved settings and stop")
+    add_trust_flag(parser)
     group: Any = parser
     for setting in fields(Settings):
         if not setting.metadata:

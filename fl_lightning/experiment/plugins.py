@@ -1,43 +1,163 @@
 """Methods and models by name, or by where a user's class lives."""
 
+import hashlib
 import importlib
+import importlib.util
+import inspect
+import logging
 import os
 import sys
+import sysconfig
+from importlib.machinery import PathFinder
 from pathlib import Path
+from types import ModuleType
 from typing import Any
+
+from torch import nn
 
 from fl_callbacks._helpers.errors import UserError, check_choice, suggestion
 from fl_lightning.core.method import Method
 from fl_lightning.methods import built_in
 
+log = logging.getLogger("fl_lightning")
+TRUST = "If you trust it, add --trust-code (trust_code=True)."
+# Where the references of the stored run last opened were found, since the working folder may not have them.
+_folders: dict[str, Path] = {}
+
 
 def imported(reference: str) -> Any:
-    """The object at `package.module:Name` or `path/to/file.py:Name`. The working folder is searched too."""
-    module_name, _, name = reference.rpartition(":")
-    folder = os.getcwd()
-    if module_name.endswith(".py"):
-        folder, module_name = str(Path(module_name).expanduser().resolve().parent), Path(module_name).stem
-    if folder not in sys.path:
-        sys.path.append(folder)
+    """The model or method at `package.module:Name` or `path/to/file.py:Name`. The working folder is searched too."""
+    check_reference(reference)
+    source, _, name = reference.rpartition(":")
+    folder = _folders.get(reference, Path.cwd())
     try:
-        module = importlib.import_module(module_name)
+        module = _from_file(folder / Path(source).expanduser()) if source.endswith(".py") else _by_name(source, folder)
     except (ModuleNotFoundError, ValueError) as error:
         raise UserError(f"Cannot import {reference}: {error}. Run from its folder, or install it.") from error
     if not hasattr(module, name):
         raise UserError(
             f"Cannot import {reference}: {module.__file__} has no {name!r}.{suggestion(name, vars(module))}"
         )
-    return getattr(module, name)
+    found = getattr(module, name)
+    if not (_is_class_of(found, nn.Module, Method) or _builds_a_model(found)):
+        raise UserError(f"{reference} is refused: it is not a subclass of torch.nn.Module or of Method.")
+    return found
+
+
+def check_reference(reference: str) -> None:
+    """Refuse what cannot hold a model or method, and may act when it is imported."""
+    source = reference.rpartition(":")[0]
+    parts = source.split(".")
+    if not source.endswith(".py") and (
+        not all(parts) or parts[0] in sys.stdlib_module_names or "__main__" in parts[1:]
+    ):
+        raise UserError(f"{reference} is refused: it is not a subclass of torch.nn.Module or of Method.")
+
+
+def admit(reference: str, run: Path | None, trust_code: bool) -> None:
+    """Import what the stored `run` names, if it is the user's own or trusted. With no run, the user named it."""
+    _folders.pop(reference, None)
+    if run is None:
+        return
+    check_reference(reference)
+    source = reference.rpartition(":")[0]
+    folder = Path.cwd() if _places(source, Path.cwd()) or not _places(source, run) else run.absolute()
+    places = _places(source, folder)
+    if not places:
+        raise UserError(f"Cannot import {reference}: there is no {source}. Run from its folder, or install it.")
+    for place, is_installed in places:
+        if not trust_code and (doubt := _doubt(place, is_installed, run)):
+            raise UserError(f"The run in {run} names {reference}, which {doubt}. Importing it runs its code. {TRUST}")
+    _folders[reference] = folder
+    log.info(f"Importing {reference} from {places[0][0].parent}, as the run in {run} asks.")
+    if not (isinstance(imported(reference), type) or trust_code):
+        raise UserError(f"The run in {run} names {reference}, which is a function, not a class. {TRUST}")
+    if folder == Path.cwd():
+        del _folders[reference]
+
+
+def _places(source: str, folder: Path) -> list[tuple[Path, bool]]:
+    """Where an import would look, and whether that is installed, without importing anything."""
+    if source.endswith(".py"):
+        file = folder / Path(source).expanduser()
+        return [(file, False)] if file.is_file() else []
+    top, *rest = source.split(".")
+    if top == "__main__":  # the running script
+        return [(Path(sys.argv[0]).absolute(), True)]
+    spec = importlib.util.find_spec(top) or PathFinder.find_spec(top, [str(folder)])
+    roots = [Path(root).absolute() for root in spec.submodule_search_locations or [str(spec.origin)]] if spec else []
+    return [(root.joinpath(*rest), root.parent != folder) for root in roots]
+
+
+def _doubt(place: Path, is_installed: bool, run: Path) -> str:
+    project = Path.cwd().resolve()
+    for form in (os.path.abspath, os.path.realpath):  # a link must not lead out of the folder unnoticed
+        file, folder = Path(form(place)), Path(form(run))
+        if not is_installed and project in folder.parents:
+            folder = project / folder.relative_to(project).parts[0]  # all that was unpacked with the run
+        if file.is_relative_to(folder):
+            return f"came with the folder {folder}"
+    if not (is_installed or Path(os.path.abspath(place)).is_relative_to(project)):
+        return "is neither installed nor in the working folder"
+    return ""
+
+
+def _by_name(name: str, folder: Path) -> ModuleType:
+    if str(folder) not in sys.path and not importlib.util.find_spec(name.partition(".")[0]):
+        sys.path.append(str(folder))
+    return importlib.import_module(name)
+
+
+def _from_file(file: Path) -> ModuleType:
+    file = file.resolve()
+    if not file.is_file():
+        return _by_name(file.stem, Path.cwd())
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))  # for the files beside it
+    usual = None if "." in file.stem else importlib.util.find_spec(file.stem)
+    if usual and usual.origin and Path(usual.origin).resolve() == file:
+        return importlib.import_module(file.stem)
+    # Its name is another module's, such as another run's net.py.
+    name = f"{file.stem.replace('.', '_')}_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, file)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _is_class_of(value: Any, *kinds: type) -> bool:
+    return isinstance(value, type) and issubclass(value, kinds)
+
+
+def _builds_a_model(value: Any) -> bool:
+    """A function of the user's own, or a library's that is declared to return a module."""
+    if not inspect.isfunction(value := inspect.unwrap(value)):
+        return False
+    file = Path(inspect.getfile(value))
+    is_own = file.is_file() and not any(
+        file.is_relative_to(sysconfig.get_path(place)) for place in ("stdlib", "purelib")
+    )
+    return is_own or _is_class_of(inspect.signature(value).return_annotation, nn.Module)
+
+
+def method_names(method: str) -> list[str]:
+    names = [name.strip() for name in method.split("+")]
+    return [name if ":" in name else name.lower().replace("centralized", "centralised") for name in names]
 
 
 def method_classes(method: str) -> list[type[Method]]:
     classes = []
-    for name in map(str.strip, method.split("+")):
+    for name in method_names(method):
         if ":" not in name:
-            name = name.lower().replace("centralized", "centralised")
             check_choice("method", name, built_in())
         kind = imported(name) if ":" in name else built_in()[name]
-        if not (isinstance(kind, type) and issubclass(kind, Method)):
+        if not _is_class_of(kind, Method):
             raise UserError(f"{name} is not a subclass of fl_lightning.methods.Method.")
         classes.append(kind)
     return classes

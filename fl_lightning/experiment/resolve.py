@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from types import NoneType
@@ -13,14 +14,15 @@ from lightning.fabric.accelerators.cuda import num_cuda_devices
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from fl_callbacks._helpers.errors import UserError, check_choice, suggestion
-from fl_callbacks._helpers.files import FORMAT_VERSION, check_version
 from fl_lightning.core.method import Method
 from fl_lightning.data import catalog
-from fl_lightning.data.listing import read_text
-from fl_lightning.experiment.plugins import method_classes
+from fl_lightning.data.text import read_text
+from fl_lightning.experiment.plugins import admit, check_reference, method_classes, method_names
 from fl_lightning.experiment.settings import Settings
+from fl_lightning.experiment.yaml_files import parsed, read_yaml, spelt
 from fl_lightning.methods import built_in
-from fl_lightning.run.identity import flattened, plain
+from fl_lightning.run.identity import differences, flattened, plain
+from fl_lightning.trainer import FREE_SETTINGS
 
 TYPES = {setting.name: setting.type for setting in fields(Settings) if setting.metadata}
 ALTERNATIVES: list[dict[str, Any]] = [
@@ -28,6 +30,7 @@ ALTERNATIVES: list[dict[str, Any]] = [
     {"fedegg.epochs": 1, "fedegg.steps": None},
 ]
 HARDWARE = ("accelerator", "devices", "workers_per_device", "num_nodes")
+DATA_DECIDES = ("clients", "clients_per_round", "image_size", "partition")
 WANDB_WORDS = {
     "true": "auto",
     "on": "auto",
@@ -39,37 +42,9 @@ WANDB_WORDS = {
 Presets = Mapping[str, Mapping[str, Any]]
 
 
-class _Loader(yaml.BaseLoader):
-    """Leaves values as text, so that their setting's type decides what 1e-3, 010 or `no` mean."""
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        keys = [_spelt(str(key.value)) for key, _ in node.value]
-        if repeated := [key for key in keys if keys.count(key) > 1]:
-            raise yaml.YAMLError(f"the key {repeated[0]} is given twice")
-        return super().construct_mapping(node, deep)
-
-
-def read_yaml(path: str | Path) -> dict[str, Any]:
-    text = read_text(Path(path).expanduser())
-    try:
-        content = yaml.load(re.sub(r"(?m)^\t+", lambda tabs: "  " * len(tabs[0]), text.replace("\xa0", " ")), _Loader)
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    if not isinstance(content, dict):
-        raise UserError(f"{path} must hold lines of the form `name: value`.")
-    version = content.pop("format_version", str(FORMAT_VERSION))
-    check_version(int(version) if str(version).isdecimal() else version, Path(path))
-    return content
-
-
-def _spelt(key: str) -> str:
-    section, dot, name = key.strip().lstrip("-").replace("-", "_").partition(".")
-    return section.lower() + dot + (name if section == "model_args" else name.lower())
-
-
 def normalised(layer: Mapping[str, Any]) -> dict[str, Any]:
     """Flat, with keys such as `fedprox.mu`, and with underscores for dashes."""
-    return {_spelt(key): value for key, value in flattened(layer).items()}
+    return {spelt(key): value for key, value in flattened(layer).items() if key != "format_version"}
 
 
 def typed(name: str, value: Any, kind: Any) -> Any:
@@ -80,7 +55,7 @@ def typed(name: str, value: Any, kind: Any) -> Any:
         if get_origin(kind) is tuple:
             value = [part for part in re.split(r"[\s,]+", value.strip("[]()")) if part]
         elif kind is Any:
-            return _guessed(value)
+            return _guessed(name, value)
     try:
         return TypeAdapter(
             kind, config=ConfigDict(coerce_numbers_to_str=True, arbitrary_types_allowed=True)
@@ -91,13 +66,16 @@ def typed(name: str, value: Any, kind: Any) -> Any:
         ) from error
 
 
-def _guessed(text: str) -> Any:
-    for kind in (int, float, yaml.safe_load):
-        try:
+def _guessed(name: str, text: str) -> Any:
+    for kind in (int, float):
+        with suppress(ValueError):
             return kind(text)
-        except (ValueError, yaml.YAMLError):
-            continue
-    return text
+    try:
+        return parsed(text, name)
+    except UserError:
+        raise
+    except (ValueError, yaml.YAMLError):
+        return text
 
 
 def parameters_of(kind: type[Method]) -> dict[str, inspect.Parameter]:
@@ -105,16 +83,28 @@ def parameters_of(kind: type[Method]) -> dict[str, inspect.Parameter]:
     return {name: parameter for name, parameter in inspect.signature(kind).parameters.items() if name != "dataset"}
 
 
-def resolve(flags: Mapping[str, Any], presets: Presets, config: str | Mapping[str, Any] | None = None) -> Settings:
-    """`config` is a YAML file or its content."""
-    from_flags = normalised(flags)
-    from_file = normalised(read_yaml(config) if isinstance(config, str) else config or {})
-    if isinstance(config, str) and (folder := Path(config).expanduser().parent).joinpath("model.json").exists():
+def resolve(
+    flags: Mapping[str, Any],
+    presets: Presets,
+    config: str | Mapping[str, Any] | None = None,
+    *,
+    trust_code: bool = False,
+    only_print: bool = False,
+) -> Settings:
+    """`config` is a YAML file or its content. With `only_print`, nothing that a stored run names is imported."""
+    content = read_yaml(config) if isinstance(config, str) else config or {}
+    from_flags, from_file = normalised(flags), normalised(content)
+    folder = Path(config).expanduser().parent if isinstance(config, str) else None
+    if folder and (folder / "model.json").exists():
         # A run's own file: resuming means that run wherever it has been moved, and repeating must not land on it.
         resumes = typed("resume", (from_file | from_flags).get("resume", False), bool)
         from_file["out"] = str(folder) if resumes else None
+    elif folder and not _is_a_runs(Path(str(config)).expanduser(), content):
+        folder = None
     given = from_file | from_flags
-    layers = [_resumed_settings(given), from_file, from_flags]
+    resumed = _resumed_folder(given)
+    saved = _saved_settings(resumed) if resumed else {}
+    layers = [saved if given.get("preset", saved.get("preset")) == saved.get("preset") else {}, from_file, from_flags]
     preset = next((name for layer in layers[::-1] if (name := typed("preset", layer.get("preset"), str | None))), None)
     if preset is None:
         preset = (
@@ -137,23 +127,71 @@ def resolve(flags: Mapping[str, Any], presets: Presets, config: str | Mapping[st
     settings = Settings(
         **values, given=frozenset(key for layer in layers for key in layer), flagged=frozenset(from_flags)
     )
-    return _completed(replace(settings, arguments=_arguments(settings.method, merged, from_flags)))
+    # The stored run that chose the model and the method, unless the user did.
+    authors = {name: run for run, layer in zip((resumed, folder, None), layers, strict=True) for name in layer}
+    for name, references in (("model", [settings.model]), ("method", method_names(settings.method))):
+        for reference in (reference for reference in references if ":" in reference):
+            check_reference(reference)
+            admit(reference, None if only_print else authors.get(name), trust_code)
+    if only_print and authors.get("method") and ":" in settings.method:
+        return replace(settings, arguments=_as_written(layers[0] | given))
+    return as_resumed(_completed(replace(settings, arguments=_arguments(settings.method, merged, from_flags))))
 
 
-def _resumed_settings(given: Mapping[str, Any]) -> dict[str, Any]:
-    if not (given.get("out") and typed("resume", given.get("resume", False), bool)):
+def _is_a_runs(config: Path, content: Mapping[str, Any]) -> bool:
+    """Whether a file is a stored run's, though its folder is not whole, and not a copy in the user's project."""
+    if config.name == "config.yaml" and _holds_results(config.parent):
+        return True
+    return "format_version" in content and not config.parent.samefile(".")
+
+
+def _holds_results(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("metrics.csv", "checkpoint/state.safetensors"))
+
+
+def _resumed_folder(given: Mapping[str, Any]) -> Path | None:
+    if given.get("out") and typed("resume", given.get("resume", False), bool):
+        return Path(str(given["out"])).expanduser()
+    return None
+
+
+def _saved_settings(run: Path) -> dict[str, Any]:
+    if not (run / "config.yaml").exists():
+        if _holds_results(run) and not (run / "checkpoint" / "state.safetensors").exists():
+            raise UserError(f"{run} holds results, but no config.yaml or checkpoint to resume. Choose another --out.")
         return {}
-    path = Path(str(given["out"])).expanduser() / "config.yaml"
-    if not (path.exists() and path.with_name("checkpoint").joinpath("state.safetensors").exists()):
-        return {}
-    saved = normalised(read_yaml(path))
+    saved = normalised(read_yaml(run / "config.yaml"))
     if "preset" not in saved:
-        raise UserError(f"The run in {path.parent} was made by a script. Resume it there, with fit(..., resume=True).")
-    return (
-        {key: value for key, value in saved.items() if key not in HARDWARE}
-        if given.get("preset", saved["preset"]) == saved["preset"]
-        else {}
-    )
+        raise UserError(f"The run in {run} was made by a script. Resume it there, with fit(..., resume=True).")
+    return {key: value for key, value in saved.items() if key not in HARDWARE}
+
+
+def as_resumed(settings: Settings) -> Settings:
+    """The settings of a run that goes on in `out`, which must not be another experiment's folder."""
+    if not (settings.resume and settings.out and (saved := _saved_settings(run := Path(settings.out).expanduser()))):
+        return settings
+    if sorted(method_names(method := str(saved.get("method")))) == sorted(method_names(settings.method)):
+        settings = replace(settings, method=method)  # the order is no part of a run, but its checkpoint holds one
+    if _holds_results(run) and not (run / "checkpoint" / "state.safetensors").exists():
+        before = flattened(parsed(read_text(run / "config.yaml"), run / "config.yaml"))
+        now = {name: value for name, value in flattened(as_config(settings)).items() if name not in FREE_SETTINGS}
+        now = {name: value for name, value in now.items() if name in settings.given or name not in DATA_DECIDES}
+        if changed := differences(before, now):
+            raise UserError(
+                f"Cannot resume {run}: it has no checkpoint, and its results are of a run that differs in {changed}. "
+                "Resume with the saved settings, or choose another --out."
+            )
+    return settings
+
+
+def _as_written(merged: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The arguments of methods whose classes are not at hand."""
+    arguments: dict[str, dict[str, Any]] = {}
+    for key, value in merged.items():
+        section, _, name = key.partition(".")
+        if name:
+            arguments.setdefault(section, {})[name] = typed(key, value, Any)
+    return arguments
 
 
 def _arguments(method: str, merged: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

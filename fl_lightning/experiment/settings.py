@@ -36,12 +36,16 @@ class Settings:
     dataset: str | None = about(
         None,
         "cifar10, cifar100, tiny-imagenet, mnist, fashion-mnist, emnist, digits, or the path of a folder, CSV, "
-        "Parquet file or archive",
+        "Parquet or .npz file, or archive",
         section="data",
     )
     data: str | None = about(
         None, "a dataset's folder, or one that holds datasets (default: $FL_LIGHTNING_DATA, else a cache)"
     )
+    path_column: str = about("auto", "the column of a CSV or Parquet file that holds the images or their paths")
+    label_column: str = about("auto", "the column of labels")
+    client_column: str = about("auto", "the column that says whose an image is, or none")
+    split_column: str = about("auto", "the column that marks rows as train, val or test, or none")
     image_size: int | None = about(32, "the side that images are resized to")
     augment: bool = about(False, "shift and mirror training images at random")
     partition: str = about("dirichlet", "iid, dirichlet, shards, client (as the data says), or a saved partition.json")

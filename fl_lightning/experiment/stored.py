@@ -8,27 +8,31 @@ from torch import nn
 from fl_callbacks._helpers.errors import UserError
 from fl_callbacks._helpers.files import read_json
 from fl_callbacks.maths.wide_head import WideHead
+from fl_lightning.experiment.datasets import check_image_size
 from fl_lightning.experiment.models import Inputs, build_network, read_weights
 from fl_lightning.experiment.resolve import resolve
 from fl_lightning.experiment.settings import PRESETS, Settings
 
 
-def settings_of_run(run: Path) -> Settings:
+def settings_of_run(run: Path, trust_code: bool) -> Settings:
     if not (run / "model.json").exists():
         raise UserError(
             f"{run} is not a run of a recipe or of `fl-lightning train`. Load model.safetensors into your module."
         )
-    return resolve({}, PRESETS, str(run / "config.yaml"))
+    return resolve({}, PRESETS, str(run / "config.yaml"), trust_code=trust_code)
 
 
-def load_model(run: str | Path) -> nn.Module:
+def load_model(run: str | Path, *, trust_code: bool = False) -> nn.Module:
     """The final model of a run of a recipe or `fl-lightning train`, in eval mode, with AFL's wide head if it has one.
 
-    The run's model.json gives the class names, and the size and normalisation of the inputs.
+    The run's model.json gives the class names, and the size and normalisation of the inputs. Python files that
+    came with the folder are imported only with `trust_code`.
     """
     run = Path(run).expanduser()
-    settings = replace(settings_of_run(run), pretrained=False, weights=None)
-    network = build_network(settings, Inputs(**read_json(run / "model.json")))
+    settings = replace(settings_of_run(run, trust_code), pretrained=False, weights=None)
+    inputs = Inputs(**read_json(run / "model.json"))
+    check_image_size(inputs.size)
+    network = build_network(settings, inputs)
     network.load_state_dict(read_weights(run / "model.safetensors"))
     if (run / "wide_head.safetensors").exists():
         WideHead.load(run / "wide_head.safetensors").attach(network)

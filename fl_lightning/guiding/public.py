@@ -42,7 +42,7 @@ class PublicSet:
 
     def __init__(self, folder: str | Path) -> None:
         root = Path(folder).expanduser()
-        root = next(iter(listing.named_subfolders(root, listing.TRAIN_NAMES)), root)
+        root = next(iter(listing.split_folders(root, "train")), root)
         self._folders = {path.name: path for path in listing.subfolders(root)}
         self.ids = list(self._folders)
 

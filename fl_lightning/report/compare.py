@@ -32,6 +32,7 @@ def compare(
     last: int = 10,
     target: float | None = None,
     paths: bool = False,
+    trust_code: bool = False,
 ) -> list[table.Table]:
     check_count("--last", last)
     check_range("--target", target or 0, 0, 1)
@@ -48,7 +49,7 @@ def compare(
         print(table.as_terminal(own), end="\n\n", flush=True)
         for warning in own.case.warnings:
             print(f"warning: {warning}", file=sys.stderr)
-        sections.append(_section(own, out, f"-{number}" if len(tables) > 1 else "", paths))
+        sections.append(_section(own, out, f"-{number}" if len(tables) > 1 else "", paths, trust_code))
     write_text(out / "table.csv", table.as_csv(tables))
     write_text(out / "table.md", "\n\n".join(map(table.as_markdown, tables)) + "\n")
     write_text(out / "table.tex", "% needs \\usepackage{booktabs}\n" + "\n\n".join(map(table.as_latex, tables)) + "\n")
@@ -62,7 +63,7 @@ def compare(
     return tables
 
 
-def _section(own: table.Table, out: Path, suffix: str, paths: bool) -> str:
+def _section(own: table.Table, out: Path, suffix: str, paths: bool, trust_code: bool) -> str:
     compare_figures.draw_curves(curves := out / f"curves{suffix}.png", own)
     parts = [
         f"<h2>{escape(own.case.title)}</h2>",
@@ -70,7 +71,7 @@ def _section(own: table.Table, out: Path, suffix: str, paths: bool) -> str:
     ]
     parts += [table.as_html(own), _figure(curves, "Accuracy and loss by round")]
     if paths:
-        compare_figures.draw_shared_plane(plane := out / f"paths{suffix}.png", own)
+        compare_figures.draw_shared_plane(plane := out / f"paths{suffix}.png", own, trust_code)
         parts.append(_figure(plane, f"Paths on one plane, under {own.baseline}'s BatchNorm statistics", captioned=True))
     pictures = {
         label: run.folder / "figures" / "landscape.png" for label, run in compare_figures.first_seed(own).items()

@@ -72,7 +72,7 @@ def first_seed(table: Table) -> dict[str, Run]:
     return {line.label: run for line in table.lines for run in table.case.groups[line.label] if run.seed == seed}
 
 
-def draw_shared_plane(path: Path, table: Table) -> None:
+def draw_shared_plane(path: Path, table: Table, trust_code: bool) -> None:
     """The paths of one seed's runs over the first run's training loss, with its BatchNorm statistics."""
     from fl_lightning.experiment.datasets import load_data
     from fl_lightning.experiment.models import build_module
@@ -87,7 +87,7 @@ def draw_shared_plane(path: Path, table: Table) -> None:
             f"--paths needs runs of one model that kept their paths (--landscape), and {table.case.title} has none."
         )
     folder = next(iter(runs.values())).folder
-    data = load_data(replace(settings_of_run(folder), pretrained=False, weights=None))
+    data = load_data(replace(settings_of_run(folder, trust_code), pretrained=False, weights=None))
     module = build_module(data.settings, data.inputs)
     getattr(module, "network", module).load_state_dict(load_file(folder / "model.safetensors"))
     pool = Shard.union([Shard.of(client, "A client") for client in data.clients])

@@ -12,6 +12,8 @@ import yaml
 
 from fl_callbacks._helpers.errors import UserError
 from fl_callbacks._helpers.files import check_version, read_json
+from fl_lightning.data.text import read_text
+from fl_lightning.experiment.yaml_files import MAX_SIZE, parsed
 from fl_lightning.run.identity import flattened
 from fl_lightning.trainer import FREE_SETTINGS
 
@@ -20,6 +22,7 @@ FAIR = (
     "model", "pretrained", "freeze_backbone", "projection", "image_size", "augment", "clients", "train_fraction",
     "holdout", "test_samples",
 )  # fmt: skip
+COLUMN_SETTINGS = ("path_column", "label_column", "client_column", "split_column")
 FAIR_IN_ROUNDS = ("local_epochs", "local_steps", "batch_size", "weighting", "batchnorm", "client_dropout")
 
 
@@ -34,14 +37,15 @@ class Run:
     @classmethod
     def read(cls, folder: Path) -> "Run":
         try:
-            config = flattened(yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8")))
+            config = flattened(parsed(read_text(folder / "config.yaml", MAX_SIZE), "config.yaml"))
             with (folder / "metrics.csv").open(encoding="utf-8", newline="") as file:
                 # A row that a kill cut short has None for its last cells.
                 rows = [row for row in csv.DictReader(file) if None not in row.values()]
             history = [{name: float(cell) for name, cell in row.items() if cell} for row in rows]
-        except (OSError, ValueError, AttributeError, TypeError, yaml.YAMLError) as error:
+        except (OSError, ValueError, AttributeError, TypeError, csv.Error, yaml.YAMLError) as error:
             raise UserError(f"{folder} is not a readable run: {error}") from error
         check_version(config.pop("format_version", None), folder / "config.yaml")
+        config = dict.fromkeys(COLUMN_SETTINGS, "auto") | config  # runs from before these settings are the same runs
         summary, surface = (
             read_json(path) if path.exists() else {}
             for path in (folder / "summary.json", folder / "landscape" / "surface.json")

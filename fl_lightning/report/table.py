@@ -7,8 +7,10 @@ import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from html import escape
 
 import numpy as np
+from tabulate import tabulate as laid_out
 
 from fl_lightning.report.runs import Case, Run
 from fl_lightning.run.figures import series
@@ -120,22 +122,22 @@ def _grid(table: Table) -> list[list[str]]:
     return [list(row) for row in zip(*kept, strict=True)]
 
 
+def _layout(rows: list[list[str]], form: str) -> str:
+    head, *body = rows
+    return laid_out(body, head, form, disable_numparse=True, colalign=["left", *["right"] * (len(head) - 1)])
+
+
 def as_terminal(table: Table) -> str:
     rows = [[re.sub(r"[\x00-\x1f]", " ", cell) for cell in row] for row in _grid(table)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join((str.rjust if i else str.ljust)(cell, widths[i]) for i, cell in enumerate(row)) for row in rows]
-    return "\n".join(
-        [table.case.title, lines[0], "-" * len(lines[0]), *lines[1:], table.caption.replace(". The d", ".\nThe d")]
-    )
+    return "\n".join([table.case.title, _layout(rows, "simple"), table.caption.replace(". The d", ".\nThe d")])
 
 
 def as_markdown(table: Table) -> str:
     def escaped(text: str) -> str:
         return re.sub(r"([\\`*_|<>\[\]$&#~])", r"\\\1", text).replace("\n", " ")
 
-    head, *body = ("| " + " | ".join(map(escaped, row)) + " |" for row in _grid(table))
-    rule = "|---" + "|--:" * (len(_grid(table)[0]) - 1) + "|"
-    return "\n".join([f"### {escaped(table.case.title)}", "", head, rule, *body, "", escaped(table.caption)])
+    rows = [list(map(escaped, row)) for row in _grid(table)]
+    return "\n\n".join([f"### {escaped(table.case.title)}", _layout(rows, "pipe"), escaped(table.caption)])
 
 
 def as_latex(table: Table) -> str:
@@ -153,14 +155,7 @@ def as_latex(table: Table) -> str:
 
 
 def as_html(table: Table) -> str:
-    from html import escape
-
-    head, *body = _grid(table)
-    rows = [
-        "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row)
-        for tag, row in (("th", head), *(("td", row) for row in body))
-    ]
-    return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table><p class=note>{escape(table.caption)}</p>"
+    return f"{_layout(_grid(table), 'html')}<p class=note>{escape(table.caption)}</p>"
 
 
 def as_csv(tables: Sequence[Table]) -> str:

@@ -2,6 +2,8 @@
 
 import json
 import os
+import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -66,11 +68,29 @@ def write_json(path: Path, content: Mapping[str, Any], *, indent: int | None = 2
     )
 
 
+def parsed_json(text: str, path: Path) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except RecursionError:
+        raise UserError(
+            f"{path} is nested deeper than the limit of about {sys.getrecursionlimit():,} levels."
+        ) from None
+    except ValueError as error:
+        raise UserError(f"Could not read {path} as JSON: {error}") from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(content := dict(pairs)) < len(pairs):
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is given twice")
+    return content
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise UserError(f"Could not read {path}: {error}") from error
+    content = parsed_json(text, path)
     check_version(content.pop("format_version", None) if isinstance(content, dict) else None, path)
     return dict(content)
 

@@ -1,0 +1,126 @@
+"""What a table's columns hold: one vocabulary for CSV and Parquet."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from pathlib import Path
+
+from fl_callbacks._helpers.errors import UserError, check_choice
+from fl_lightning.data.names import plain, split_of, splits_in, words
+
+# The first group that a table has a column of decides. Two columns of that group are a doubt.
+VOCABULARY = {
+    "path": (
+        "path", "file filename filepath imagepath image",
+        "paths files filenames filepaths imagepaths images img imgpath imagefile imagename", "imageid imgid",
+    ),
+    "label": ("label", "labels finelabel class category target character", "classname labelname classid labelid"),
+    "client": (
+        "client", "clientid", "userid writerid",
+        "user writer hospital hospitalid site siteid center centerid centre centreid institution institutionid",
+    ),
+    "split": ("split",),
+}  # fmt: skip
+LIKE_A_CLIENT = {
+    "client", "user", "writer", "hospital", "site", "center", "centre", "institution", "clinic", "silo", "party",
+    "node", "device", "owner", "patient", "subject", "participant", "speaker", "author",
+}  # fmt: skip
+LIKE_A_SPLIT = {"split", "splits", "set", "subset", "fold", "kfold", "partition", "usage"}
+FEW = 10  # more distinct values than a split has
+
+
+class NotAList(UserError):
+    """A table that does not list labelled images."""
+
+
+@dataclass
+class Table:
+    path: Path
+    cells: dict[str, list[str]]  # by column; "" where there is no value
+    lines: Sequence[int] = ()  # of a text file
+    images: list[str] = field(default_factory=list)  # columns that hold the images themselves
+    others: list[str] = field(default_factory=list)  # columns of arrays and records
+    class_names: dict[str, list[str]] = field(default_factory=dict)  # for columns of class numbers
+
+    def place(self, row: int) -> str:
+        return f"line {self.lines[row]}" if self.lines else f"row {row}"
+
+
+def candidates(kind: str, headings: Iterable[str], given: Mapping[str, str]) -> list[str]:
+    if (name := given.get(kind, "auto")) != "auto":
+        return [heading for heading in headings if heading.casefold() == name.casefold()]
+    groups = ([heading for heading in headings if plain(heading) in group.split()] for group in VOCABULARY[kind])
+    return next(filter(None, groups), [])
+
+
+def choose(table: Table, given: Mapping[str, str]) -> dict[str, str]:
+    """The column of each kind that the table has. `given` holds the user's choices: a heading, auto or none."""
+    chosen: dict[str, str] = {}
+    for kind in sorted(VOCABULARY, key=lambda kind: given.get(kind, "auto") == "auto"):
+        free = [heading for heading in table.cells if heading not in chosen.values()]
+        found = (candidates(kind, table.images, given) if kind == "path" else []) or candidates(kind, free, given)
+        if kind == "split" and not found and given.get(kind, "auto") == "auto":
+            found = [heading for heading in free if _are_splits(table.cells[heading])]
+        if len(found) > 1:
+            raise UserError(f"{table.path}: the {kind} could be {' or '.join(found)}. Choose with --{kind}-column.")
+        if found:
+            chosen[kind] = found[0]
+        elif kind in ("path", "label"):
+            raise NotAList(
+                f"{table.path} has no {kind} column among {', '.join([*table.images, *table.cells])}. Name it with "
+                f"--{kind}-column.{''.join(f' The column {name} holds arrays, not files.' for name in table.others)}"
+            )
+        elif given.get(kind, "auto") not in ("auto", "none"):
+            check_choice(f"--{kind}-column", given[kind], [*free, "none"])
+    for heading in (heading for heading in table.cells if heading not in chosen.values()):
+        if "split" not in chosen and given.get("split") != "none" and _is_like_a_split(heading, table.cells[heading]):
+            raise _doubt(table, heading, "split")
+        if "client" not in chosen and given.get("client") == "auto" and LIKE_A_CLIENT & set(_nouns(heading)):
+            raise _doubt(table, heading, "client")
+    return chosen
+
+
+def _are_splits(cells: list[str]) -> bool:
+    return any(cells) and all(split_of(value) for value in set(cells) - {""})
+
+
+def _nouns(heading: str) -> list[str]:
+    """`hospital_name` names a client, and `patient_age` does not."""
+    return [word for word in words(heading) if word not in ("id", "name", "no", "number", "code", "idx", "index")][-1:]
+
+
+def _is_like_a_split(heading: str, cells: list[str]) -> bool:
+    is_named = LIKE_A_SPLIT & set(words(heading)) or any(map(split_of, _nouns(heading)))
+    return bool(is_named and any(cells)) or (len(values := set(cells)) <= FEW and any(map(splits_in, values)))
+
+
+def _doubt(table: Table, heading: str, kind: str) -> UserError:
+    return UserError(
+        f"{table.path}: the column {heading!r} looks like a {kind}. Use it with --{kind}-column {heading!r}, "
+        f"or pass it over with --{kind}-column none."
+    )
+
+
+def splits_of_rows(table: Table, chosen: Mapping[str, str], given: Mapping[str, str]) -> list[str] | None:
+    """Each row's split, if a column or the images' folders tell."""
+    if heading := chosen.get("split"):
+        cells = table.cells[heading]
+    else:
+        folders = [path.replace("\\", "/").split("/")[:-1] for path in table.cells.get(chosen["path"], [])]
+        levels = zip_longest(*folders, fillvalue="")
+        heading, cells = "", next((list(level) for level in levels if len(set(level)) > 1), [])
+        if given.get("split") == "none" or not set(map(split_of, set(cells))) - {"train", None}:
+            return None
+    meanings = {value: split_of(value) for value in dict.fromkeys(cells)}
+    is_named = given.get("split", "auto") != "auto"
+    if is_named and (marked := splits_in(heading)):  # a yes or no, such as is_valid
+        answers = {"1": marked[0], "0": "test" if marked[0] == "train" else "train"}
+        answers |= {"true": answers["1"], "yes": answers["1"], "false": answers["0"], "no": answers["0"]}
+        meanings = {value: split or answers.get(value.lower()) for value, split in meanings.items()}
+    for value in (value for value, split in meanings.items() if not (split or is_named)):
+        cure = f"--split-column {heading!r} leaves such rows out, and " if heading else ""
+        raise UserError(
+            f"{table.path}, {table.place(cells.index(value))}: the split is {value!r}; write train, val or test. "
+            f"Or {cure}--split-column none trains on every row."
+        )
+    return [meanings[value] or repr(value) for value in cells]

@@ -1,0 +1,66 @@
+"""A CSV file, as people and spreadsheets save it."""
+
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow as pa
+
+from fl_callbacks._helpers.errors import UserError
+from fl_lightning.data.columns import NotAList, Table, candidates
+from fl_lightning.data.text import read_text
+
+SUFFIXES = (".csv", ".tsv", ".txt", ".tab", ".dat", "")
+SEPARATORS = "\t;|,"
+
+
+def read(path: Path, given: Mapping[str, str]) -> Table:
+    lines = io.StringIO(read_text(path), newline=None).readlines()
+    start = _header_line(path, lines, given)
+    sniffer, number, rows = csv.Sniffer(), start + 1, {}
+    sniffer.preferred = list(SEPARATORS)  # a comma is the likeliest to be part of a heading
+    try:
+        separator = sniffer.sniff(lines[start], SEPARATORS).delimiter
+        reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
+        headings, number = next(reader), start + 2
+        for cells in reader:
+            if any(map(str.strip, cells[len(headings) :])):
+                raise csv.Error(f"more cells than the header has; put quotes around values that hold {separator!r}")
+            if any(map(str.strip, cells)):
+                rows[number] = cells + [""] * (len(headings) - len(cells))
+            number = start + reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(f"{path}, line {number}: {error}.") from error
+    table = Table(path, {}, list(rows))
+    for index, heading in enumerate(map(str.strip, headings)):
+        name = heading or f"number {index + 1}"
+        while name in table.cells:
+            name += "'"
+        if any(column := [cells[index].strip() for cells in rows.values()]) or heading:
+            table.cells[name] = column
+    return table
+
+
+def _header_line(path: Path, lines: list[str], given: Mapping[str, str]) -> int:
+    """The first that names a path and a label, since a title may come before it."""
+    for start, line in enumerate(lines[:20]):
+        headings = [cell.strip().strip('"') for cell in re.split(f"[{SEPARATORS}]", line)]
+        if candidates("path", headings, given) and candidates("label", headings, given):
+            return start
+    raise NotAList(
+        f"{path} needs a header with the columns path and label; it begins {''.join(lines[:1]).strip()[:120]!r}. "
+        "Name other columns with --path-column and --label-column."
+    )
+
+
+def as_meant(name: str) -> str:
+    """Spreadsheets turn 3 into 3.0 or 3.00E+00, and some keyboards type it in full width. 1.000 may be a thousand."""
+    name = unicodedata.normalize("NFKC", name)
+    if re.match(r"\d+\.(?!000$)\d", name):
+        with suppress(pa.ArrowInvalid):
+            return str(pa.scalar(name).cast(pa.decimal128(38, 0)))
+    return name
