@@ -1,4 +1,5 @@
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -110,6 +111,9 @@ def test_a_doubtful_config_is_refused(text, message, refused):
         ("--method fedprox --fedprox.mu -1", "fedprox.mu must be"),
         ("--fedprox.mu 1", "no effect"),
         ("--alpha nan", "alpha"),
+        ("--image-size 100000", "limit of 4,096"),
+        ("--model os:system", "is refused"),
+        ("--label-column y", "no effect"),
         ("--lr -1", "lr must be"),
         ("--model resnet17", "Unknown model"),
         ("--model lenet5", "too small"),
@@ -219,3 +223,46 @@ def test_the_demo_ends_in_a_table_and_a_plot(capsys):
     cli.main(["demo"])
     assert "Final (%)" in capsys.readouterr().out and Path("runs/demo/curves.png").exists()
     assert all(summary(f"runs/demo/{method}")["test_accuracy"] > 0.7 for method in ("fedavg", "fedegg", "fedcl", "afl"))
+
+
+def test_resuming_without_the_checkpoint_keeps_to_the_saved_settings(refused):
+    train("--method", "scaffold", "--out", "run")
+    expected, resume = summary("run")["weights_sha256"], ["train", "--out", "run", "--resume", "--devices", "1"]
+    shutil.rmtree("run/checkpoint")
+    for name in ("summary.json", "model.safetensors"):
+        Path("run", name).unlink()
+    before = Path("run/metrics.csv").read_text()
+    assert "method ('scaffold' against 'fedavg')" in refused(*resume, "--method", "fedavg")
+    assert "no checkpoint" in refused(*resume, "--preset", "paper")
+    assert Path("run/metrics.csv").read_text() == before
+    cli.main(resume)
+    assert summary("run")["weights_sha256"] == expected
+
+
+def test_the_order_of_the_methods_is_no_part_of_a_run():
+    train("--method", "fedprox+fedavgm", "--out", "whole")
+    train("--method", "fedprox+fedavgm", "--rounds", 1, "--out", "parts")
+    train("--method", "FedAvgM+fedprox", "--out", "parts", "--resume")
+    assert summary("parts")["weights_sha256"] == summary("whole")["weights_sha256"]
+
+
+ALIASES = "a0: &a0 {x: 1}\n" + "".join(
+    f"a{level}: &a{level} {{{', '.join(f'k{key}: *a{level - 1}' for key in range(9))}}}\n" for level in range(1, 10)
+)
+BEYOND_LIMITS = {
+    "aliases": ALIASES,
+    "aliases in a value": yaml.safe_dump({"model_args": {"x": ALIASES}}),
+    "a cycle": "a: &a {b: *a}",
+    "depth": "a: " + "[" * 5000 + "]" * 5000,
+    "size": "name: " + "x" * 300_000,
+}
+
+
+@pytest.mark.parametrize("kind", BEYOND_LIMITS)
+def test_yaml_beyond_a_limit_is_refused_wherever_it_is_read(kind, refused):
+    Path("run").mkdir()
+    Path("run/config.yaml").write_text(BEYOND_LIMITS[kind])
+    Path("run/metrics.csv").touch()
+    assert "limit of" in refused("train", "--config", "run/config.yaml", "--print-config")
+    assert "limit of" in refused("sweep", "run/config.yaml", "--methods", "fedavg")
+    assert kind == "aliases in a value" or "limit of" in refused("compare", "run")

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fl_lightning import UserError, partition
+from support import train
 
 CIFAR100 = np.repeat(np.arange(100), 500)
 
@@ -80,3 +83,67 @@ def test_saved_partitions_carry_a_version(tmp_path):
     path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 2'))
     with pytest.raises(UserError, match="format version 2"):
         partition.load(path)
+
+
+def top_up_by_search(counts, liking, min_size):
+    """The rule itself, with a search of all clients for each donor."""
+    sizes = counts.sum(0)
+    for client in np.flatnonzero(sizes < min_size):
+        for label in np.lexsort((-liking[:, client], -counts[:, client])):
+            while sizes[client] < min_size and (spare := np.minimum(counts[label], sizes - min_size)).max() > 0:
+                moved = min(min_size - sizes[client], spare.max())
+                counts[label, [spare.argmax(), client]] += (-moved, moved)
+                sizes = counts.sum(0)
+
+
+@pytest.mark.parametrize(("clients", "alpha", "least"), [(1000, 0.01, 1), (200, 0.01, 25), (300, 0.5, 12)])
+def test_the_top_up_takes_from_whoever_can_spare_the_most(clients, alpha, least, monkeypatch):
+    parts = partition.dirichlet(np.arange(5000) % 10, clients, alpha, min_size=least)
+    monkeypatch.setattr(partition, "_top_up", top_up_by_search)
+    expected = partition.dirichlet(np.arange(5000) % 10, clients, alpha, min_size=least)
+    assert all(map(np.array_equal, parts, expected))
+
+
+def test_a_hundred_thousand_clients():
+    parts = partition.dirichlet(np.arange(500_000) % 10, 100_000, 0.01)
+    assert_whole(parts, 500_000)
+    assert min(map(len, parts)) == 1
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["[[0, 1], [2]]", '{"clients": [[0, 1], [2]]}', '{"10": [2], "9": [0, 1]}', '{"clients": {"b": [2], "a": [0, 1]}}'],
+)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_partitions_of_other_tools(text, encoding):
+    Path("p.json").write_text(text, encoding)
+    assert [part.tolist() for part in partition.load("p.json")] == [[0, 1], [2]]
+
+
+def test_a_mapping_is_saved_with_its_indices():
+    partition.save({1: {3, 2}, 0: np.arange(2)}, "p.json")
+    assert [part.tolist() for part in partition.load("p.json")] == [[0, 1], [2, 3]]
+
+
+def test_repeated_and_unused_indices_are_named(caplog):
+    Path("p.json").write_text("[[0, 1, 2, 2], [1, 4]]")
+    train("--partition", "p.json", "--clients-per-round", 2, "--rounds", 1)
+    assert "repeats 2 indices, such as 1, 2" in caplog.text and "1,433 of the 1,437" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"train": [0], "test": [1]}', "names a split"),
+        ('{"a": [0], "a": [1]}', "'a' is given twice"),
+        ("[0, 1, 0]", "not a partition"),
+        ("[[0, -1]]", "index -1"),
+        (f"[[{2**70}]]", "not a partition"),
+        ("[" * 5000 + "]" * 5000, "limit"),
+    ],
+    ids=range(6),
+)
+def test_what_is_not_a_partition_is_refused(text, message):
+    Path("p.json").write_text(text)
+    with pytest.raises(UserError, match=message):
+        partition.load("p.json")

@@ -126,7 +126,9 @@ def _stop_with_the_sweep() -> None:
 def _run_as_command(settings: Settings) -> int:
     # Fabric starts GPU workers by running the command again, which must not be the whole sweep.
     with tempfile.NamedTemporaryFile("w", suffix=".yaml", encoding="utf-8") as config:
-        yaml.safe_dump(as_config(settings), config)
+        # Written out, these would count as the user's and overrule the clients that the data names.
+        unasked = {"partition", "clients", "alpha", "clients_per_round"} - settings.given
+        yaml.safe_dump({name: value for name, value in as_config(settings).items() if name not in unasked}, config)
         config.flush()
         command = [sys.executable, "-m", "fl_lightning", "train", "--config", config.name, "--resume"]
         return subprocess.run(command).returncode

@@ -97,15 +97,18 @@ def load(
     kept at that size. `by_client` reads a folder as <client>/<class>/<image>. `columns` settles which of a
     table's columns is the "path", "label", "client" or "split", as --path-column and the like do.
     """
-    name = known_name(dataset)
+    name, columns = known_name(dataset), columns or {}
     if name == "digits":
+        _check_no_columns(columns, name)
         return formats.read_digits_splits()
     path = locate(name, data) if name else own_path(dataset, data)
     if name in ("cifar10", "cifar100") and (folder := formats.cifar_folder(path, name)):
+        _check_no_columns(columns, name)
         return formats.read_cifar_splits(folder, name)
     if name in ("mnist", "fashion-mnist", "emnist") and (files := formats.idx_files(path, name)):
+        _check_no_columns(columns, name)
         return formats.read_idx_splits(files, name)
-    found = _list(path, by_client, columns or {})
+    found = _list(path, by_client, columns)
     train, held_out = found.splits["train"], [split for split in HELD_OUT if found.splits[split].files]
     test = found.splits[held_out[0] if held_out else "test"]
     classes = found.classes or _sorted_classes(train.labels)
@@ -128,7 +131,6 @@ def load(
 
 
 def _list(path: Path, by_client: bool, columns: Mapping[str, str]) -> listing.Found:
-    named = [f"--{kind}-column" for kind, heading in columns.items() if heading not in ("auto", "none")]
     if path.is_file() and path.suffix.lower() not in (*csv_file.SUFFIXES, ".parquet", ".npz"):
         raise UserError(
             f"{path} has the format {path.suffix}, which is unknown. Give a folder of images, a CSV, Parquet or .npz "
@@ -138,11 +140,19 @@ def _list(path: Path, by_client: bool, columns: Mapping[str, str]) -> listing.Fo
         try:
             return tables.list_tables(path, columns)
         except NotAList:  # a stray table beside class folders
-            if named or path.is_file() or not _holds_classes(path):
+            if path.is_file() or _named(columns) or not _holds_classes(path):
                 raise
-    if named:
-        raise UserError(f"{named[0]} would have no effect, since {path} is not a CSV or Parquet table.")
+    _check_no_columns(columns, path)
     return npz.list_npz(path) if path.is_file() else listing.list_folder(path, by_client=by_client)
+
+
+def _named(columns: Mapping[str, str]) -> list[str]:
+    return [kind for kind, heading in columns.items() if heading not in ("auto", "none")]
+
+
+def _check_no_columns(columns: Mapping[str, str], source: object) -> None:
+    for kind in _named(columns):
+        raise UserError(f"--{kind}-column would have no effect, since {source} is not a CSV or Parquet table.")
 
 
 def guess(data: str | Path | None) -> str:

@@ -42,6 +42,11 @@ class Table:
     others: list[str] = field(default_factory=list)  # columns of arrays and records
     class_names: dict[str, list[str]] = field(default_factory=dict)  # for columns of class numbers
 
+    def named(self, heading: str) -> list[str]:
+        """The cells, with the names of the classes for their numbers."""
+        names = {str(number): name for number, name in enumerate(self.class_names.get(heading, []))}
+        return [names.get(cell, "") for cell in self.cells[heading]] if names else self.cells[heading]
+
     def place(self, row: int) -> str:
         return f"line {self.lines[row]}" if self.lines else f"row {row}"
 
@@ -60,15 +65,16 @@ def choose(table: Table, given: Mapping[str, str]) -> dict[str, str]:
         free = [heading for heading in table.cells if heading not in chosen.values()]
         found = (candidates(kind, table.images, given) if kind == "path" else []) or candidates(kind, free, given)
         if kind == "split" and not found and given.get(kind, "auto") == "auto":
-            found = [heading for heading in free if _are_splits(table.cells[heading])]
+            found = [heading for heading in free if _are_splits(table.named(heading))]
         if len(found) > 1:
             raise UserError(f"{table.path}: the {kind} could be {' or '.join(found)}. Choose with --{kind}-column.")
         if found:
             chosen[kind] = found[0]
         elif kind in ("path", "label"):
+            arrays = "".join(f" The Parquet column {name} holds arrays, which are not read." for name in table.others)
             raise NotAList(
-                f"{table.path} has no {kind} column among {', '.join([*table.images, *table.cells])}. Name it with "
-                f"--{kind}-column.{''.join(f' The column {name} holds arrays, not files.' for name in table.others)}"
+                f"{table.path} has no {kind} column among {', '.join([*table.images, *table.cells])}.{arrays} "
+                f"Name it with --{kind}-column."
             )
         elif given.get(kind, "auto") not in ("auto", "none"):
             check_choice(f"--{kind}-column", given[kind], [*free, "none"])
@@ -104,7 +110,7 @@ def _doubt(table: Table, heading: str, kind: str) -> UserError:
 def splits_of_rows(table: Table, chosen: Mapping[str, str], given: Mapping[str, str]) -> list[str] | None:
     """Each row's split, if a column or the images' folders tell."""
     if heading := chosen.get("split"):
-        cells = table.cells[heading]
+        cells = table.named(heading)
     else:
         folders = [path.replace("\\", "/").split("/")[:-1] for path in table.cells.get(chosen["path"], [])]
         levels = zip_longest(*folders, fillvalue="")

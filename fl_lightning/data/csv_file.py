@@ -60,7 +60,7 @@ def _header_line(path: Path, lines: list[str], given: Mapping[str, str]) -> int:
 def as_meant(name: str) -> str:
     """Spreadsheets turn 3 into 3.0 or 3.00E+00, and some keyboards type it in full width. 1.000 may be a thousand."""
     name = unicodedata.normalize("NFKC", name)
-    if re.match(r"\d+\.(?!000$)\d", name):
+    if re.match(r"\d+(\.(?!000$)\d|[eE]\+)", name):
         with suppress(pa.ArrowInvalid):
             return str(pa.scalar(name).cast(pa.decimal128(38, 0)))
     return name

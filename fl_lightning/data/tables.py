@@ -74,8 +74,7 @@ def _add_rows(
         raise UserError(f"{table.path} is named as the {split} split, but has rows marked train. Rename it.")
     labelled = {own for own, label in zip(splits, labels, strict=True) if label not in ("", "-1") or table.lines}
     if classes := table.class_names.get(chosen["label"]):
-        numbered = {str(number): name for number, name in enumerate(classes)}
-        labels = [numbered.get(label, "") for label in labels]
+        labels = table.named(chosen["label"])
         found.classes = list(map(names.canonical, classes)) if "train" in splits else found.classes
     listed = cache(_by_folded_name)
     for row, (own, label) in enumerate(zip(splits, labels, strict=True)):
