@@ -254,7 +254,7 @@ BEYOND_LIMITS = {
     "aliases in a value": yaml.safe_dump({"model_args": {"x": ALIASES}}),
     "a cycle": "a: &a {b: *a}",
     "depth": "a: " + "[" * 5000 + "]" * 5000,
-    "size": "name: " + "x" * 300_000,
+    "size": "name: " + "x" * 3_000_000,
 }
 
 

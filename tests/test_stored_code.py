@@ -114,6 +114,15 @@ def test_a_function_is_called_only_at_the_users_word(ran):
     assert len(load_model("built", trust_code=True)) == 3
 
 
+def test_two_runs_modules_of_one_name_are_refused(ran):
+    name_in_run(model="net:Net")
+    write_code("shared/run/net.py")
+    shutil.copytree("shared/run", "shared/other")
+    load_model("shared/run", trust_code=True)
+    with pytest.raises(UserError, match="imported from another run"):
+        load_model("shared/other", trust_code=True)
+
+
 def test_two_runs_files_of_one_name_are_not_mixed_up(ran):
     name_in_run(model="net.py:Net")
     shutil.copytree("shared/run", "shared/other")

@@ -102,6 +102,12 @@ def test_parquet_files_are_trained_on_only_if_named_so(clean, held_out, caplog):
     assert seen(load("./hub")) == seen(expected) and "extra-00000" in caplog.text
 
 
+def test_one_parquet_file_goes_by_its_rows_and_its_own_name(clean):
+    assert len(load(saved(clean, "parquet", "dev/eval_and_more")).train) == 18
+    with pytest.raises(UserError, match="named as a test split"):
+        load(saved(only(clean, "test"), "parquet", "test"))
+
+
 def test_parquet_splits_of_unknown_names_are_refused(clean):
     for name, split in (("gallery", "train"), ("query", "test")):
         saved(only(clean, split), "parquet", f"hub/{name}-00000-of-00001")

@@ -119,7 +119,7 @@ def splits_of_rows(table: Table, chosen: Mapping[str, str], given: Mapping[str, 
             return None
     meanings = {value: split_of(value) for value in dict.fromkeys(cells)}
     is_named = given.get("split", "auto") != "auto"
-    if is_named and (marked := splits_in(heading)):  # a yes or no, such as is_valid
+    if is_named and len(marked := splits_in(heading)) == 1:  # a yes or no, such as is_valid
         answers = {"1": marked[0], "0": "test" if marked[0] == "train" else "train"}
         answers |= {"true": answers["1"], "yes": answers["1"], "false": answers["0"], "no": answers["0"]}
         meanings = {value: split or answers.get(value.lower()) for value, split in meanings.items()}

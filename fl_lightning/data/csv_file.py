@@ -8,8 +8,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-import pyarrow as pa
-
 from fl_callbacks._helpers.errors import UserError
 from fl_lightning.data.columns import NotAList, Table, candidates
 from fl_lightning.data.text import read_text
@@ -61,6 +59,8 @@ def as_meant(name: str) -> str:
     """Spreadsheets turn 3 into 3.0 or 3.00E+00, and some keyboards type it in full width. 1.000 may be a thousand."""
     name = unicodedata.normalize("NFKC", name)
     if re.match(r"\d+(\.(?!000$)\d|[eE]\+)", name):
+        import pyarrow as pa
+
         with suppress(pa.ArrowInvalid):
             return str(pa.scalar(name).cast(pa.decimal128(38, 0)))
     return name

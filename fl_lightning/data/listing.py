@@ -143,12 +143,15 @@ def _add_class(folder: Path, train: Listing, client: str | None = None) -> None:
 
 def passed_over(root: Path, files: Iterable[Path]) -> list[str]:
     """The folders, images and tables beside the way from `root` to the files that were read."""
-    files = set(files)
-    holders = {file.parent for file in files}
+    read = defaultdict(set)
+    for folder, name in map(os.path.split, files):
+        read[folder].add(name)
+    holders = {Path(folder): own for folder, own in read.items()}
     used = {path for holder in holders for path in (holder, *holder.parents) if path.is_relative_to(root)}
+    left = sorted(folder / name for folder in used for name in set(os.listdir(folder)) - holders.get(folder, set()))
     return [
         f"{path.relative_to(root)}{'/' * path.is_dir()}"
-        for path in sorted(path for folder in used for path in folder.iterdir() if path not in files)
+        for path in left
         if path.name[0] != "." and path not in used
         if not path.is_file() or path.name.lower().endswith((*IMAGE_SUFFIXES, ".csv", ".parquet"))
     ]

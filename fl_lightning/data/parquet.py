@@ -6,9 +6,6 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from fl_callbacks._helpers.errors import UserError
 from fl_lightning.data.columns import Table
 from fl_lightning.data.decoding import Encoded
@@ -21,6 +18,9 @@ class Cell(NamedTuple):
 
 
 def read(path: Path) -> Table:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
     table = Table(path, {})
     try:
         schema = pq.read_schema(path)
@@ -42,6 +42,9 @@ def read(path: Path) -> Table:
 
 
 def images(cells: Sequence[Cell]) -> Iterator[Encoded]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
     for (file, column), own in groupby(cells, lambda cell: (cell.file, cell.column)):
         wanted = {cell.row for cell in own}
         try:

@@ -1,5 +1,6 @@
 """Datasets that tables list: a CSV or Parquet file, or a folder of them."""
 
+import logging
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -10,6 +11,7 @@ from fl_callbacks._helpers.errors import UserError
 from fl_lightning.data import columns, csv_file, names, parquet
 from fl_lightning.data.listing import Found, passed_over
 
+log = logging.getLogger("fl_lightning")
 PATTERNS = ("*.parquet", "*/*.parquet", "data/*/*.parquet", "default/*/*.parquet")
 METADATA = ("metadata.csv", "*/metadata.csv", "data/*/metadata.csv")  # of Hugging Face's image folders
 
@@ -21,15 +23,21 @@ def tables_in(folder: Path) -> list[Path]:
 
 def list_tables(path: Path, given: Mapping[str, str]) -> Found:
     found, places = Found(), dict[object, str]()
-    files = _by_split(tables_in(path) if path.is_dir() else [path])
+    files = _by_split(tables_in(path), path) if path.is_dir() else {path: "train"}
     for file, split in files.items():
         table = parquet.read(file) if file.suffix.lower() == ".parquet" else csv_file.read(file, given)
         if path.is_dir() and table.lines:
             _as_hugging_face_reads(table, given)
-        _add_rows(table, split if path.is_dir() or not table.lines else "train", given, found, places)
+        _add_rows(table, split, given, found, places)
     train = found.splits["train"]
     if not train.files:
         raise UserError(f"{path} lists no labelled training images; its splits are {', '.join(found.splits)}.")
+    marks = names.splits_in(path.stem)
+    if path.is_file() and marks and "train" not in marks and len(found.splits) == 1 and given.get("split") != "none":
+        doubt = f"{path} is named as a {marks[0]} split"
+        if path.suffix.lower() == ".parquet":
+            raise UserError(f"{doubt}. Give its folder, or train on it with --split-column none.")
+        log.warning(f"{doubt}, and is trained on.")
     if 0 < len(train.clients) < len(train.files):
         raise UserError(f"Only some of the training files in {path} have a client column. Try --client-column none.")
     for kind, values in (("label", [] if found.classes else train.labels), ("client", train.clients)):
@@ -40,9 +48,13 @@ def list_tables(path: Path, given: Mapping[str, str]) -> Found:
     return found
 
 
-def _by_split(files: list[Path]) -> dict[Path, str]:
+def _by_split(files: list[Path], root: Path) -> dict[Path, str]:
     """Files that name no split are the training data, unless others are named so."""
-    marks = {file: [*names.splits_in(file.stem), names.split_of(file.parent.name)][0] for file in files}
+    marks: dict[Path, str | None] = {}
+    for file in files:
+        named = [*names.splits_in(file.stem), names.split_of(file.parent.name)]
+        sure = [split for split in named if split in ("train", "test", "validation")]  # dev and eval mean much else
+        marks[file] = next(filter(None, sure or named[: -1 if file.parent == root else None]), None)
     if "train" in marks.values():
         return {file: split for file, split in marks.items() if split}
     shards = {match[1] for file in files if not marks[file] and (match := re.match(r"(.+)-\d+-of-\d+", file.stem))}

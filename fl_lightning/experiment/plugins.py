@@ -23,6 +23,7 @@ log = logging.getLogger("fl_lightning")
 TRUST = "If you trust it, add --trust-code (trust_code=True)."
 # Where the references of the stored run last opened were found, since the working folder may not have them.
 _folders: dict[str, Path] = {}
+_trusted_runs: set[Path] = set()  # whose files have been imported
 
 
 def imported(reference: str) -> Any:
@@ -31,7 +32,10 @@ def imported(reference: str) -> Any:
     source, _, name = reference.rpartition(":")
     folder = _folders.get(reference, Path.cwd())
     try:
-        module = _from_file(folder / Path(source).expanduser()) if source.endswith(".py") else _by_name(source, folder)
+        if source.endswith(".py"):
+            module = _from_file(_stored_file(source, folder) if reference in _folders else Path(source).expanduser())
+        else:
+            module = _by_name(source, folder)
     except (ModuleNotFoundError, ValueError) as error:
         raise UserError(f"Cannot import {reference}: {error}. Run from its folder, or install it.") from error
     if not hasattr(module, name):
@@ -68,19 +72,25 @@ def admit(reference: str, run: Path | None, trust_code: bool) -> None:
     for place, is_installed in places:
         if not trust_code and (doubt := _doubt(place, is_installed, run)):
             raise UserError(f"The run in {run} names {reference}, which {doubt}. Importing it runs its code. {TRUST}")
+        if any(place.is_relative_to(other) for other in _trusted_runs - {run.absolute()}) and is_installed:
+            raise UserError(f"{source} has been imported from another run, as {place}. Open {run} in a new process.")
     _folders[reference] = folder
+    _trusted_runs.update({folder} - {Path.cwd()})
     log.info(f"Importing {reference} from {places[0][0].parent}, as the run in {run} asks.")
     if not (isinstance(imported(reference), type) or trust_code):
         raise UserError(f"The run in {run} names {reference}, which is a function, not a class. {TRUST}")
-    if folder == Path.cwd():
-        del _folders[reference]
+
+
+def _stored_file(source: str, folder: Path) -> Path:
+    """The run may have been started from another folder."""
+    file = folder / Path(source).expanduser()
+    return file if file.is_file() else folder / file.name
 
 
 def _places(source: str, folder: Path) -> list[tuple[Path, bool]]:
     """Where an import would look, and whether that is installed, without importing anything."""
     if source.endswith(".py"):
-        file = folder / Path(source).expanduser()
-        return [(file, False)] if file.is_file() else []
+        return [(file, False)] if (file := _stored_file(source, folder)).is_file() else []
     top, *rest = source.split(".")
     if top == "__main__":  # the running script
         return [(Path(sys.argv[0]).absolute(), True)]
@@ -111,7 +121,7 @@ def _by_name(name: str, folder: Path) -> ModuleType:
 def _from_file(file: Path) -> ModuleType:
     file = file.resolve()
     if not file.is_file():
-        return _by_name(file.stem, Path.cwd())
+        raise ModuleNotFoundError(f"there is no file {file}")
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))  # for the files beside it
     usual = None if "." in file.stem else importlib.util.find_spec(file.stem)

@@ -42,7 +42,7 @@ def spelt(key: str) -> str:
     return section.lower() + dot + (name if section == "model_args" else name.lower())
 
 
-def parsed(text: str, source: object, loader: Any = yaml.SafeLoader) -> Any:
+def parsed(text: str, source: object, loader: Any = yaml.SafeLoader, limit: int = MAX_SIZE) -> Any:
     too_deep = UserError(f"{source} is nested deeper than the limit of {MAX_DEPTH} levels.")
     try:
         level, size = [yaml.compose(text, yaml.BaseLoader)], 0
@@ -50,8 +50,8 @@ def parsed(text: str, source: object, loader: Any = yaml.SafeLoader) -> Any:
         raise too_deep from None
     for _ in range(MAX_DEPTH + 1):
         size += sum(len(node.value) + 1 for node in level if node)
-        if size > MAX_SIZE:
-            raise UserError(f"{source} is over the limit of {MAX_SIZE:,} characters once its aliases are written out.")
+        if size > limit:
+            raise UserError(f"{source} is over the limit of {limit:,} characters once its aliases are written out.")
         level = [child for node in level for child in _children(node)]
         if not level:
             return yaml.load(text, loader)

@@ -13,10 +13,11 @@ import yaml
 from fl_callbacks._helpers.errors import UserError
 from fl_callbacks._helpers.files import check_version, read_json
 from fl_lightning.data.text import read_text
-from fl_lightning.experiment.yaml_files import MAX_SIZE, parsed
+from fl_lightning.experiment.yaml_files import parsed
 from fl_lightning.run.identity import flattened
 from fl_lightning.trainer import FREE_SETTINGS
 
+MAX_CONFIG_SIZE = 2_000_000  # a script's run may store long lists as its methods' arguments
 # What a fair comparison holds fixed. Rates are left out, since each method's should be tuned.
 FAIR = (
     "model", "pretrained", "freeze_backbone", "projection", "image_size", "augment", "clients", "train_fraction",
@@ -37,7 +38,8 @@ class Run:
     @classmethod
     def read(cls, folder: Path) -> "Run":
         try:
-            config = flattened(parsed(read_text(folder / "config.yaml", MAX_SIZE), "config.yaml"))
+            text = read_text(folder / "config.yaml", MAX_CONFIG_SIZE)
+            config = flattened(parsed(text, "config.yaml", limit=MAX_CONFIG_SIZE))
             with (folder / "metrics.csv").open(encoding="utf-8", newline="") as file:
                 # A row that a kill cut short has None for its last cells.
                 rows = [row for row in csv.DictReader(file) if None not in row.values()]
