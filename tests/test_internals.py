@@ -26,6 +26,8 @@ def test_lightning(package):
     assert (
         lightning_internals.trainer_of(module) is None and lightning_internals.hyperparameters_name(module) == "kwargs"
     )
+    lightning_internals.connect(trainer, module)
+    assert module.trainer is trainer and trainer.lightning_module is module
     checkpoints = package.callbacks.ModelCheckpoint(), package.callbacks.ModelCheckpoint(every_n_train_steps=2)
     assert list(map(lightning_internals.saves_within_epochs, checkpoints)) == [False, True]
     logger = package.loggers.WandbLogger(name="mine", offline=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -10,7 +11,13 @@ from fl_callbacks._helpers.isolation import derive_seed, patched, seed_all
 from fl_callbacks._helpers.lightning_internals import trainer_of
 from fl_callbacks._helpers.steps import loss_of
 from fl_lightning.client.evaluation import BatchScore, hits_of, summarise
-from fl_lightning.client.solo_trainer import lightning_of, loader_of, refusals_as_user_errors, solo_trainer
+from fl_lightning.client.solo_trainer import (
+    lightning_of,
+    lightnings_log,
+    loader_of,
+    refusals_as_user_errors,
+    solo_trainer,
+)
 from fl_lightning.client.trainer_loop import skipping
 from fl_lightning.core.executor import Evaluation
 from fl_lightning.core.shard import Shard
@@ -49,7 +56,7 @@ def run_own_steps(
         # Validation belongs to the fit, whose `setup` has run.
         stack.enter_context(skipping(module, [*hooks_done, *["setup", "teardown"] * (stage == "validation")]))
         for layer in filter(lightning_of, module.modules()):
-            stack.enter_context(patched(layer, log=type(layer).log.__get__(layer)))
+            stack.enter_context(patched(layer, log=partial(lightnings_log, layer)))
         run = trainer.validate if stage == "validation" else trainer.test
         run(module, loader_of(test, size, working.batch_device), verbose=False)
     return _with_logged(summarise(scores), trainer.callback_metrics)

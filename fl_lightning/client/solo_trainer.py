@@ -30,6 +30,11 @@ def lightning_of(value: object, base: str = "LightningModule") -> Any:
     return next((import_module(PACKAGES[home]) for home in homes if home in PACKAGES), None)
 
 
+def lightnings_log(module: Any, *args: Any, **kwargs: Any) -> None:
+    """The class's own `log`, past whatever stands in for it on the object."""
+    type(module).log(module, *args, **kwargs)
+
+
 @cache
 def _trainer_class(lightning: Any) -> Any:
     class SoloTrainer(lightning.Trainer):
@@ -90,7 +95,8 @@ def refusals_as_user_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if type(error).__name__ == "MisconfigurationException":  # of either package
+        # By name, since each package has the class.
+        if type(error).__name__ == "MisconfigurationException" or str(error).startswith("Training with multiple optim"):
             raise UserError(str(error)) from error
         raise
 

@@ -14,7 +14,13 @@ from fl_callbacks._helpers.isolation import do_nothing, patched
 from fl_callbacks._helpers.steps import loss_of
 from fl_lightning.client.local_training import LocalTraining, Stepper
 from fl_lightning.client.log_book import ClientLogger
-from fl_lightning.client.solo_trainer import lightning_of, loader_of, refusals_as_user_errors, solo_trainer
+from fl_lightning.client.solo_trainer import (
+    lightning_of,
+    lightnings_log,
+    loader_of,
+    refusals_as_user_errors,
+    solo_trainer,
+)
 from fl_lightning.core.plan import Plan
 
 
@@ -78,7 +84,7 @@ class TrainerLoop:
                 training.book.notices.append(notice)
 
     def _log(self, layer: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        type(layer).log(layer, name, value, *args, **kwargs)
+        lightnings_log(layer, name, value, *args, **kwargs)
         self.training.book.log(name, value, *args, **kwargs)
 
     def _training_step(self, *arguments: Any) -> Any:

@@ -59,7 +59,7 @@ def workspace(entity: str, project: str) -> Any:
 def publish(entity: str | None, project: str, only_print: bool) -> None:
     if only_print:
         print(
-            workspace(entity or "", project)
+            workspace(entity or "", project)  # noqa: SLF001
             ._to_model()
             .spec.model_dump_json(by_alias=True, exclude_none=True, indent=1)
         )

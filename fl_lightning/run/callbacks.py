@@ -17,6 +17,7 @@ from fl_callbacks._helpers.errors import UserError
 from fl_callbacks._helpers.files import atomic
 from fl_callbacks._helpers.isolation import derive_seed, patched, seed_all
 from fl_callbacks._helpers.lightning_internals import (
+    connect,
     hyperparameters_name,
     saves_within_epochs,
     set_logging_step,
@@ -104,7 +105,6 @@ class RoundTrainer(Trainer):
         self.loggers, self.log_dir, self.callback_metrics = loggers, folder, {}
         self.num_val_batches = [1] if plan.test else []
         self.state = TrainerState(TrainerStatus.RUNNING, TrainerFn.FITTING, RunningStage.TRAINING)
-        self.strategy.connect(federation.module)
         self.optimizers = trainer_of(federation.module).optimizers  # of the trial fit; they never step
         groups = [
             group for optimizer in self.optimizers for group in optimizer.param_groups if group.get("lr") is not None
@@ -119,7 +119,7 @@ class RoundTrainer(Trainer):
         module = self._federation.module
         with ExitStack() as stack:
             stack.callback(setattr, module, "trainer", trainer_of(module))
-            module.trainer = self
+            connect(self, module)
             stack.enter_context(patched(module, log=self._log))
             for callback in self.callbacks:
                 stack.enter_context(patched(callback, log=self._log, log_dict=module.log_dict))

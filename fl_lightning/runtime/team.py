@@ -56,7 +56,8 @@ class Team:
     def __init__(self, fabric: Fabric) -> None:
         self.device, self.rank, self.size = fabric.device, fabric.global_rank, fabric.world_size
         self.local_size = self.size // getattr(fabric.strategy, "num_nodes", 1)
-        self._world, self._control = dist.group.WORLD, None
+        self._world = dist.group.WORLD
+        self._control: Any = None
         self._in_step = True  # whether the other ranks are waiting for a call
         if self.size > 1:
             with self._connected():

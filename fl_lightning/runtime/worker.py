@@ -144,7 +144,7 @@ class Worker:
     def _submit(self, job: Job, upload: Upload) -> Upload:
         """Add what can be summed to this rank's sums, and return the rest, ready to travel."""
         terms: dict[Key, Term] = {}
-        replies, sizes, whole = {}, {}, None
+        replies, sizes, whole = {}, dict[str, int](), None
         for method, reply in upload.replies.items():
             terms |= {(method, name): (value, 1.0) for name, value in reply.summed.items()}
             sizes |= {f"{method}/{name}": size for name, size in reply.sizes().items()}

@@ -15,6 +15,12 @@ def leave_signals_alone(trainer: Any) -> None:
     trainer._signal_connector.register_signal_handlers = lambda: None
 
 
+def connect(trainer: Any, module: Any) -> None:
+    """What `fit` does first: the trainer learns of the module and of its batch hooks."""
+    trainer.strategy.connect(module)
+    trainer._data_connector.attach_data(module)
+
+
 def set_logging_step(trainer: Any, step: int) -> None:
     trainer.fit_loop.epoch_loop._batches_that_stepped = step
 

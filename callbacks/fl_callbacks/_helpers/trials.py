@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fl_callbacks._helpers.attributes import Attributes
 from fl_callbacks._helpers.isolation import Values, evaluating, own_randomness, random_state, unobserved
-from fl_callbacks._helpers.logits import CrossEntropyWatch, LogitSource, Prediction, logits_of
+from fl_callbacks._helpers.logits import NO_LABEL, CrossEntropyWatch, LogitSource, Prediction, logits_of
 from fl_callbacks._helpers.steps import (
     are_labels,
     copy_of,
@@ -101,9 +101,11 @@ class Trials:
         position = found[0].label_position if found else self._label_position()
         if position is None:
             return None
-        source = partial(
-            LogitSource, label_position=position, **({"ignore_index": found[0].ignore_index} if found else {})
-        )
+        ignore_index = found[0].ignore_index if found else NO_LABEL
+
+        def source(layer: str | None, in_training_step: bool = True) -> LogitSource:
+            return LogitSource(layer, position, ignore_index, in_training_step)
+
         if self.step is None or step.is_random:
             return self._past_augmentation(step, source(""))
         if self._follows_labels("", position) and self._is_the_only_way("", position):
@@ -163,7 +165,7 @@ class Trials:
 
     def _two_classes(self, layer: str, position: int) -> tuple[int, int] | None:
         """None unless the layer gives one row of scores for each label."""
-        output, labels = self.step and self.step.only_output(layer), tensors_in(self.example)[position]
+        output, labels = self.step.only_output(layer) if self.step else None, tensors_in(self.example)[position]
         if output is None or output.ndim != 2 or len(output) != labels.numel() or not output.is_floating_point():
             return None
         highest = max(1, int(labels.max()))  # on a GPU, a label out of range would end the process
@@ -209,4 +211,4 @@ def _alike(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape:
         return False
     centred = [(logits - logits.mean(1, keepdim=True)).detach().flatten().double() for logits in (first, second)]
-    return bool(F.cosine_similarity(*centred, dim=0) > 1 - 1e-5) or torch.equal(*centred)
+    return bool(F.cosine_similarity(centred[0], centred[1], dim=0) > 1 - 1e-5) or torch.equal(*centred)
