@@ -24,6 +24,7 @@ from fl_lightning.core.stacking import arranged, stacked
 from fl_lightning.core.store import Store
 from fl_lightning.run import identity
 from fl_lightning.run.callbacks import check_callbacks
+from fl_lightning.run.fingerprints import fingerprints
 from fl_lightning.run.folder import RunFolder
 from fl_lightning.run.loop import Options, RunLoop
 from fl_lightning.run.start import RunWorker, check_resumable, prepare_workers
@@ -160,20 +161,24 @@ class FederatedTrainer:
         test: Dataset[Any] | None = None,
         *,
         resume: bool = False,
+        allow_changes: bool = False,
     ) -> None:
         """Train `module` on one dataset a client. Afterwards it holds the global weights, on every rank.
 
-        With `resume`, go on from the checkpoint in `out`, or start afresh if there is none.
+        With `resume`, go on from the checkpoint in `out`, or start afresh if there is none. Changed data or code is
+        refused, unless `allow_changes` is given.
         """
         check_module(module)
         if resume and self._out is None:
             raise UserError("resume=True needs out=, the folder of the run.")
         plan = self._plan(clients, test)
         settings = identity.settings_of(plan, self._methods)
+        writes = self._out is not None and self.is_global_zero
+        contents = fingerprints(module, self._methods, plan.clients, plan.test) if writes else {}
         plan = arranged(plan, self._methods)
         with ExitStack() as stack:
             stack.enter_context(own_randomness(plan.seed))
-            folder = RunFolder(self._out) if self._out and self.is_global_zero else None
+            folder = RunFolder(self._out) if self._out and writes else None
             saved = stack.enter_context(folder.claimed(resume)) if folder else None
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fl_lightning-")))
             team = stack.enter_context(launched(self._hardware))
@@ -188,24 +193,27 @@ class FederatedTrainer:
                 worker.working.start.restore()
             else:
                 with _dismissing(team):
-                    self._serve(worker, settings, folder, saved)
+                    options = self._options(settings, prepare_workers(worker), contents)
+                    if saved:
+                        check_resumable(saved, options, plan, self._out, allow_changes)
+                    self._serve(worker, options, folder, saved)
             if "teardown" in worker.hooks_done:
                 module.teardown("fit")
             self.history, self.summary = team.announce((self.history, self.summary))
 
     def _serve(
-        self, worker: RunWorker, settings: dict[str, Any], folder: RunFolder | None, saved: Mapping[str, Any] | None
+        self, worker: RunWorker, options: Options, folder: RunFolder | None, saved: Mapping[str, Any] | None
     ) -> None:
         """Rank 0's part of `fit`."""
-        options = self._options(settings, prepare_workers(worker))
-        if saved:
-            check_resumable(saved, options, worker.plan, self._out)
         store = folder.open_store(saved) if folder else Store(worker.folder, {})
         worker.team.run(worker, RunWorker.use_folder, store.folder)
         if options.enable_progress_bar:
             reason = worker.prepared.why_not_plain
             loop = f"Lightning's Trainer, since {reason}" if reason else "the lean loop"
-            log.info(f"Training {settings['method']} on {self._hardware.describe()}. The module runs in {loop}.")
+            plan = worker.plan
+            data = f"{plan.samples:,} samples of {plan.population:,} clients, and {len(plan.test or ()):,} to test on"
+            log.info(f"Training {options.config['method']} on {self._hardware.describe()}: {data}.")
+            log.info(f"The module runs in {loop}.")
         for method in self._methods:
             vars(method)["_state"] = {}
         executor = ProcessExecutor(worker)
@@ -228,7 +236,7 @@ class FederatedTrainer:
             raise UserError("The test data is empty. Pass None to train without it.")
         return Plan(shards, test_shard, clients_per_round=cohort, **self._plan_settings)
 
-    def _options(self, settings: dict[str, Any], agreed: dict[str, Any]) -> Options:
+    def _options(self, settings: dict[str, Any], agreed: dict[str, Any], contents: dict[str, str]) -> Options:
         hardware = self._hardware
         own = {name: getattr(hardware, name) for name in ("accelerator", "devices", "workers_per_device", "num_nodes")}
         config = self._config | {name: value for name, value in settings.items() if name not in self._config} | own
@@ -236,7 +244,7 @@ class FederatedTrainer:
         quiet = not self.is_global_zero
         return Options(
             self._lr_schedule, self._eval_every, [] if quiet else self._callbacks, [] if quiet else self._loggers,
-            self._enable_progress_bar and not quiet, config, agreed | identity.server_data_of(self._methods),
+            self._enable_progress_bar and not quiet, config, agreed | contents, contents,
         )  # fmt: skip
 
 

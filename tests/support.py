@@ -55,10 +55,10 @@ def federation(sizes=(20, 33, 7, 40), **options):
     return [blobs(size, seed=index + 1, **options) for index, size in enumerate(sizes)]
 
 
-def fit(module, clients=None, test=None, *, resume=False, **options):
+def fit(module, clients=None, test=None, *, resume=False, allow_changes=False, **options):
     defaults = {"rounds": 3, "batch_size": 8, "devices": 1, "accelerator": "cpu", "enable_progress_bar": False}
     trainer = FederatedTrainer(**defaults | options)
-    trainer.fit(module, federation() if clients is None else clients, test, resume=resume)
+    trainer.fit(module, federation() if clients is None else clients, test, resume=resume, allow_changes=allow_changes)
     return trainer
 
 

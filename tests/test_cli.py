@@ -225,18 +225,12 @@ def test_the_demo_ends_in_a_table_and_a_plot(capsys):
     assert all(summary(f"runs/demo/{method}")["test_accuracy"] > 0.7 for method in ("fedavg", "fedegg", "fedcl", "afl"))
 
 
-def test_resuming_without_the_checkpoint_keeps_to_the_saved_settings(refused):
-    train("--method", "scaffold", "--out", "run")
-    expected, resume = summary("run")["weights_sha256"], ["train", "--out", "run", "--resume", "--devices", "1"]
-    shutil.rmtree("run/checkpoint")
-    for name in ("summary.json", "model.safetensors"):
-        Path("run", name).unlink()
-    before = Path("run/metrics.csv").read_text()
-    assert "method ('scaffold' against 'fedavg')" in refused(*resume, "--method", "fedavg")
-    assert "no checkpoint" in refused(*resume, "--preset", "paper")
-    assert Path("run/metrics.csv").read_text() == before
-    cli.main(resume)
-    assert summary("run")["weights_sha256"] == expected
+def test_a_run_killed_before_its_first_checkpoint_starts_again_with_its_own_settings():
+    train("--method", "scaffold", "--out", "whole")
+    Path("run").mkdir()
+    shutil.copy("whole/config.yaml", "run")
+    cli.main(["train", "--out", "run", "--resume", "--devices", "1"])
+    assert summary("run")["weights_sha256"] == summary("whole")["weights_sha256"]
 
 
 def test_the_order_of_the_methods_is_no_part_of_a_run():

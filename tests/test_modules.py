@@ -310,7 +310,7 @@ def test_ctrl_c_inside_lightnings_trainer_keeps_the_last_round():
     with pytest.raises(KeyboardInterrupt):
         fit(module := Interrupted(), out="run")
     assert torch.equal(flat(module), weights_after(Hooked(), rounds=1))
-    assert torch.equal(weights_after(Hooked(), out="run", resume=True), weights_after(Hooked()))
+    assert torch.equal(weights_after(Interrupted(), out="run", resume=True), weights_after(Hooked()))
 
 
 @pytest.mark.parametrize(("random_layer", "skipped"), [(False, True), (True, False)])

@@ -1,5 +1,6 @@
 import copy
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 from torchvision.transforms import v2
 
 from fl_lightning import FederatedTrainer, UserError
-from fl_lightning.methods import AFL, FedAdam, FedEGG, Method, Reply, Scaffold
+from fl_lightning.core.messages import MODEL
+from fl_lightning.methods import AFL, FedAdam, FedCL, FedEGG, Method, Reply, Scaffold
 from fl_lightning.runtime.executor import place
 from fl_lightning.runtime.sums import Sums
 from support import Net, blobs, federation, fit, flat, rows, summary, weights_after
@@ -208,6 +210,7 @@ def test_client_hooks_cannot_reach_the_servers_state():
         ({"weighting": "sizes"}, "Did you mean 'size'"),
         ({"methods": [Scaffold]}, "instances"),
         ({"devices": 0}, "devices"),
+        ({"devices": 5000}, "over the limit"),
         ({"num_nodes": 2}, "believe itself"),
         ({"clients_per_round": 9}, "only 4 clients"),
         ({"clients": blobs(5)}, "one dataset for each client"),
@@ -234,13 +237,40 @@ def test_a_launch_with_separate_rank_zeros_is_refused(monkeypatch):
     st.sampled_from([torch.float32, torch.float64]),
 )
 def test_sums_do_not_depend_on_order(values, rng, dtype):
-    totals = []
+    totals, x = [], ("method", "x")
     for order in (values, rng.sample(values, len(values))):
         sums = Sums(len(values), torch.device("cpu"))
-        assert all(sums.add({"x": (torch.tensor([value], dtype=dtype), 0.25)}) for value in order)
-        assert not sums.add({"x": (torch.ones(1, dtype=dtype), 1), "y": (torch.tensor([1e30], dtype=dtype), 1)})
-        totals.append(float(sums._sums["x"].value()))
+        assert all(sums.add({x: (torch.tensor([value], dtype=dtype), 0.25)}) for value in order)
+        assert not sums.add({x: (torch.ones(1, dtype=dtype), 1), (MODEL, "y"): (torch.tensor([1e30], dtype=dtype), 1)})
+        totals.append(float(sums.reduce(SimpleNamespace(size=1, rank=0), sums.forms)[x]))
     assert totals[0] == totals[1] == pytest.approx(sum(values) / 4, rel=1e-6, abs=1e-10)
+
+
+class Linear(Net):
+    def __init__(self, lr):
+        super().__init__(lr)
+        self.body, self.head = torch.nn.Identity(), torch.nn.Linear(6, 1)
+        self.head.weight.data.zero_(), self.head.bias.data.zero_()
+
+    def training_step(self, batch, batch_idx):
+        return F.mse_loss(self(batch[0])[:, 0], batch[1])
+
+
+@pytest.mark.parametrize(("clients", "lr", "target", "methods"), [(300, 1e-8, 0.01, []), (30, 1e-3, 1e7, [Scaffold()])])
+def test_tiny_updates_and_huge_replies_are_summed_as_in_float64(clients, lr, target, methods):
+    inputs = [blobs(2, seed).tensors[0] for seed in range(clients)]
+    data = [TensorDataset(x, target * (1 + x[:, 0])) for x in inputs]
+    one, two = (weights_after(Linear(lr), data, rounds=1, methods=methods, devices=devices) for devices in (1, 2))
+    x, y = (torch.cat(column).double() for column in zip(*(client.tensors for client in data), strict=True))
+    expected = 2 * lr * torch.cat([x.T @ y, y.sum()[None]]) / len(y)
+    assert torch.equal(one, two) and (one - expected).norm() < 1e-5 * expected.norm()
+
+
+@pytest.mark.parametrize("options", [{"methods": [FedCL(generator=False)]}, {"client_dropout": 0.7}], ids=str)
+@pytest.mark.parametrize("cohort", [2, 5])
+def test_a_client_with_nan_does_not_end_the_run_when_it_is_alone(options, cohort):
+    trainer = fit(Net(), [*federation(), poisoned()], blobs(100), rounds=25, clients_per_round=cohort, **options)
+    assert trainer.summary["test_accuracy"] > 0.7 and sum(row["clients/trained"] for row in trainer.history[-5:]) > 0
 
 
 def test_longest_jobs_are_placed_first():

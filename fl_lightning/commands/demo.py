@@ -1,6 +1,5 @@
 """`fl-lightning demo`: a real federation on scikit-learn's digits, with no download and no key."""
 
-import itertools
 import logging
 from pathlib import Path
 
@@ -8,6 +7,7 @@ from fl_lightning.experiment.resolve import resolve
 from fl_lightning.experiment.run import run_experiment
 from fl_lightning.experiment.settings import PRESETS
 from fl_lightning.report.compare import compare
+from fl_lightning.run.folder import new_folder
 from fl_lightning.runtime.hardware import is_follower
 
 METHODS = ("fedavg", "fedegg", "fedcl", "afl")
@@ -31,8 +31,7 @@ SETTINGS = {
 
 
 def run_demo(out: str | None, devices: int) -> None:
-    fresh = (Path("runs") / ("demo" if count == 1 else f"demo-{count}") for count in itertools.count(1))
-    folder = Path(out) if out else next(path for path in fresh if not path.exists())
+    folder = Path(out) if out else Path("runs/demo") if is_follower() else new_folder(Path("runs/demo"))
     if not is_follower():
         print(f"Handwritten digits on 20 clients with skewed labels, trained by {devices} CPU workers.", flush=True)
     logging.getLogger("fl_lightning").setLevel(logging.WARNING)

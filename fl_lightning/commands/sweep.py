@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ import yaml
 
 from fl_callbacks._helpers.errors import UserError
 from fl_lightning.experiment.resolve import as_config, as_resumed, normalised, resolve
-from fl_lightning.experiment.run import build_methods, forks, run_experiment, slug
+from fl_lightning.experiment.run import build_methods, check_unchanged, forks, run_experiment, slug
 from fl_lightning.experiment.settings import PRESETS, Settings
 from fl_lightning.experiment.yaml_files import read_yaml
 from fl_lightning.report.runs import Run
@@ -27,6 +27,7 @@ from fl_lightning.runtime.team import WorkerLost
 from fl_lightning.trainer import FREE_SETTINGS
 
 AXES = ("methods", "alphas", "cases", "seeds")
+DATA_DECIDES = ("clients", "clients_per_round", "image_size", "partition")
 MAX_RUNS = 10_000
 
 
@@ -75,14 +76,25 @@ def _is_done(settings: Settings) -> bool:
     wanted = {
         name: value
         for name, value in flattened(as_config(settings)).items()
-        if name == "rounds" or name not in FREE_SETTINGS
+        if (name == "rounds" or name not in FREE_SETTINGS) and (name in settings.given or name not in DATA_DECIDES)
     }
     return not differences(Run.read(folder).config, wanted)
 
 
+def _check_done(settings: Settings) -> None:
+    """In a forked process where runs get one, since torch's threads do not survive a later fork."""
+    if forks():
+        _check_status(_run_forked(check_unchanged, settings), settings)
+    else:
+        check_unchanged(settings)
+
+
 def _run(settings: Settings) -> None:
     """In a process of its own, so that not even a crash or the out-of-memory killer ends the sweep."""
-    status = _run_forked(settings) if forks() else _run_as_command(settings)
+    _check_status(_run_forked(run_experiment, settings) if forks() else _run_as_command(settings), settings)
+
+
+def _check_status(status: int | None, settings: Settings) -> None:
     if status in (-signal.SIGINT, 128 + signal.SIGINT):
         raise KeyboardInterrupt
     if status:
@@ -90,10 +102,10 @@ def _run(settings: Settings) -> None:
         raise UserError(f"The run in {settings.out} {cause}.")
 
 
-def _run_forked(settings: Settings) -> int | None:
+def _run_forked(work: Callable[[Settings], Any], settings: Settings) -> int | None:
     context = multiprocessing.get_context("fork")
     messages = context.SimpleQueue()
-    process = context.Process(target=_run_in_child, args=(settings, messages))
+    process = context.Process(target=_run_in_child, args=(work, settings, messages))
     process.start()
     try:
         process.join()
@@ -107,10 +119,10 @@ def _run_forked(settings: Settings) -> int | None:
     return process.exitcode
 
 
-def _run_in_child(settings: Settings, messages: Any) -> None:
+def _run_in_child(work: Callable[[Settings], Any], settings: Settings, messages: Any) -> None:
     threading.Thread(target=_stop_with_the_sweep, daemon=True).start()
     try:
-        run_experiment(settings)
+        work(settings)
     except (UserError, WorkerLost) as error:
         messages.put(str(error)[:4000])  # more could fill the pipe, which is read only afterwards
     except KeyboardInterrupt:
@@ -131,6 +143,7 @@ def _run_as_command(settings: Settings) -> int:
         yaml.safe_dump({name: value for name, value in as_config(settings).items() if name not in unasked}, config)
         config.flush()
         command = [sys.executable, "-m", "fl_lightning", "train", "--config", config.name, "--resume"]
+        command += ["--allow-changes"] * settings.allow_changes
         return subprocess.run(command).returncode
 
 
@@ -144,6 +157,8 @@ def run_sweep(file: str | None, flags: dict[str, Any]) -> None:
         try:
             settings = as_resumed(settings)
             done = _is_done(settings)
+            if done and not dry_run:
+                _check_done(settings)
             print(heading + ": already done" * done, flush=True)
             if not (done or dry_run):
                 _run(settings)

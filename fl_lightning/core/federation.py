@@ -32,6 +32,7 @@ class Federation:
         self.traffic: Counter[str] = Counter()  # bytes since the last row
         self.seconds: dict[str, float] = dict.fromkeys(TIME_PARTS, 0.0)  # since the last row
         self.reply_bytes: dict[str, int] = {}  # of each entry that a client has sent beside its model
+        self.left_out: set[int] = set()  # the clients whose last upload was not accepted
         self._noticed: set[str] = set()
 
     @contextmanager
@@ -52,16 +53,18 @@ class Federation:
         files = self.store.index.get(key), self.store.new_file(key, self.round)
         return Job(client, self.round, messages, *files, weight, statistics_weight, self.lr_factor)
 
-    def check(self, uploads: Uploads, occasion: str) -> None:
-        """Name the clients that are left out, or stop if all are."""
-        if rejected := [str(upload.client) for upload in uploads.each if not upload.accepted]:
-            named = f"client{'s' * (len(rejected) > 1)} {', '.join(rejected)}"
-            fault = "NaN, infinite or overflowing values"
-            if not uploads.accepted:
-                raise UserError(
-                    f"In {occasion} every client returned {fault} ({named}). Lower the rate, or check the data."
-                )
-            log.warning(f"In {occasion}: left out {named}, which returned {fault}.")
+    def check(self, uploads: Uploads, occasion: str, *, is_full_cohort: bool = True) -> None:
+        """Name the clients that are left out. Stop if that is all of them, unless they are few or failed before."""
+        if not (rejected := [upload.client for upload in uploads.each if not upload.accepted]):
+            return
+        named = f"client{'s' * (len(rejected) > 1)} {', '.join(map(str, rejected))}"
+        fault = "NaN, infinite or overflowing values"
+        is_news = is_full_cohort and not self.left_out.issuperset(rejected)
+        if not uploads.accepted and (is_news or self.left_out.union(rejected).issuperset(self.clients)):
+            raise UserError(
+                f"In {occasion} every client returned {fault} ({named}). Lower the rate, or check the data."
+            )
+        log.warning(f"In {occasion}: left out {named}, which returned {fault}.")
 
     def receive(self, jobs: Sequence[Job], uploads: Uploads) -> None:
         """Count the uploads' bytes, and adopt the states that their clients have written."""
@@ -70,6 +73,7 @@ class Federation:
             self.traffic["comm/bytes_up"] += upload.change_bytes + sum(upload.reply_bytes.values())
             self.reply_bytes |= upload.reply_bytes
             self.notice(upload.notices)
+            (self.left_out.discard if upload.accepted else self.left_out.add)(upload.client)
             if upload.accepted and upload.has_state is not None:
                 self.store.commit(client_key(upload.client), files[upload.client] if upload.has_state else None)
 

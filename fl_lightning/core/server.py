@@ -77,6 +77,11 @@ class Server:
         return self._federation.working.example
 
     @property
+    def left_out(self) -> frozenset[int]:
+        """The clients whose last upload held NaN or overflowed."""
+        return frozenset(self._federation.left_out)
+
+    @property
     def history(self) -> Sequence[dict[str, float]]:
         return self._federation.history
 

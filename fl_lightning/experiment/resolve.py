@@ -16,13 +16,12 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from fl_callbacks._helpers.errors import UserError, check_choice, suggestion
 from fl_lightning.core.method import Method
 from fl_lightning.data import catalog
-from fl_lightning.data.text import read_text
 from fl_lightning.experiment.plugins import admit, check_reference, method_classes, method_names
 from fl_lightning.experiment.settings import Settings
 from fl_lightning.experiment.yaml_files import parsed, read_yaml, spelt
 from fl_lightning.methods import built_in
-from fl_lightning.run.identity import differences, flattened, plain
-from fl_lightning.trainer import FREE_SETTINGS
+from fl_lightning.run.folder import CHECKPOINT
+from fl_lightning.run.identity import flattened, plain
 
 TYPES = {setting.name: setting.type for setting in fields(Settings) if setting.metadata}
 ALTERNATIVES: list[dict[str, Any]] = [
@@ -30,7 +29,7 @@ ALTERNATIVES: list[dict[str, Any]] = [
     {"fedegg.epochs": 1, "fedegg.steps": None},
 ]
 HARDWARE = ("accelerator", "devices", "workers_per_device", "num_nodes")
-DATA_DECIDES = ("clients", "clients_per_round", "image_size", "partition")
+ONE_START = ("resume", "allow_changes")  # they concern one start of a run, and are not stored
 WANDB_WORDS = {
     "true": "auto",
     "on": "auto",
@@ -140,13 +139,9 @@ def resolve(
 
 def _is_a_runs(config: Path, content: Mapping[str, Any]) -> bool:
     """Whether a file is a stored run's, though its folder is not whole, and not a copy in the user's project."""
-    if config.name == "config.yaml" and _holds_results(config.parent):
+    if config.name == "config.yaml" and any((config.parent / name).exists() for name in ("metrics.csv", CHECKPOINT)):
         return True
     return "format_version" in content and not config.parent.samefile(".")
-
-
-def _holds_results(folder: Path) -> bool:
-    return any((folder / name).exists() for name in ("metrics.csv", "checkpoint/state.safetensors"))
 
 
 def _resumed_folder(given: Mapping[str, Any]) -> Path | None:
@@ -157,8 +152,6 @@ def _resumed_folder(given: Mapping[str, Any]) -> Path | None:
 
 def _saved_settings(run: Path) -> dict[str, Any]:
     if not (run / "config.yaml").exists():
-        if _holds_results(run) and not (run / "checkpoint" / "state.safetensors").exists():
-            raise UserError(f"{run} holds results, but no config.yaml or checkpoint to resume. Choose another --out.")
         return {}
     saved = normalised(read_yaml(run / "config.yaml"))
     if "preset" not in saved:
@@ -167,20 +160,11 @@ def _saved_settings(run: Path) -> dict[str, Any]:
 
 
 def as_resumed(settings: Settings) -> Settings:
-    """The settings of a run that goes on in `out`, which must not be another experiment's folder."""
-    if not (settings.resume and settings.out and (saved := _saved_settings(run := Path(settings.out).expanduser()))):
+    """The settings of a run that goes on in `out`."""
+    if not (settings.resume and settings.out and (saved := _saved_settings(Path(settings.out).expanduser()))):
         return settings
     if sorted(method_names(method := str(saved.get("method")))) == sorted(method_names(settings.method)):
         settings = replace(settings, method=method)  # the order is no part of a run, but its checkpoint holds one
-    if _holds_results(run) and not (run / "checkpoint" / "state.safetensors").exists():
-        before = flattened(parsed(read_text(run / "config.yaml"), run / "config.yaml"))
-        now = {name: value for name, value in flattened(as_config(settings)).items() if name not in FREE_SETTINGS}
-        now = {name: value for name, value in now.items() if name in settings.given or name not in DATA_DECIDES}
-        if changed := differences(before, now):
-            raise UserError(
-                f"Cannot resume {run}: it has no checkpoint, and its results are of a run that differs in {changed}. "
-                "Resume with the saved settings, or choose another --out."
-            )
     return settings
 
 
@@ -236,5 +220,5 @@ def _completed(settings: Settings) -> Settings:
 
 def as_config(settings: Settings) -> dict[str, Any]:
     """What config.yaml holds."""
-    values = {name: value for name, value in asdict(settings).items() if name in TYPES and name != "resume"}
+    values = {name: value for name, value in asdict(settings).items() if name in TYPES and name not in ONE_START}
     return dict(plain(values | {name: own for name, own in settings.arguments.items() if own}))

@@ -1,12 +1,12 @@
 """One experiment, from its resolved settings to its run folder."""
 
 import hashlib
-import itertools
 import logging
 import os
 import re
 import shlex
 import sys
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
 from fl_callbacks._helpers.errors import UserError, check_range
-from fl_callbacks._helpers.files import write_json
+from fl_callbacks._helpers.files import read_json, write_json
 from fl_callbacks.loss_landscape import LossLandscape
 from fl_lightning.core.method import Method
+from fl_lightning.core.shard import Shard
 from fl_lightning.core.stacking import stacked
 from fl_lightning.experiment.datasets import load_data, load_guiding
 from fl_lightning.experiment.models import Classifier, Inputs, build_module, clips_by_itself
@@ -27,7 +28,8 @@ from fl_lightning.experiment.resolve import as_config
 from fl_lightning.experiment.settings import Settings
 from fl_lightning.guiding import Selection
 from fl_lightning.methods import FedEGG
-from fl_lightning.run.folder import check_free, holds_run
+from fl_lightning.run.fingerprints import fingerprints
+from fl_lightning.run.folder import CHECKPOINT, check_free, new_folder
 from fl_lightning.runtime.hardware import is_follower
 from fl_lightning.trainer import FREE_SETTINGS, FederatedTrainer
 
@@ -49,8 +51,7 @@ def choose_out(settings: Settings) -> Path:
     if settings.out:
         return Path(settings.out).expanduser()
     name = slug(f"{settings.name or settings.method}-{Path(settings.dataset or '').stem}-seed{settings.seed}")
-    candidates = (Path("runs") / (name if count == 1 else f"{name}-{count}") for count in itertools.count(1))
-    return next(path for path in candidates if settings.resume or not holds_run(path))
+    return Path("runs", name) if settings.resume or is_follower() else new_folder(Path("runs", name))
 
 
 def forks() -> bool:
@@ -72,7 +73,34 @@ def build_methods(settings: Settings) -> list[Method]:
 def run_experiment(settings: Settings) -> FederatedTrainer:
     if is_follower():
         log.setLevel(logging.ERROR)
-    strategy, methods, out = "ddp_fork" if forks() else "auto", build_methods(settings), choose_out(settings)
+    methods, out = build_methods(settings), choose_out(settings)
+    try:
+        return _run_in(out, settings, methods)
+    finally:
+        if not settings.out and not is_follower():
+            with suppress(OSError):
+                out.rmdir()  # if the run was refused before it wrote anything
+
+
+def check_unchanged(settings: Settings) -> None:
+    """Refuse to take a finished run for that of today's data and code."""
+    out = Path(str(settings.out))
+    if settings.allow_changes or not (before := read_json(out / "summary.json").get("fingerprints")):
+        return
+    data, methods = load_data(replace(settings, pretrained=False, weights=None)), build_methods(settings)
+    for method in methods:
+        if isinstance(method, FedEGG):
+            method.dataset = load_guiding(settings, data.inputs, out)[0]
+    clients, test = [Shard.of(client, "A client") for client in data.clients], data.test and Shard.of(data.test, "Test")
+    now = fingerprints(build_module(data.settings, data.inputs), methods, clients, test)
+    if changed := [name for name in before if now.get(name) != before[name]]:
+        raise UserError(
+            f"{out} is finished, but since then there are changes in {' and '.join(changed)}. "
+            "Choose another --out, or keep it as it is with --allow-changes."
+        )
+
+
+def _run_in(out: Path, settings: Settings, methods: list[Method]) -> FederatedTrainer:
     if not is_follower():
         check_free(out, settings.resume)
     data = load_data(replace(settings, out=str(out)))
@@ -89,16 +117,16 @@ def run_experiment(settings: Settings) -> FederatedTrainer:
         lr_schedule=_schedule(settings),
         head=settings.head and f"network.{settings.head}" if isinstance(module, Classifier) else settings.head,
         gradient_clip_val=None if clips_by_itself(module) else settings.gradient_clip_val,
-        strategy=strategy,
+        strategy="ddp_fork" if forks() else "auto",
         callbacks=callbacks,
         logger=None if is_follower() else _wandb_logger(settings, out),
         config=as_config(settings),
         **{name: getattr(settings, name) for name in TRAINER_SETTINGS},
     )
     try:
-        trainer.fit(module, data.clients, data.test, resume=settings.resume)
+        trainer.fit(module, data.clients, data.test, resume=settings.resume, allow_changes=settings.allow_changes)
     except BaseException as error:
-        if (out / "checkpoint" / "state.safetensors").exists() and not (isinstance(error, UserError) or is_follower()):
+        if (out / CHECKPOINT).exists() and not (isinstance(error, UserError) or is_follower()):
             print(f"\nThe run is saved. To go on: {_resume_command(settings, out)}", file=sys.stderr, flush=True)
         raise
     log.info(_closing_lines(trainer.summary, out))

@@ -86,6 +86,7 @@ class Settings:
     preset: str | None = about(None, "paper or laptop (default: paper on a GPU, else laptop)", section="run")
     out: str | None = about(None, "the run's folder (default: a new one under runs/)")
     resume: bool = about(False, "go on from the checkpoint in --out, or start afresh if there is none")
+    allow_changes: bool = about(False, "resume, or count a sweep's run as done, though its data or code has changed")
     name: str | None = about(None, "the run's label in W&B and in comparisons (default: the method)")
     eval_every: int = about(1, "evaluate after every so many rounds")
     landscape: bool = about(True, "draw the loss landscape at the end")

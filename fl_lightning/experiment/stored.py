@@ -1,17 +1,22 @@
 """Opening a finished run of a recipe or of `fl-lightning train`."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
 
 from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.files import read_json
+from fl_callbacks._helpers.files import load_tree, read_json
 from fl_callbacks.maths.wide_head import WideHead
+from fl_lightning.client.solo_trainer import lightning_of
 from fl_lightning.experiment.datasets import check_image_size
-from fl_lightning.experiment.models import Inputs, build_network, read_weights
+from fl_lightning.experiment.models import Classifier, Inputs, build_network, read_weights
 from fl_lightning.experiment.resolve import resolve
 from fl_lightning.experiment.settings import PRESETS, Settings
+from fl_lightning.run.folder import CHECKPOINT
+
+log = logging.getLogger("fl_lightning")
 
 
 def settings_of_run(run: Path, trust_code: bool) -> Settings:
@@ -20,6 +25,19 @@ def settings_of_run(run: Path, trust_code: bool) -> Settings:
             f"{run} is not a run of a recipe or of `fl-lightning train`. Load model.safetensors into your module."
         )
     return resolve({}, PRESETS, str(run / "config.yaml"), trust_code=trust_code)
+
+
+def load_latest_weights(network: nn.Module, run: Path) -> None:
+    """A run that has not finished has them in its checkpoint."""
+    if (run / "summary.json").exists() or not (run / CHECKPOINT).exists():
+        network.load_state_dict(read_weights(run / "model.safetensors"))
+        return
+    saved = load_tree(run / CHECKPOINT)
+    log.warning(
+        f"The run in {run} has not finished. Its model is that of its checkpoint, after round {saved['round']}."
+    )
+    prefix = "" if lightning_of(network) else Classifier.export_prefix
+    network.load_state_dict({name.removeprefix(prefix): value for name, value in saved["model"].items()})
 
 
 def load_model(run: str | Path, *, trust_code: bool = False) -> nn.Module:
@@ -33,7 +51,7 @@ def load_model(run: str | Path, *, trust_code: bool = False) -> nn.Module:
     inputs = Inputs(**read_json(run / "model.json"))
     check_image_size(inputs.size)
     network = build_network(settings, inputs)
-    network.load_state_dict(read_weights(run / "model.safetensors"))
+    load_latest_weights(network, run)
     if (run / "wide_head.safetensors").exists():
         WideHead.load(run / "wide_head.safetensors").attach(network)
     return network.eval()

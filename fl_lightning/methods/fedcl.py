@@ -114,7 +114,9 @@ class FedCL(Method):
             )
 
     def select(self, server: Server, clients: list[int]) -> list[int]:
-        return [client for client in clients if client not in self.state["phases"].frozen]
+        unfrozen = [client for client in clients if client not in self.state["phases"].frozen]
+        # Clients that return NaN can never freeze, and alone they would hold up the phase for good.
+        return clients if server.left_out.issuperset(unfrozen) else unfrozen
 
     def broadcast(self, server: Server) -> Message:
         if not (self.generator and "pool" in self.state):
@@ -127,7 +129,8 @@ class FedCL(Method):
 
     def aggregate(self, server: Server) -> None:
         """The frozen clients' last models join the mean."""
-        if frozen := sorted(self.state["phases"].frozen):
+        frozen = sorted(self.state["phases"].frozen)
+        if frozen and not any(visit.client in frozen for visit in server.visits):
             weights = server.base_weights([*frozen, *(visit.client for visit in server.visits)])
             share = sum(weights[client] for client in frozen)
             total, *sums = self.state["frozen_sums"]
@@ -180,7 +183,7 @@ class FedCL(Method):
         if not phases.running:
             server.log("frozen", 0)
             return
-        outcome = phases.advance(draws, pool)
+        outcome = phases.advance(draws, pool, server.left_out)
         server.log("threshold", outcome.threshold)
         server.log("frozen", outcome.frozen)
         for reason in ("share", "cap"):

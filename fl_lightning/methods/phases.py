@@ -1,6 +1,6 @@
 """FedCL's phases: who freezes, and when all thaw."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,15 +30,14 @@ class Phases:
     def running(self) -> bool:
         return self.index < len(self.thresholds)
 
-    def advance(self, draws: Mapping[int, Tensor], pool: Tensor) -> Outcome:
-        """One round, given each known client's draws and their sorted union."""
+    def advance(self, draws: Mapping[int, Tensor], pool: Tensor, left_out: Set[int] = frozenset()) -> Outcome:
+        """One round, given each known client's draws and their sorted union. Nobody waits for those `left_out`."""
         bound = float(quantiles(pool, pool.new_tensor(self.thresholds[self.index])))
         easy = [c for c, own in draws.items() if c not in self.frozen and int((own <= bound).sum()) > self.v * len(own)]
         self.frozen.update(easy)
         self.rounds += 1
-        ended_by = (
-            "share" if len(self.frozen) >= self.share * self.clients else "cap" if self.rounds >= self.cap else None
-        )
+        settled = len(self.frozen | left_out)
+        ended_by = "share" if settled >= self.share * self.clients else "cap" if self.rounds >= self.cap else None
         outcome = Outcome(bound, len(self.frozen), easy, ended_by)
         if ended_by:
             self.index, self.rounds, self.frozen = self.index + 1, 0, set()

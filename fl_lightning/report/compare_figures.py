@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 
 from fl_callbacks._helpers.errors import UserError
 from fl_callbacks._helpers.figures import COLOURS, drawing
@@ -75,8 +74,8 @@ def first_seed(table: Table) -> dict[str, Run]:
 def draw_shared_plane(path: Path, table: Table, trust_code: bool) -> None:
     """The paths of one seed's runs over the first run's training loss, with its BatchNorm statistics."""
     from fl_lightning.experiment.datasets import load_data
-    from fl_lightning.experiment.models import build_module
-    from fl_lightning.experiment.stored import settings_of_run
+    from fl_lightning.experiment.models import Classifier, build_module
+    from fl_lightning.experiment.stored import load_latest_weights, settings_of_run
 
     runs = {
         label: run for label, run in first_seed(table).items() if any(run.folder.glob("landscape/path/*.safetensors"))
@@ -89,7 +88,7 @@ def draw_shared_plane(path: Path, table: Table, trust_code: bool) -> None:
     folder = next(iter(runs.values())).folder
     data = load_data(replace(settings_of_run(folder, trust_code), pretrained=False, weights=None))
     module = build_module(data.settings, data.inputs)
-    getattr(module, "network", module).load_state_dict(load_file(folder / "model.safetensors"))
+    load_latest_weights(module.network if isinstance(module, Classifier) else module, folder)
     pool = Shard.union([Shard.of(client, "A client") for client in data.clients])
 
     def measure(plane: Plane, points: Sequence[Point], samples: int) -> list[float]:

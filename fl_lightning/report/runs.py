@@ -14,7 +14,7 @@ from fl_callbacks._helpers.errors import UserError
 from fl_callbacks._helpers.files import check_version, read_json
 from fl_lightning.data.text import read_text
 from fl_lightning.experiment.yaml_files import parsed
-from fl_lightning.run.identity import flattened
+from fl_lightning.run.identity import UNSTATED, flattened
 from fl_lightning.trainer import FREE_SETTINGS
 
 MAX_CONFIG_SIZE = 2_000_000  # a script's run may store long lists as its methods' arguments
@@ -24,7 +24,15 @@ FAIR = (
     "holdout", "test_samples",
 )  # fmt: skip
 COLUMN_SETTINGS = ("path_column", "label_column", "client_column", "split_column")
-FAIR_IN_ROUNDS = ("local_epochs", "local_steps", "batch_size", "weighting", "batchnorm", "client_dropout")
+FAIR_IN_ROUNDS = (
+    "local_epochs",
+    "local_steps",
+    "batch_size",
+    "accumulate_grad_batches",
+    "weighting",
+    "batchnorm",
+    "client_dropout",
+)
 
 
 @dataclass
@@ -47,7 +55,7 @@ class Run:
         except (OSError, ValueError, AttributeError, TypeError, csv.Error, yaml.YAMLError) as error:
             raise UserError(f"{folder} is not a readable run: {error}") from error
         check_version(config.pop("format_version", None), folder / "config.yaml")
-        config = dict.fromkeys(COLUMN_SETTINGS, "auto") | config  # runs from before these settings are the same runs
+        config = dict.fromkeys(COLUMN_SETTINGS, "auto") | UNSTATED | config  # for runs that do not name them
         summary, surface = (
             read_json(path) if path.exists() else {}
             for path in (folder / "summary.json", folder / "landscape" / "surface.json")

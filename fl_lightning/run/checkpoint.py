@@ -20,6 +20,7 @@ def state_of(federation: Federation, methods: Sequence[Method], trainer: RoundTr
         "methods": {method.name: saved_state(method) for method in methods},
         "callbacks": {callback.state_key: callback.state_dict() for callback in trainer.callbacks},
         "stopped": bool(trainer.should_stop),
+        "left_out": sorted(federation.left_out),
         "history": federation.history,
         "survey_bytes": federation.traffic,
         "uploads": federation.reply_bytes,
@@ -43,5 +44,5 @@ def restore(saved: Mapping[str, Any], federation: Federation, methods: Sequence[
     federation.round = trainer.current_epoch = trainer.global_step = saved["round"]
     federation.history, trainer.should_stop = saved["history"], saved["stopped"]
     federation.traffic.update(saved["survey_bytes"])
-    federation.reply_bytes = saved["uploads"]
+    federation.reply_bytes, federation.left_out = saved["uploads"], set(saved.get("left_out", ()))
     trainer.publish(federation.history[-1] if federation.history else {})

@@ -20,6 +20,7 @@ from fl_lightning.core.shard import hash_tensors
 from fl_lightning.core.store import Store
 from fl_lightning.core.tensors import is_dense
 
+CHECKPOINT = "checkpoint/state.safetensors"
 RESULTS = ("summary.json", "model.safetensors")
 SAVING_SHARE = 0.03  # of the running time
 LIBRARIES = ("fl-lightning", "torch", "lightning", "torchmetrics", "timm", "numpy")
@@ -27,9 +28,7 @@ Row = Mapping[str, float]
 
 
 def holds_run(path: Path) -> bool:
-    return any(
-        (path / name).exists() for name in ("config.yaml", "metrics.csv", "checkpoint/state.safetensors", *RESULTS)
-    )
+    return any((path / name).exists() for name in ("config.yaml", "metrics.csv", CHECKPOINT, *RESULTS))
 
 
 def check_free(path: Path, resume: bool) -> None:
@@ -39,6 +38,32 @@ def check_free(path: Path, resume: bool) -> None:
         raise UserError(
             f"{path} already holds a run. Continue it with --resume (resume=True), or choose another --out."
         )
+    if not (path / CHECKPOINT).exists() and _holds_results(path):
+        raise UserError(
+            f"{path} holds results without their checkpoint, so it cannot be resumed. Choose another --out."
+        )
+
+
+def _holds_results(path: Path) -> bool:
+    """The first checkpoint is written before round 1, so a run that was killed earlier has at most round 0's row."""
+    metrics = path / "metrics.csv"
+    rows = metrics.read_bytes().splitlines()[1:] if metrics.exists() else []
+    return any((path / name).exists() for name in RESULTS) or any(not row.startswith(b"0,") for row in rows)
+
+
+def new_folder(path: Path) -> Path:
+    """Make `path`, or else the first of path-2, path-3 and so on that nobody has, even at the same moment."""
+    count = 1
+    while True:
+        candidate = path.with_name(path.name if count == 1 else f"{path.name}-{count}")
+        try:
+            candidate.mkdir(parents=True)
+        except FileExistsError:
+            count += 1
+        except OSError as error:
+            raise UserError(f"Cannot make {candidate}: {error.strerror}. Choose a folder with --out.") from error
+        else:
+            return candidate
 
 
 def as_text(cell: str) -> str:
@@ -49,7 +74,7 @@ def as_text(cell: str) -> str:
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.state_file = path / "checkpoint" / "state.safetensors"
+        self.state_file = path / CHECKPOINT
         self.saving_seconds = 0.0
         self._next_save = 0.0
         self._columns: list[str] = []
@@ -68,9 +93,7 @@ class RunFolder:
             raise UserError(f"Cannot write to --out {self.path}: {error.strerror}.") from error
         try:
             check_free(self.path, resume)
-            if not self.state_file.exists() and any((self.path / name).exists() for name in RESULTS):
-                raise UserError(f"{self.path} holds a finished run without its checkpoint. Choose another --out.")
-            for leftover in self.path.rglob(".*.partial"):
+            for leftover in (*self.path.rglob(".*.partial"), *self.path.rglob(".tmp??????")):  # ours and safetensors'
                 leftover.unlink()
             yield load_tree(self.state_file) if self.state_file.exists() else None
         finally:
@@ -97,8 +120,9 @@ class RunFolder:
         write_text(self.path / "config.yaml", yaml.safe_dump(content, sort_keys=False, allow_unicode=True))
 
     def withdraw_results(self) -> None:
-        """A run that trains on is no longer finished."""
-        (self.path / "summary.json").unlink(missing_ok=True)
+        """A run that trains on is no longer finished. Its checkpoint holds the model."""
+        for name in RESULTS:
+            (self.path / name).unlink(missing_ok=True)
 
     def write_metrics(self, history: Sequence[Row]) -> None:
         """Append the last row; or write all, if the file is not ours yet or the row has new columns."""

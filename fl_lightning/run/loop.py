@@ -40,7 +40,8 @@ class Options:
     loggers: list[Any]
     enable_progress_bar: bool
     config: Mapping[str, Any]
-    identity: Mapping[str, Any]
+    identity: Mapping[str, Any]  # all that a resumed run must share with the saved one
+    fingerprints: Mapping[str, str]  # the part of it that stands for data and code
 
     def lr_factor(self, round_number: int) -> float:
         factor = 1.0 if self.lr_schedule is None else self.lr_schedule(round_number)
@@ -226,6 +227,7 @@ class RunLoop:
             "weights_sha256": weights_hash(federation.module),
             "partition_fingerprint": self.options.identity["the partition"],
             "test_fingerprint": self.options.identity["the test data"],
+            "fingerprints": self.options.fingerprints,
             "upload_bytes": federation.reply_bytes,
             "seconds": {
                 "rounds": seconds.pop("round"),

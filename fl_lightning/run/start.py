@@ -1,5 +1,6 @@
 """Rank 0's steps before round 1: the workers' preparation, and the checks that all ranks and the checkpoint agree."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from fl_lightning.core.plan import Plan
 from fl_lightning.run import identity
 from fl_lightning.run.loop import Options
 from fl_lightning.runtime.worker import Worker
+
+log = logging.getLogger("fl_lightning")
 
 
 class RunWorker(Worker):
@@ -45,10 +48,21 @@ def _agreed(ranks: list[dict[str, Any]]) -> dict[str, Any]:
     return ranks[0]
 
 
-def check_resumable(saved: Mapping[str, Any], options: Options, plan: Plan, out: Path | None) -> None:
+def check_resumable(
+    saved: Mapping[str, Any], options: Options, plan: Plan, out: Path | None, allow_changes: bool
+) -> None:
     cure = "Resume with the saved settings, or choose another --out."
-    if changed := identity.differences(identity.UNSTATED | saved["identity"], options.identity):
+    before, now = identity.UNSTATED | saved["identity"], options.identity
+    contents = {*options.fingerprints, "the clients' data", "the test data"}
+    if changed := identity.differences({name: before[name] for name in before if name not in contents}, now):
         raise UserError(f"Cannot resume {out}: the saved run differs from this one in {changed}. {cure}")
+    if changed := " and ".join(name for name in before if name in contents and now.get(name) != before[name]):
+        if not allow_changes:
+            raise UserError(
+                f"Cannot resume {out}: there are changes in {changed}. Undo them, choose another --out, "
+                "or go on all the same with --allow-changes (allow_changes=True)."
+            )
+        log.warning(f"Going on after round {saved['round']} with changes in {changed}.")
     if saved["round"] > plan.rounds:
         raise UserError(
             f"Cannot resume {out}: it has finished {saved['round']} rounds, more than rounds={plan.rounds}."

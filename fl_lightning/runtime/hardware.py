@@ -11,6 +11,7 @@ from lightning.fabric.plugins.environments import SLURMEnvironment
 from fl_callbacks._helpers.errors import UserError, check_choice, check_count
 
 PARENT_VARIABLE = "FL_LIGHTNING_PARENT"  # the process that had Fabric start the others
+MOST_WORKERS = 64  # on one machine, or two a core if that is more
 PRECISIONS = {"32-true": "32-true", "32": "32-true", "bf16-mixed": "bf16-mixed", "bf16": "bf16-mixed"}
 
 
@@ -82,6 +83,8 @@ class Hardware:
                 f"devices={devices}, but this machine has {gpus} GPUs. To share them, use --workers-per-device."
             )
         local = devices * workers_per_device
+        if local > (most := max(MOST_WORKERS, 2 * core_count())):
+            raise UserError(f"{local} workers on one machine are over the limit of {most}. Lower --devices.")
         if outside:
             _check_outside_launch(*outside, local, num_nodes)
             start = "external"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fl_lightning.core.messages import Gram, Key
+from fl_lightning.core.messages import MODEL, Gram, Key
 from fl_lightning.runtime.team import Team
 
 CHUNK = 1 << 16  # values converted at a time, to stay in the cache
@@ -17,18 +17,26 @@ GRAM_SCALE = 2.0**15
 GRAM_BLOCK = 1024
 
 
+LEAST_STEPS = 2.0**18  # of a term's largest value, or it goes into a sum with finer steps
+SHIFT, MOST_SHIFT = 20, 200  # in powers of two, from one such sum to the next
+
 Term = tuple[Tensor | Gram, float]  # a value and its factor
 Form = tuple[str, tuple[int, ...], torch.dtype]
+Bin = tuple[Key, int]  # a sum's terms of one magnitude, which are shifted by so many powers of two
+
+
+def _is_wide(dtype: torch.dtype) -> bool:
+    return dtype == torch.float64 or not dtype.is_floating_point
 
 
 class _FixedPointSum:
-    def __init__(self, form: Form, device: torch.device) -> None:
-        _, self.shape, self.dtype = form
-        self.wide = self.dtype == torch.float64 or not self.dtype.is_floating_point
+    def __init__(self, form: Form, device: torch.device, shift: int) -> None:
+        _, self.shape, dtype = form
+        self.wide, self.shift = _is_wide(dtype), shift
         self.total = torch.zeros(1 + self.wide, math.prod(self.shape), dtype=torch.int64, device=device)
 
     def add(self, value: Tensor, factor: float) -> None:
-        flat = value.detach().reshape(-1).to(self.total.device)
+        flat, factor = value.detach().reshape(-1).to(self.total.device), factor * 2.0**self.shift
         chunk = max(len(flat), 1) if flat.is_cuda else CHUNK
         for part, total in zip(flat.split(chunk), self.total.split(chunk, 1), strict=True):
             if self.wide:
@@ -37,13 +45,14 @@ class _FixedPointSum:
                 total[0] += high.long()
                 total[1] += scaled.sub_(high).mul_(LOW_SCALE).long()
             else:
-                total[0] += (part.float() * (factor * NARROW_SCALE)).long()
+                total[0] += ((part.double() if self.shift else part.float()) * (factor * NARROW_SCALE)).long()
 
     def value(self) -> Tensor:
         if self.wide:
-            exact = (self.total[0].double() + self.total[1].double() / LOW_SCALE) / HIGH_SCALE
+            exact = (self.total[0].double() + self.total[1].double() / LOW_SCALE) / (HIGH_SCALE * 2.0**self.shift)
             return exact.view(self.shape)
-        return self.total[0].float().div_(NARROW_SCALE).view(self.shape)
+        total = self.total[0].double() if self.shift else self.total[0].float()
+        return total.div_(NARROW_SCALE * 2.0**self.shift).float().view(self.shape)
 
 
 class _GramSum:
@@ -74,53 +83,65 @@ class _GramSum:
 
 
 class Sums:
-    """One rank's named running sums of at most `terms` terms each."""
+    """One rank's named running sums of at most `terms` terms each.
+
+    A term that is too small or too large for the usual steps goes into a sum with other steps. That depends on the
+    term alone, so the order still cannot matter.
+    """
 
     def __init__(self, terms: int, device: torch.device) -> None:
         self.terms, self.device = terms, device
-        self.forms: dict[Key, Form] = {}
-        self._sums: dict[Key, Any] = {}
+        self.forms: dict[Bin, Form] = {}
+        self._sums: dict[Bin, Any] = {}
 
-    def add(self, terms: Mapping[Any, Term]) -> bool:
-        """Add all of the terms; or none, if one is not finite or could overflow."""
-        if not all(self._fits(*term) for term in terms.values()):
+    def add(self, terms: Mapping[Key, Term]) -> bool:
+        """Add all of the terms; or none, if one is not finite or the model's change is so large that it diverged."""
+        shifts = {key: self._shift_for(*term) for key, term in terms.items()}
+        if any(shift is None or (shift < 0 and key[0] == MODEL) for key, shift in shifts.items()):
             return False
-        for name, (value, factor) in terms.items():
+        for key, (value, factor) in terms.items():
             if isinstance(value, Gram):
                 form: Form = ("gram", (value.rows.shape[1],) * 2, torch.float64)
             else:
                 form = ("fixed", tuple(value.shape), value.dtype)
-            self._sum(name, form).add(value, factor)
+            self._sum((key, shifts[key] or 0), form).add(value, factor)
         return True
 
-    def _fits(self, value: Tensor | Gram, factor: float) -> bool:
+    def _shift_for(self, value: Tensor | Gram, factor: float) -> int | None:
+        values = value.rows if isinstance(value, Gram) else value
+        if not values.numel():
+            return 0
+        low, high = torch.stack(torch.aminmax(values)).tolist()
+        if not math.isfinite(peak := abs(factor) * max(abs(low), abs(high))):
+            return None
         if isinstance(value, Gram):
-            value, limit = value.rows, 1.001
-        else:
-            narrow = value.is_floating_point() and value.dtype != torch.float64
-            limit = 2.0**62 / (NARROW_SCALE if narrow else HIGH_SCALE) / self.terms
-        if not value.numel():
-            return True
-        low, high = torch.stack(torch.aminmax(value)).tolist()
-        return bool(abs(low * factor) < limit and abs(high * factor) < limit)  # false for NaN
+            return 0 if peak < 1.001 else None
+        coarse, fine = (HIGH_SCALE, HIGH_SCALE * LOW_SCALE) if _is_wide(value.dtype) else (NARROW_SCALE, NARROW_SCALE)
+        shift = 0
+        while peak * 2.0**shift * coarse * self.terms >= 2.0**62:
+            shift -= SHIFT
+        while 0 < peak * 2.0**shift * fine < LEAST_STEPS and 0 <= shift < MOST_SHIFT:
+            shift += SHIFT
+        return shift
 
-    def _sum(self, name: Key, form: Form) -> Any:
-        if self.forms.setdefault(name, form) != form:
-            raise ValueError(
-                f"Clients sent {name} in different shapes or types: {self.forms[name][1:]} and {form[1:]}."
-            )
-        if name not in self._sums:
-            self._sums[name] = (_GramSum if form[0] == "gram" else _FixedPointSum)(form, self.device)
-        return self._sums[name]
+    def _sum(self, own: Bin, form: Form) -> Any:
+        key, shift = own
+        if other := next((other for (name, _), other in self.forms.items() if name == key and other != form), None):
+            raise ValueError(f"Clients sent {key} in different shapes or types: {other[1:]} and {form[1:]}.")
+        if own not in self._sums:
+            self.forms[own] = form
+            is_gram = form[0] == "gram"
+            self._sums[own] = _GramSum(form, self.device) if is_gram else _FixedPointSum(form, self.device, shift)
+        return self._sums[own]
 
     def flush(self) -> None:
         for running in self._sums.values():
             if isinstance(running, _GramSum):
                 running.flush()
 
-    def reduce(self, team: Team, forms: Mapping[Key, Form]) -> dict[Any, Tensor]:
+    def reduce(self, team: Team, forms: Mapping[Bin, Form]) -> dict[Key, Tensor]:
         """The totals over all ranks, on rank 0. `forms` lists the sums that any rank holds."""
-        sums = {name: self._sum(name, form) for name, form in forms.items()}
+        sums = {own: self._sum(own, forms[own]) for own in sorted(forms)}
         fixed = [running for running in sums.values() if isinstance(running, _FixedPointSum)]
         if team.size > 1 and fixed:
             joined = torch.cat([running.total.view(-1) for running in fixed])
@@ -130,4 +151,7 @@ class Sums:
         for running in sums.values():
             if isinstance(running, _GramSum):
                 team.add_up(running.total)
-        return {} if team.rank else {name: running.value() for name, running in sums.items()}
+        totals: dict[Key, Tensor] = {}
+        for (key, _), running in sums.items() if team.rank == 0 else ():
+            totals[key] = totals[key] + running.value() if key in totals else running.value()
+        return totals

@@ -28,7 +28,7 @@ from fl_lightning.core.plan import Plan
 from fl_lightning.core.shard import Shard
 from fl_lightning.core.tensors import is_dense
 from fl_lightning.core.working_model import WorkingModel, bypass
-from fl_lightning.runtime.sums import Form, Sums, Term
+from fl_lightning.runtime.sums import Bin, Form, Sums, Term
 from fl_lightning.runtime.team import Team
 
 
@@ -37,7 +37,7 @@ class Work:
     """One rank's part of a round or a survey."""
 
     uploads: list[Upload]
-    forms: dict[Key, Form]  # of the sums that the rank holds
+    forms: dict[Bin, Form]  # of the sums that the rank holds
     seconds: float
 
 
@@ -161,7 +161,7 @@ class Worker:
         accepted = upload.accepted and is_sound and self._sums.add(terms)
         return replace(upload, change=whole, replies=replies, reply_bytes=sizes, accepted=accepted)
 
-    def reduce(self, forms: Mapping[Key, Form]) -> dict[Key, Tensor]:
+    def reduce(self, forms: Mapping[Bin, Form]) -> dict[Key, Tensor]:
         sums, self._sums = self._sums, Sums(1, self.device)
         return sums.reduce(self.team, forms)
 

@@ -23,7 +23,9 @@ def run_round(federation: Federation, hooks: ServerHooks, events: RoundEvents, *
     began = time.perf_counter()
     uploads = federation.executor.train(jobs)  # on each worker: load, train, transform the upload, add it to the sum
     metrics.record_time(federation, uploads, time.perf_counter() - began)
-    federation.check(uploads, f"round {federation.round}")
+    federation.check(
+        uploads, f"round {federation.round}", is_full_cohort=len(jobs) == federation.plan.clients_per_round
+    )
     events.uploads_arrived()
     federation.receive(jobs, uploads)
     metrics.record_cohort(federation, invited, uploads)

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -114,18 +115,32 @@ def save_tree(path: Path, tree: object, *, durable: bool = False) -> None:
     outline = json.dumps(_outline(tree, tensors))
     # In a tensor, since safetensors limits the size of its header.
     tensors["outline"] = torch.frombuffer(bytearray(outline.encode()), dtype=torch.uint8)
-    save_tensors(path, tensors, durable=durable)
+    save_tensors(path, tensors, durable=durable, checksum=_checksum(tensors))
+
+
+def _checksum(tensors: Mapping[str, torch.Tensor]) -> str:
+    """Against damage, not against forgery."""
+    checksum = 0
+    for name, tensor in sorted(tensors.items()):
+        content = tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+        checksum = zlib.crc32(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode(), checksum)
+        checksum = zlib.crc32(content.numpy().data, checksum)
+    return f"crc32:{checksum:08x}"
 
 
 def load_tree(path: Path) -> Any:
     try:
         with safe_open(path, "pt") as file:
-            version = (file.metadata() or {}).get("format_version", "")
+            metadata = file.metadata() or {}
+            version = metadata.get("format_version", "")
             check_version(int(version) if version.isdigit() else None, path)
-            return _filled(json.loads(file.get_tensor("outline").numpy().tobytes()), file)
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if "checksum" in metadata and metadata["checksum"] != _checksum(tensors):
+            raise ValueError("its checksum is wrong")
+        return _filled(json.loads(tensors["outline"].numpy().tobytes()), tensors)
     except UserError:
         raise
-    except (OSError, SafetensorError, ValueError) as error:
+    except (OSError, SafetensorError, ValueError, KeyError) as error:
         raise UserError(f"{path} is missing, damaged or not a file of fl-lightning: {error}") from error
 
 
@@ -137,7 +152,7 @@ def _outline(node: object, tensors: dict[str, torch.Tensor]) -> Any:
             return node
         case torch.Tensor() | np.ndarray():
             key = str(len(tensors))
-            tensors[key] = torch.as_tensor(node)
+            tensors[key] = torch.as_tensor(node).detach().cpu()
             return {"tensor" if isinstance(node, torch.Tensor) else "array": key}
         case Mapping():
             return {"dict": [[_outline(key, tensors), _outline(value, tensors)] for key, value in node.items()]}
@@ -152,20 +167,20 @@ def _outline(node: object, tensors: dict[str, torch.Tensor]) -> Any:
     )
 
 
-def _filled(node: Any, file: Any) -> Any:
+def _filled(node: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
     match node:
         case {"tensor": key}:
-            return file.get_tensor(key)
+            return tensors[key]
         case {"array": key}:
-            return file.get_tensor(key).numpy()
+            return tensors[key].numpy()
         case {"dict": pairs}:
-            return {_filled(key, file): _filled(value, file) for key, value in pairs}
+            return {_filled(key, tensors): _filled(value, tensors) for key, value in pairs}
         case {"tuple": items}:
-            return tuple(_filled(items, file))
+            return tuple(_filled(items, tensors))
         case {"set": items}:
-            return set(_filled(items, file))
+            return set(_filled(items, tensors))
         case {"path": text}:
             return Path(text)
         case list():
-            return [_filled(item, file) for item in node]
+            return [_filled(item, tensors) for item in node]
     return node

@@ -1,0 +1,121 @@
+"""Fingerprints of a run's data and code, which show on resume, and in a sweep, that they have changed."""
+
+import dis
+import hashlib
+import inspect
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator, Sequence
+from types import CodeType, ModuleType
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from fl_callbacks._helpers.isolation import CPU, own_randomness
+from fl_callbacks._helpers.steps import tensors_in
+from fl_lightning.core.method import Method
+from fl_lightning.core.shard import Shard, content_hash, hash_tensors
+from fl_lightning.run.identity import server_data_of
+
+# Of datasets whose content can be had only sample by sample, so much is read, evenly spread.
+MOST_SAMPLES, MOST_BYTES = 20_000, 64 << 20
+# Their code counts by its name, so that an upgrade does not stop a resume.
+LIBRARIES = sys.stdlib_module_names - {"__main__"} | {
+    "torch", "torchvision", "torchmetrics", "timm", "lightning", "pytorch_lightning", "lightning_fabric",
+    "fl_lightning", "fl_callbacks",
+}  # fmt: skip
+
+
+def fingerprints(
+    module: nn.Module, methods: Sequence[Method], clients: Sequence[Shard], test: Shard | None
+) -> dict[str, str]:
+    return {
+        "the training samples": _of_samples(clients),
+        "the test samples": _of_samples([test] if test else []),
+        "the model's code": _digest(_layers(module)),
+        **{f"{method.name}'s code": _digest(_Code().of(type(method))) for method in methods},
+        **server_data_of(methods),
+    }
+
+
+def _digest(parts: Iterable[Any]) -> str:
+    return hashlib.sha256(repr(list(parts)).encode()).hexdigest()[:16]
+
+
+def _of_samples(shards: Sequence[Shard]) -> str:
+    contents = {id(source): content_hash(source) for source in {id(s.source): s.source for s in shards}.values()}
+    unknown = [shard for shard in shards if contents[id(shard.source)] is None and len(shard)]
+    parts = list(contents.values())
+    if unknown:
+        pool = Shard.union(unknown)
+        with own_randomness(0):
+            size = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(pool.batch([0], CPU)))
+            count = max(1, min(len(pool), MOST_SAMPLES, MOST_BYTES // max(size, 1)))
+            for position in np.linspace(0, len(pool) - 1, count).round().astype(int):
+                parts.append(hash_tensors(tensors_in(pool.batch([position], CPU))))
+    return _digest(parts)
+
+
+def _package(value: Any) -> str:
+    return (getattr(value, "__module__", None) or "").partition(".")[0]
+
+
+def _layers(module: nn.Module) -> Iterator[Any]:
+    code = _Code()
+    for name, layer in module.named_modules():
+        yield name, layer.extra_repr() if type(layer).__module__.startswith("torch.nn") else ""
+        yield from code.of(type(layer))
+        if _package(type(layer)) not in LIBRARIES:
+            for function in filter(inspect.isroutine, vars(layer).values()):
+                yield from code.of(function)
+
+
+class _Code:
+    """What classes and functions do, without their comments, docstrings or places in a file. It follows the
+    functions and classes that they name, but not the values of variables."""
+
+    def __init__(self) -> None:
+        self._seen: set[int] = set()
+
+    def of(self, value: Any) -> Iterator[Any]:
+        value = getattr(value, "fget", getattr(value, "__func__", value))
+        value = inspect.unwrap(value) if inspect.isfunction(value) else value
+        if not (inspect.isclass(value) or inspect.isroutine(value)):
+            return
+        if _package(value) in LIBRARIES or not (inspect.isclass(value) or inspect.isfunction(value)):
+            yield value.__name__
+        elif id(value) not in self._seen:
+            self._seen.add(id(value))
+            yield from self._of_class(value) if inspect.isclass(value) else self._of_function(value)
+
+    def _of_class(self, kind: type) -> Iterator[Any]:
+        for name, member in sorted(vars(kind).items()):
+            if not name.startswith("__") or name in ("__init__", "__post_init__", "__call__"):
+                yield from ((name, part) for part in self.of(member))
+        for base in kind.__bases__:
+            yield from self.of(base)
+
+    def _of_function(self, function: Any) -> Iterator[Any]:
+        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        yield [default for default in defaults if isinstance(default, int | float | str)]
+        codes, names = [function.__code__], list[str]()
+        while codes:
+            for instruction in dis.get_instructions(code := codes.pop()):
+                argument = instruction.argval
+                if isinstance(argument, CodeType):
+                    codes.append(argument)
+                elif instruction.opname not in ("NOP", "EXTENDED_ARG"):
+                    yield instruction.opname, sorted(map(repr, argument)) if type(argument) is frozenset else argument
+            names += code.co_names
+        named = [function.__globals__[name] for name in names if name in function.__globals__]
+        files = [value for value in named if isinstance(value, ModuleType) and _is_the_users(value)]
+        named += [vars(file)[name] for file in files for name in names if name in vars(file)]
+        for value in filter(lambda value: inspect.isclass(value) or inspect.isroutine(value), named):
+            is_followed = _package(value) == _package(function) or _is_the_users(inspect.getmodule(value))
+            yield from self.of(value) if is_followed else [value.__name__]
+
+
+def _is_the_users(file: ModuleType | None) -> bool:
+    path = getattr(file, "__file__", None) or ""
+    return bool(path) and not path.startswith((sysconfig.get_path("purelib"), sysconfig.get_path("stdlib")))
