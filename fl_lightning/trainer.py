@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 
 from fl_callbacks._helpers.errors import UserError, check_choice, check_count, check_range
 from fl_callbacks._helpers.isolation import own_randomness
-from fl_lightning.client.choice import check_module
+from fl_lightning.client.choice import check_module, notices_about
 from fl_lightning.client.preparation import borrowed
 from fl_lightning.client.solo_trainer import lightning_of, without_lightnings_advice
 from fl_lightning.core.federation import Federation
@@ -218,6 +218,7 @@ class FederatedTrainer:
             vars(method)["_state"] = {}
         executor = ProcessExecutor(worker)
         federation = Federation(worker.working, executor, store, folder.path if folder else None, worker.prepared.lr)
+        federation.notice(notices_about(worker.working))
         self.summary = RunLoop(federation, executor, self._methods, options, folder, saved).run()
         self.history = federation.history
 

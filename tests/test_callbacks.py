@@ -204,6 +204,11 @@ def test_callbacks_see_a_round_as_an_epoch_and_can_log():
         AnalyticHead(),
         DifficultyMonitor(),
         TQDMProgressBar(),
+        pytorch.callbacks.GradientAccumulationScheduler({1: 2}),
+        pytorch.callbacks.BackboneFinetuning(),
+        type(
+            "Decays", (Callback,), {"on_train_epoch_end": lambda _, t, __: t.optimizers[0].param_groups[0].update(lr=0)}
+        )(),
         ModelCheckpoint(every_n_train_steps=2),
     ],
 )

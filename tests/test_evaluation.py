@@ -1,5 +1,7 @@
 """test/loss is the module's own, and accuracy appears only where the logits are known."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,7 @@ from lightning.pytorch.loggers import CSVLogger
 from sklearn.metrics import roc_auc_score
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
-from torchmetrics import MaxMetric
+from torchmetrics import MaxMetric, SumMetric
 from torchmetrics.classification import MulticlassAUROC
 
 from fl_callbacks import AnalyticHead
@@ -115,9 +117,87 @@ def test_no_accuracy_is_made_up(name, caplog):
         fit(with_step(step), methods=[AFL()])
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_hidden_layer_is_not_taken_for_the_logits_of_a_binary_classifier(seed):
+    module = with_step(lambda self, x, y: F.binary_cross_entropy_with_logits(self(x)[:, 0], y.float()))
+    module.head = nn.Linear(8, 1)
+    module.head.weight.data = torch.randn(1, 8, generator=torch.Generator().manual_seed(seed))
+    assert fit(module, federation(classes=(0, 1)), blobs(50, classes=(0, 1)), rounds=1).summary["test_accuracy"] is None
+
+
+@pytest.mark.parametrize("second_task", [0, 1])
+def test_another_tensor_of_the_batch_is_not_taken_for_the_labels(second_task):
+    def step(self, x, y, group):
+        return second_task * F.cross_entropy(self.side(x), group) + F.cross_entropy(self(x), y)
+
+    clients = [TensorDataset(*client.tensors, client.tensors[1].clone()) for client in federation()]
+    module = with_step(step if second_task else lambda self, x, y, group: F.cross_entropy(self(x), y))
+    assert fit(module, clients, TensorDataset(X, Y, Y.flip(0))).summary["test_accuracy"] == accuracy(module(X))
+
+
+def test_a_step_that_scales_and_augments_is_not_bypassed():
+    def step(self, x, y):
+        return F.cross_entropy(self(x / 50 + 1e-9 * torch.randn_like(x)), y)
+
+    assert fit(with_step(step), test=TEST).summary["test_accuracy"] is None
+    fit(module := with_step(step), rounds=1, methods=[AFL()])
+    fit(expected := with_step(lambda self, x, y: F.cross_entropy(self(x / 50), y)), rounds=1, methods=[AFL()])
+    assert accuracy(module(X / 50)) == pytest.approx(accuracy(expected(X / 50)), abs=0.01)
+
+
+@pytest.mark.parametrize("is_used", [True, False])
+def test_a_moving_average_that_the_server_would_never_see_is_refused(is_used):
+    class Shadowed(Net):
+        def on_fit_start(self):
+            self.shadow = [parameter.detach().clone() for parameter in self.parameters()]
+
+        def validation_step(self, batch, batch_idx):
+            for parameter, shadow in zip(self.parameters(), self.shadow, strict=True) if is_used else ():
+                parameter.data.copy_(shadow.data)
+
+    with pytest.raises(UserError, match="shadow/0, a copy of the weights") if is_used else nullcontext():
+        assert fit(Shadowed(), test=TEST).summary["test_accuracy"] > 0.7
+
+
+def test_the_test_stage_sets_up_for_itself_alone():
+    class Staged(Net):
+        def setup(self, stage):
+            self.head = Net().head
+            self.body.requires_grad_(stage != "test")
+
+        def test_step(self, batch, batch_idx):
+            return F.cross_entropy(self(batch[0]), batch[1])
+
+    result, expected = (fit(module, test=TEST).summary for module in (Staged(), Net()))
+    assert result["test_loss"] == pytest.approx(expected["test_loss"], rel=1e-5)
+
+
+def test_validation_sees_the_fit_around_it():
+    class Looks(Net):
+        def __init__(self):
+            super().__init__()
+            self.seen = SumMetric()
+
+        def training_step(self, batch, batch_idx):
+            self.seen.update(len(batch[1]))
+            return super().training_step(batch, batch_idx)
+
+        def on_train_epoch_end(self):
+            self.log("seen", self.seen)
+
+        def validation_step(self, batch, batch_idx):
+            self.log_dict({"rate": self.optimizers().param_groups[0]["lr"], "last": float(self.trainer.max_epochs)})
+            self.log("again", self.trainer.callback_metrics["seen"])
+
+    row = fit(Looks(), federation((20, 20)), TEST).history[-1]
+    assert [row[name] for name in ("test/rate", "test/last", "test/again")] == pytest.approx([0.1, 3, 20])
+    assert row["train/seen"] == 20 and "test/seen" not in row
+
+
 def test_a_contrastive_loss_has_no_accuracy():
     module = with_step(lambda self, x, y: F.cross_entropy(self(x) @ self(x + 1).T, torch.arange(len(x))))
-    assert fit(module, test=TEST, rounds=1).summary["test_accuracy"] is None
+    counted = TensorDataset(X[:2], torch.arange(2))  # its labels happen to be the targets
+    assert fit(module, [counted], counted, rounds=1).summary["test_accuracy"] is None
 
 
 @pytest.mark.parametrize("name", ["side branch", "autoencoder"])

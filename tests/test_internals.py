@@ -28,6 +28,7 @@ def test_lightning(package):
     )
     lightning_internals.connect(trainer, module)
     assert module.trainer is trainer and trainer.lightning_module is module
+    assert callable(package.trainer.connectors.callback_connector._load_external_callbacks)
     checkpoints = package.callbacks.ModelCheckpoint(), package.callbacks.ModelCheckpoint(every_n_train_steps=2)
     assert list(map(lightning_internals.saves_within_epochs, checkpoints)) == [False, True]
     logger = package.loggers.WandbLogger(name="mine", offline=True)

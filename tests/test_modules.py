@@ -138,6 +138,11 @@ class WaitsForValidation(Net):
         return [optimizer], [{"scheduler": ReduceLROnPlateau(optimizer, "max"), "monitor": "val_accuracy"}]
 
 
+class TrainsALooseTensor(Net):
+    def configure_optimizers(self):
+        return torch.optim.SGD([*self.parameters(), torch.zeros(3, requires_grad=True)], 0.1)
+
+
 class SparselyOptimised(Net):
     def configure_optimizers(self):
         return torch.optim.SparseAdam(self.parameters())
@@ -150,6 +155,7 @@ class SparselyOptimised(Net):
         (nn.Linear(6, 3), [], "LightningModule"),
         (TwoOptimisers(), [], "multiple optimizers is only supported with manual"),
         (WaitsForValidation(), [], "val_accuracy(.|\n)*Clients have no validation data"),
+        (TrainsALooseTensor(), [], r"shape \(3,\) that is none of its parameters"),
         (zoo.GAN(), [FedNova()], "FedNova needs one optimiser, and GAN has 2"),
         (zoo.Manual(), [FedNTD()], "FedNTD needs the loss of training_step"),
         (zoo.Private(), [MOON()], "MOON .* Opacus"),

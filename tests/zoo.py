@@ -1,6 +1,7 @@
 """Modules as people write them. Each makes the same weights every time it is built."""
 
 import threading
+from argparse import Namespace
 from collections import deque
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from lightning.fabric.utilities import rank_zero_only
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.callbacks import Callback, GradientAccumulationScheduler, StochasticWeightAveraging
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.optim import lr_scheduler
@@ -88,6 +89,53 @@ class KeepsPythonState(Net):
         return (
             loss * (1 / self.calls + 1 / self.seen + np.mean(self.recent) + self.average.value + self.rng.random()) / 4
         )
+
+
+class Warming(Callback):
+    steps = 0
+
+
+class KeepsStateInOtherObjects(Net):
+    def __init__(self):
+        super().__init__()
+        self.warming, self.arguments = Warming(), Namespace(decay=1.0)
+
+    def training_step(self, batch, batch_idx):
+        self.warming.steps += 1
+        self.arguments.decay *= 0.9
+        return super().training_step(batch, batch_idx) * self.arguments.decay / self.warming.steps
+
+
+class AveragesItsWeights(Net):
+    def configure_callbacks(self):
+        return StochasticWeightAveraging(0.05, swa_epoch_start=1, annealing_epochs=1)
+
+
+class SlicedUnderAdam(Net):
+    def __init__(self):
+        super().__init__()
+        self.head.weight = nn.Parameter(self.head.weight.detach().repeat(1, 2)[:, :8])
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.01, eps=1e-3)
+
+
+class SparseLookUp(Net):
+    def __init__(self):
+        super().__init__(momentum=0.9)
+        self.table = nn.Parameter(torch.eye(2, 6))
+
+    def forward(self, x):
+        return super().forward(x + F.embedding((x[:, 0] > 0).long(), self.table, sparse=True))
+
+
+class Observes(Net):
+    def __init__(self):
+        super().__init__()
+        self.observer = torch.ao.quantization.MovingAverageMinMaxObserver()
+
+    def forward(self, x):
+        return super().forward(self.observer(x))
 
 
 class KeepsItsOptimiser(Net):
@@ -258,6 +306,7 @@ ZOO = [
     Net, BehindALambda, MaskedGradient, HooksAddedInEachFit, Reparametrised, SparseBuffer, MeanTeacher,
     KeepsPythonState, KeepsItsOptimiser, Thaws, Freezes, WarmsUpByHand, SizedInSetup, ReadsItsOwnLogs, GathersFeatures,
     AsksItsTrainerElsewhere, TransformsItsBatches, BringsACallback, GAN, Manual, Private, SecondOrder, OldImport,
+    KeepsStateInOtherObjects, AveragesItsWeights, SlicedUnderAdam, SparseLookUp, Observes,
 ]  # fmt: skip
 
 OPTIMISERS = [

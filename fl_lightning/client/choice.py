@@ -48,6 +48,33 @@ def check_layers(module: nn.Module) -> None:
         )
 
 
+def check_optimisers(module: nn.Module, trainer: Any) -> None:
+    own = set(module.parameters())
+    for optimizer in trainer.optimizers:
+        if strays := [p for group in optimizer.param_groups for p in group["params"] if p not in own]:
+            raise UserError(
+                f"{type(module).__name__}'s optimiser trains a tensor of shape {tuple(strays[0].shape)} that is none "
+                "of its parameters, and so cannot be averaged. Register it, as an nn.Parameter or in an nn.ModuleList."
+            )
+
+
+def notices_about(working: WorkingModel) -> list[str]:
+    """What the module has that a federation serves only in part."""
+    notices = [
+        f"The module's {path[1:]} is an iterator, which cannot be put back between clients. If training uses it, the "
+        "result depends on the number of workers."
+        for path in working.fresh.iterators
+    ]
+    for layer in working.module.modules():
+        if overrides(layer, "get_extra_state"):
+            notices.append(f"{type(layer).__name__}'s extra state is not averaged: every visit starts from its first.")
+    if "probe" in vars(working) and working.probe.step_is_random and working.probe.uses_forward:
+        notices.append(
+            "training_step draws random numbers, so features and logits come from forward on the plain inputs."
+        )
+    return notices
+
+
 def why_not_plain(module: Any, trainer: Any) -> str | None:
     """None if the lean loop will do. `trainer` has begun to fit the module."""
     optimizer = trainer.optimizers[0]

@@ -93,6 +93,6 @@ def notices_about(evaluation: Evaluation, working: WorkingModel) -> list[str]:
         )
     if "test/accuracy" not in evaluation.figures:
         notices.append(
-            f"There is no test/accuracy: {name}'s steps show no logits that are scored against class labels."
+            f"There is no test/accuracy: {name}'s steps show no logits of plain inputs that are scored by class labels."
         )
     return notices

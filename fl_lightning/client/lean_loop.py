@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ def train_lean(training: LocalTraining) -> None:
     module, plan, shard, working = training.module, training.plan, training.shard, training.working
     _attach(module, training.book.log)
     optimizer = _only_optimizer(module.configure_optimizers())
-    step = Stepper(training, optimizer, _fastest_step(optimizer, module))
+    step = Stepper(training, optimizer, _fastest_step(optimizer))
 
     def compute_gradients() -> Tensor | None:
         with working.autocast():
@@ -71,23 +71,31 @@ def _only_optimizer(configuration: Any) -> Optimizer:
     return found[0]
 
 
-def _fastest_step(optimizer: Optimizer, module: nn.Module) -> Callable[[], Any]:
-    groups = optimizer.param_groups
-    if type(optimizer) not in (SGD, Adam, AdamW) or any(getattr(layer, "sparse", False) for layer in module.modules()):
-        return optimizer.step
-    is_sgd = type(optimizer) is SGD
-    if is_sgd and any(group["dampening"] or group["maximize"] for group in groups):
+def _fastest_step(optimizer: Optimizer) -> Callable[[], Any]:
+    groups, is_sgd = optimizer.param_groups, type(optimizer) is SGD
+    if type(optimizer) not in (SGD, Adam, AdamW) or (is_sgd and any(g["dampening"] or g["maximize"] for g in groups)):
         return optimizer.step
     if is_sgd and not any(group["momentum"] or group["weight_decay"] for group in groups):
         return partial(_descend, groups)
-    for group in groups:
-        if group["fused"] is None and group["foreach"] is None and not group["differentiable"]:
+    fuse_once = cache(partial(_fuse, optimizer))  # at the first step, which shows whether gradients are sparse
+    return lambda: fuse_once() or optimizer.step()
+
+
+def _fuse(optimizer: Optimizer) -> None:
+    for group in optimizer.param_groups:
+        is_open = group["fused"] is None and group["foreach"] is None and not group["differentiable"]
+        if is_open and all(map(_suits_fused_kernels, group["params"])):
             group["fused"] = True
             # The fused kernel fails if a parameter gets its first gradient later than the others.
-            for parameter in group["params"] if is_sgd and group["momentum"] else ():
+            for parameter in group["params"] if type(optimizer) is SGD and group["momentum"] else ():
                 if parameter.requires_grad:
                     optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-    return optimizer.step
+
+
+def _suits_fused_kernels(parameter: Tensor) -> bool:
+    """They walk the memory of a parameter and of its gradient side by side."""
+    has_no_gaps = torch.empty_like(parameter, device="meta").stride() == parameter.stride()
+    return has_no_gaps and (parameter.grad is None or not parameter.grad.is_sparse)
 
 
 @torch.no_grad()

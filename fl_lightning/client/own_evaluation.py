@@ -1,16 +1,21 @@
 """A module's own `validation_step` or `test_step` with its hooks, run by Lightning's Trainer over the whole set."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
+from fl_callbacks._helpers.attributes import Attributes, restoring_attributes
+from fl_callbacks._helpers.errors import UserError
 from fl_callbacks._helpers.isolation import derive_seed, patched, seed_all
 from fl_callbacks._helpers.lightning_internals import trainer_of
-from fl_callbacks._helpers.steps import loss_of
+from fl_callbacks._helpers.steps import loss_of, tensors_in
 from fl_lightning.client.evaluation import BatchScore, hits_of, summarise
+from fl_lightning.client.preparation import Prepared
 from fl_lightning.client.solo_trainer import (
     lightning_of,
     lightnings_log,
@@ -20,20 +25,21 @@ from fl_lightning.client.solo_trainer import (
 )
 from fl_lightning.client.trainer_loop import skipping
 from fl_lightning.core.executor import Evaluation
-from fl_lightning.core.shard import Shard
 from fl_lightning.core.working_model import WorkingModel
 
 LOSS_NAMES = ("loss", *(f"{stage}{mark}loss" for stage in ("val", "valid", "validation", "test") for mark in "_/"))
 
 
 def run_own_steps(
-    working: WorkingModel, stage: str, test: Shard, round_number: int, hooks_done: Sequence[str]
+    prepared: Prepared, stage: str, round_number: int, row: Mapping[str, float], watch: TorchFunctionMode | None = None
 ) -> Evaluation:
-    """`stage` is "validation" or "test". What the hooks keep on the module, such as a best value, stays there for the
-    next evaluation, as in one long fit; its tensors are put back."""
-    module, source, size = working.module, working.probe.logit_source, working.inference_batch_size
-    trainer = solo_trainer(module, working.device, {}, precision=working.plan.precision)
-    trainer.logger, trainer.shown_round = trainer_of(module).logger, round_number
+    """`stage` is "validation" or "test". What validation keeps on the module, such as a best value, stays there for the
+    next one, as in one long fit. The module's tensors are put back, and after a test all of it is."""
+    working, module, test = prepared.working, prepared.working.module, prepared.working.plan.test
+    assert test is not None
+    source, size = working.probe.logit_source, working.inference_batch_size
+    of_training = {key: torch.tensor(value) for name, value in row.items() for key in _names_in_training(name)}
+    trainer = _trainer_within_the_fit(prepared, stage, round_number, of_training)
     own_step, scores = getattr(trainer.strategy, f"{stage}_step"), list[BatchScore]()
 
     def watched_step(batch: Any, *arguments: Any) -> Any:
@@ -49,17 +55,59 @@ def run_own_steps(
 
     setattr(trainer.strategy, f"{stage}_step", watched_step)
     seed_all(derive_seed(working.plan.seed, "evaluation"), working.device)
+    rates = rates_of(trainer)
     with ExitStack() as stack:
         stack.callback(working.start.restore)
         stack.callback(setattr, module, "trainer", trainer_of(module))
         stack.enter_context(refusals_as_user_errors())
-        # Validation belongs to the fit, whose `setup` has run.
-        stack.enter_context(skipping(module, [*hooks_done, *["setup", "teardown"] * (stage == "validation")]))
+        if stage == "test":
+            stack.enter_context(restoring_attributes(module))
+        own_setup = module.setup
+        stack.enter_context(skipping(module, [*prepared.hooks_done, "setup", "teardown"]))
+        if stage == "test":  # validation belongs to the fit, whose `setup` has run
+            stack.enter_context(patched(module, setup=partial(_set_up_keeping_the_weights, working, own_setup)))
         for layer in filter(lightning_of, module.modules()):
             stack.enter_context(patched(layer, log=partial(lightnings_log, layer)))
         run = trainer.validate if stage == "validation" else trainer.test
-        run(module, loader_of(test, size, working.batch_device), verbose=False)
-    return _with_logged(summarise(scores), trainer.callback_metrics)
+        with watch or nullcontext():
+            run(module, loader_of(test, size, working.batch_device), verbose=False)
+    logged = {name: value for name, value in trainer.callback_metrics.items() if value is not of_training.get(name)}
+    evaluation = _with_logged(summarise(scores), logged)
+    if rates_of(trainer) != rates:
+        evaluation.notices = ["Evaluation has changed an optimiser's rate, which reaches no client. Use lr_schedule."]
+    return evaluation
+
+
+def rates_of(trainer: Any) -> list[Any]:
+    return [group.get("lr") for optimizer in trainer.optimizers for group in optimizer.param_groups]
+
+
+def _names_in_training(name: str) -> list[str]:
+    """What the module may have logged a column of the round's row as."""
+    names = [name, name.removeprefix("train/")] if name.startswith("train/") else []
+    return [*names, *(f"{own}_epoch" for own in names)]
+
+
+def _trainer_within_the_fit(prepared: Prepared, stage: str, round_number: int, of_training: dict[str, Tensor]) -> Any:
+    """Hooks see the optimisers, what the round's clients logged, and a round as an epoch."""
+    working = prepared.working
+    hooks = {f"on_{stage}_start": lambda trainer, _: trainer.callback_metrics.update(of_training)}
+    trainer = solo_trainer(
+        working.module, working.device, hooks, precision=working.plan.precision, max_epochs=working.plan.rounds
+    )
+    trainer.logger, trainer.shown_round = trainer_of(working.module).logger, round_number
+    trainer.optimizers = prepared.trainer.optimizers
+    trainer.strategy.lr_scheduler_configs = prepared.trainer.lr_scheduler_configs
+    return trainer
+
+
+def _set_up_keeping_the_weights(working: WorkingModel, setup: Any, stage: str) -> None:
+    """A `setup` that builds its layers in every stage would have a new model tested."""
+    before = Attributes(working.module)
+    setup(stage)
+    if not set(working.tensors.parameters.values()) <= set(working.module.parameters()):
+        before.restore()
+    working.start.restore()
 
 
 def _with_logged(evaluation: Evaluation, logged: dict[str, Tensor]) -> Evaluation:
@@ -68,3 +116,31 @@ def _with_logged(evaluation: Evaluation, logged: dict[str, Tensor]) -> Evaluatio
     if name := next((name for name in LOSS_NAMES if name in logged), None):
         evaluation.figures["test/loss"] = float(logged[name])
     return evaluation
+
+
+def check_uses_no_stale_weights(prepared: Prepared, stages: Sequence[str]) -> None:
+    """A moving average outside the parameters and buffers never reaches the server, which would score its first value
+    for ever. If the module holds such a copy of a weight, a trial evaluation shows whether it is used."""
+    working = prepared.working
+    matrices = [weight for weight in working.tensors.weights.tensors if weight.ndim > 1 and weight.any()]
+    copies = {
+        id(tensor): path
+        for path, (tensor, _) in Attributes(working.module).tensors.items()
+        if any(
+            tensor.device == weight.device and tensor.data_ptr() != weight.data_ptr() and torch.equal(tensor, weight)
+            for weight in matrices
+        )
+    }
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if path := next((copies[id(tensor)] for tensor in tensors_in(list(args)) if id(tensor) in copies), None):
+                raise UserError(
+                    f"Evaluation uses the module's {path[1:]}, a copy of the weights that is no parameter or buffer, "
+                    "and so is never averaged. Keep it in a frozen submodule, such as torch's AveragedModel."
+                )
+            return func(*args, **(kwargs or {}))
+
+    for stage in stages if copies else ():
+        with restoring_attributes(working.module):
+            run_own_steps(prepared, stage, 0, {}, Watch())

@@ -74,8 +74,6 @@ def set_up(module: Any, plan: Plan, device: torch.device) -> list[str]:
         trainer.strategy.model_to_device = _end_fit
         with refusals_as_user_errors(), skipping(module, ["prepare_data"]), suppress(_FarEnough):
             trainer.fit(module, loader_of(shard, plan.batch_size, CPU))
-        if plan.test and overrides(module, "test_step"):
-            module.setup("test")
         if _structure(module) == before:
             attributes.restore()
         else:
@@ -100,6 +98,7 @@ def prepare(
     working = WorkingModel(ModelTensors(module, local), plan, device, Attributes(module))
     prepared = _begin_a_fit(working, hooks_done)
     working.reset(working.fresh)
+    choice.check_optimisers(module, prepared.trainer)
     prepared.why_not_plain = choice.why_not_plain(module, prepared.trainer)
     if thawing := _rehearse(prepared, methods):
         ready, working = working.ready, WorkingModel(ModelTensors(module, local, thawing), plan, device, working.fresh)

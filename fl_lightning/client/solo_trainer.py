@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from fl_callbacks._helpers.errors import UserError
 from fl_callbacks._helpers.isolation import do_nothing
-from fl_callbacks._helpers.lightning_internals import leave_signals_alone
+from fl_callbacks._helpers.lightning_internals import leave_signals_alone, sparing_plugin_search
 from fl_lightning.core.shard import Shard
 
 # A module from `import pytorch_lightning` needs that package's Trainer.
@@ -58,19 +58,20 @@ def solo_trainer(module: Any, device: torch.device, hooks: dict[str, Callable[..
     """`hooks` are those of one callback. The module must be on the device already, and stays there."""
     lightning = lightning_of(module)
     environments = import_module(f"{lightning.__name__}.plugins.environments")
-    trainer = _trainer_class(lightning)(
-        accelerator=device.type,
-        devices=[device.index] if device.type == "cuda" else 1,
-        strategy=lightning.strategies.SingleDeviceStrategy(device),
-        plugins=[environments.LightningEnvironment()],  # whatever SLURM or torchrun have set
-        callbacks=[lightning.callbacks.LambdaCallback(on_exception=_pass_on_interrupt, **hooks)],
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-        inference_mode=False,
-        **options,
-    )
+    with sparing_plugin_search(lightning):
+        trainer = _trainer_class(lightning)(
+            accelerator=device.type,
+            devices=[device.index] if device.type == "cuda" else 1,
+            strategy=lightning.strategies.SingleDeviceStrategy(device),
+            plugins=[environments.LightningEnvironment()],  # whatever SLURM or torchrun have set
+            callbacks=[lightning.callbacks.LambdaCallback(on_exception=_pass_on_interrupt, **hooks)],
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            inference_mode=False,
+            **options,
+        )
     leave_signals_alone(trainer)
     trainer.strategy.model_to_device = trainer.strategy.teardown = trainer.accelerator.setup = do_nothing
     return trainer

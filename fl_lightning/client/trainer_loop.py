@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
+from types import MethodType
 from typing import Any
 
 import torch
@@ -63,7 +64,7 @@ class TrainerLoop:
         self.trainer.logger = ClientLogger(training.book)
         self._own_step, self.trainer.strategy.training_step = self.trainer.strategy.training_step, self._training_step
         self._batches_of_step: list[tuple[Any, ...]] = []  # the arguments of each training_step since the last step
-        self._is_new_batch = False
+        self._is_new_batch = self._epoch_has_ended = False
         self._steps_at_batch = self._steps_at_epoch = 0
         self._returned: Tensor | None = None
         self._backward_losses: list[Tensor] = []
@@ -86,6 +87,8 @@ class TrainerLoop:
     def _log(self, layer: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         lightnings_log(layer, name, value, *args, **kwargs)
         self.training.book.log(name, value, *args, **kwargs)
+        if self._epoch_has_ended:  # the module's hook runs after ours
+            self.training.book.end_epoch(reset=False)
 
     def _training_step(self, *arguments: Any) -> Any:
         output = self._with_terms(arguments)
@@ -118,12 +121,13 @@ class TrainerLoop:
         for optimizer in trainer.optimizers:
             for inner in innermost(optimizer):
                 stepper = Stepper(self.training, inner, inner.step, is_wrapped=inner is not optimizer)
-                inner.step = _as_function(stepper, inner.step)  # type: ignore[method-assign]
+                inner.step = _as_method(stepper, inner)  # type: ignore[method-assign]
         if module.automatic_optimization and innermost(trainer.optimizers[0]) == trainer.optimizers:
             self.training.offer_recomputing(self._compute_gradients)
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
         self.training.begin_batch(index)
+        self._epoch_has_ended = False
         if trainer.global_step > self._steps_at_batch or not module.automatic_optimization:
             self._batches_of_step, self._steps_at_batch = [], trainer.global_step
         self._is_new_batch, self._returned, self._backward_losses = True, None, []
@@ -149,14 +153,17 @@ class TrainerLoop:
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         self.training.book.end_epoch(reset=False)
+        self._epoch_has_ended = True
         if trainer.max_epochs == -1 and trainer.global_step == self._steps_at_epoch:
             raise UserError("local_steps counts steps of self.optimizers(), and an epoch took none. Use local_epochs.")
         self._steps_at_epoch = trainer.global_step
 
 
-def _as_function(stepper: Stepper, step: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(step)  # schedulers look for their mark on it
-    def stepping(*args: Any, **kwargs: Any) -> Any:
+def _as_method(stepper: Stepper, optimizer: Optimizer) -> Callable[..., Any]:
+    """Schedulers look for their mark on `step`, and wrap it as a bound method."""
+
+    @wraps(optimizer.step)
+    def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
         return stepper(*args, **kwargs)
 
-    return stepping
+    return MethodType(step, optimizer)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
+from torch import nn
 
 from fl_callbacks._helpers.errors import UserError
 from fl_callbacks._helpers.isolation import derive_seed, seed_all
@@ -140,8 +141,8 @@ def _measured(job: Job, training: LocalTraining, methods: Sequence[Method]) -> U
     moved = start.differing(tensors.frozen) if not working.trains_head_only else []
     change = Change(
         working.update,
-        # Through where(), so that a constant infinity, as in a mask, is no change.
-        torch.where(statistics == start.statistics, 0, statistics - start.statistics),
+        # A constant infinity, as in a mask, is no change; one that an observer starts from counts as zero.
+        torch.where(statistics == start.statistics, 0, statistics - start.statistics.nan_to_num(0, 0, 0)),
         {name: tensors[name].double() - start.others[name].double() for name in moved},
     )
     loss, drift = training.mean_loss(), float(working.update.norm())
@@ -149,7 +150,7 @@ def _measured(job: Job, training: LocalTraining, methods: Sequence[Method]) -> U
     if not (math.isfinite(drift) and math.isfinite(loss or 0.0)):
         return Upload(job.client, change_bytes=size, accepted=False)
     _check_methods_were_served(training, methods, set(moved), drift)
-    counters = [name for name in tensors.constants if not name.endswith("num_batches_tracked")]
+    counters = [name for name in tensors.constants if not _is_an_idle_counter(working.module, name)]
     notices = [
         f"Training changes the integer buffer {name}. It is not averaged, so every visit starts from its first value."
         for name in start.differing(counters)
@@ -158,6 +159,12 @@ def _measured(job: Job, training: LocalTraining, methods: Sequence[Method]) -> U
         job.client, change, size, loss=math.nan if loss is None else loss, drift=drift, logged=training.book.logged(),
         notices=[*notices, *dict.fromkeys(training.book.notices)],
     )  # fmt: skip
+
+
+def _is_an_idle_counter(module: nn.Module, name: str) -> bool:
+    """BatchNorm counts its batches, but uses the count only where it has no momentum."""
+    layer, _, buffer = name.rpartition(".")
+    return buffer == "num_batches_tracked" and getattr(module.get_submodule(layer), "momentum", None) is not None
 
 
 def _check_methods_were_served(

@@ -1,6 +1,6 @@
 """Where clients run, as the server sees it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -43,7 +43,7 @@ class Executor(Protocol):
     def survey(self, jobs: Sequence[Job], *, embedded: bool) -> Uploads:
         """Each job carries the message of the one method that asks."""
 
-    def evaluate(self, round_number: int) -> Evaluation: ...
+    def evaluate(self, round_number: int, row: Mapping[str, float]) -> Evaluation: ...
 
     def embed(self, head: FeatureHead | None) -> None:
         """Compute the features of all data in one pass, or read them from the cache."""

@@ -35,6 +35,8 @@ CALLED_HOOKS = (
 )  # fmt: skip
 # Lightning's callbacks whose batch hooks look at no batch, so that they can run once a round.
 BATCH_HOOKS = {"LearningRateMonitor": "on_train_batch_start", "Timer": "on_train_batch_end"}
+FOR_CLIENTS = ("BaseFinetuning", "GradientAccumulationScheduler")
+IN_CLIENTS = "To run it in each client, return it from the module's configure_callbacks."
 # A run has no test or prediction stage for callbacks, so not calling their hooks loses nothing.
 _FIT_HOOKS = [
     name for name in vars(Callback) if name.startswith("on_") and not name.startswith(("on_test", "on_predict"))
@@ -64,13 +66,15 @@ def check_callbacks(callbacks: Sequence[Callback]) -> None:
             raise UserError(
                 f"{name} works on training data or steps, which the server does not have. Use {counterpart}."
             )
+        if any(lightning_of(callback, kind) for kind in FOR_CLIENTS):
+            raise UserError(f"{name} steers an optimiser, and the server has none. {IN_CLIENTS}")
         own = [hook for hook in vars(Callback) if hook.startswith("on_") and _defines(callback, hook)]
         ignored = [hook for hook in own if hook in _FIT_HOOKS and hook not in CALLED_HOOKS]
         ignored = [hook for hook in ignored if not _is_harmless(callback, hook)]
         if ignored or (own and not set(own) & set(CALLED_HOOKS)):
             raise UserError(
                 f"{name} relies on {', '.join(ignored or own)}, which the federated trainer never calls: callbacks run "
-                "on the server, once a round. For clients' steps, return it from the module's configure_callbacks."
+                f"on the server, once a round. {IN_CLIENTS}"
             )
         if callback.state_key in keys and callback.state_dict():
             raise UserError(f"Two {name} callbacks share one state_key, so a checkpoint could not tell them apart.")
@@ -140,8 +144,13 @@ class RoundTrainer(Trainer):
             if name != "train/loss" or not math.isnan(value):
                 # What the module logged as val_loss stands in the row as test/val_loss, and answers to both.
                 short = name.partition("/")[2] if name.startswith(("test/", "train/")) else name
-                for key in {name, name if short in ("loss", "accuracy") else short}:
-                    self.callback_metrics[key] = torch.tensor(value, dtype=torch.float64)
+                is_ambiguous = short == "loss" or (
+                    short == "accuracy" and {"test/accuracy", "train/accuracy"} <= set(row)
+                )
+                for key in {name, name if is_ambiguous else short}:
+                    self.callback_metrics[key] = self.callback_metrics[f"{key}_epoch"] = torch.tensor(
+                        value, dtype=torch.float64
+                    )
 
     def call(self, hook: str, *arguments: Any) -> None:
         federation = self._federation
@@ -152,9 +161,22 @@ class RoundTrainer(Trainer):
         with refusals_as_user_errors():
             for callback in callbacks:
                 if hook in CALLED_HOOKS or not lightning_of(callback, "ModelCheckpoint"):
+                    steering = self._steering()
                     getattr(callback, hook)(self, federation.module, *arguments)
+                    if self._steering() != steering:
+                        raise UserError(
+                            f"{type(callback).__name__} changes the trainer's optimisation, which reaches no client. "
+                            f"For the rounds' rates, use lr_schedule. {IN_CLIENTS}"
+                        )
         if hook not in ("on_train_end", "on_fit_end", "on_exception", "teardown"):
             self._pass_on(*before.changes())
+
+    def _steering(self) -> Any:
+        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        options = [
+            {name: value for name, value in group.items() if isinstance(value, float | int | tuple)} for group in groups
+        ]
+        return options, self.accumulate_grad_batches, self.gradient_clip_val
 
     def _pass_on(self, settings: Settings, others: Sequence[str]) -> None:
         """A callback that anneals a weight in the loss means the clients' loss."""

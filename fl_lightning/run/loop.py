@@ -181,7 +181,7 @@ class RunLoop:
         federation = self.federation
         if federation.plan.test and (self.trainer.should_stop or federation.round == federation.plan.rounds):
             with federation.timed("evaluation"):
-                federation.row = self.executor.test_at_the_end(federation.round) | federation.row
+                federation.row |= self.executor.test_at_the_end(federation.round, federation.row)
         row = close_row(federation, time.perf_counter() - began + self._preparation_seconds)
         self._preparation_seconds = 0.0
         if self.folder:

@@ -11,7 +11,7 @@ import torch
 from fl_callbacks._helpers.attributes import Settings
 from fl_callbacks._helpers.steps import overrides
 from fl_lightning.client import evaluation, head_only
-from fl_lightning.client.own_evaluation import run_own_steps
+from fl_lightning.client.own_evaluation import check_uses_no_stale_weights, run_own_steps
 from fl_lightning.core.executor import Evaluation, FeatureHead
 from fl_lightning.core.messages import Job, Uploads, sent_copy
 from fl_lightning.runtime.worker import Work, Worker
@@ -38,6 +38,8 @@ class ProcessExecutor:
     def __init__(self, worker: Worker) -> None:
         self._worker, self._team, self._working, self._plan = worker, worker.team, worker.working, worker.plan
         self._stages = [stage for stage in ("validation", "test") if overrides(worker.module, f"{stage}_step")]
+        if self._stages and self._plan.test and self._plan.rounds:
+            check_uses_no_stale_weights(worker.prepared, self._stages)
 
     def _run(self, function: Callable[Concatenate[Worker, P], R], *args: P.args, **kwargs: P.kwargs) -> list[R]:
         return self._team.run(self._worker, function, *args, **kwargs)
@@ -110,24 +112,23 @@ class ProcessExecutor:
     def evaluate_with(self, head: FeatureHead) -> None:
         self._run(Worker.take_feature_head, head)
 
-    def evaluate(self, round_number: int) -> Evaluation:
+    def evaluate(self, round_number: int, row: Mapping[str, float]) -> Evaluation:
         """By the module's own step, if it has one; what that does not show comes from its training step."""
         self.publish()
-        own = self._run_own_steps(self._stages[0], round_number) if self._stages else Evaluation({})
+        own = self._run_own_steps(self._stages[0], round_number, row) if self._stages else Evaluation({})
         if "test/loss" not in own.figures or (self._working.probe.logit_source and "test/accuracy" not in own.figures):
             shared = evaluation.summarise(score for scores in self._run(Worker.score_batches) for score in scores)
             own.figures = shared.figures | own.figures
             own.class_accuracy = shared.class_accuracy if own.class_accuracy is None else own.class_accuracy
-        own.notices = evaluation.notices_about(own, self._working)
+        own.notices = [*own.notices, *evaluation.notices_about(own, self._working)]
         return own
 
-    def test_at_the_end(self, round_number: int) -> dict[str, float]:
+    def test_at_the_end(self, round_number: int, row: Mapping[str, float]) -> dict[str, float]:
         """A module with both steps is validated as it trains and tested once, as by `fit` and then `test`."""
         self.publish()
-        return self._run_own_steps("test", round_number).figures if len(self._stages) == 2 else {}
+        return self._run_own_steps("test", round_number, row).figures if len(self._stages) == 2 else {}
 
-    def _run_own_steps(self, stage: str, round_number: int) -> Evaluation:
-        assert self._plan.test is not None
+    def _run_own_steps(self, stage: str, round_number: int, row: Mapping[str, float]) -> Evaluation:
         worker = self._worker
         with worker.feature_head.attach(worker.module) if worker.feature_head else nullcontext():
-            return run_own_steps(self._working, stage, self._plan.test, round_number, worker.hooks_done)
+            return run_own_steps(worker.prepared, stage, round_number, row)

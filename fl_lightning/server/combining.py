@@ -37,7 +37,8 @@ def combine(
 def apply(federation: Federation, change: Change) -> None:
     tensors, start = federation.working.tensors, federation.working.start
     add_each(tensors.weights.tensors, tensors.weights.views(change.update))
-    tensors.statistics.write(start.statistics + change.statistics)
+    before = torch.where(change.statistics == 0, start.statistics, start.statistics.nan_to_num(0, 0, 0))
+    tensors.statistics.write(before + change.statistics)
     for name, part in change.frozen.items():
         tensors[name].copy_(start.others[name] + part)
 

@@ -32,7 +32,7 @@ def record_cohort(federation: Federation, invited: Invitation, uploads: Uploads)
         row[name] = reduced([(entry.value, size) for entry, size in entries], entries[0][0].reduction)
     losses = [(upload.loss, federation.sizes[upload.client]) for upload in accepted if not math.isnan(upload.loss)]
     row["train/loss"] = weighted_mean(losses) if losses else math.nan
-    row["train/lr"] = federation.base_lr * federation.lr_factor
+    row.setdefault("train/lr", federation.base_lr * federation.lr_factor)
     row["clients/drift"] = math.fsum(upload.drift for upload in accepted) / len(accepted)
 
 

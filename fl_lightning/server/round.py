@@ -43,4 +43,4 @@ def run_round(federation: Federation, hooks: ServerHooks, events: RoundEvents, *
 
 def evaluate(federation: Federation) -> None:
     with federation.timed("evaluation"):
-        metrics.record_evaluation(federation, federation.executor.evaluate(federation.round))
+        metrics.record_evaluation(federation, federation.executor.evaluate(federation.round, federation.row))

@@ -2,9 +2,11 @@
 
 import random
 import sys
+from argparse import Namespace
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from io import IOBase
 from operator import is_not
 from types import SimpleNamespace
 from typing import Any
@@ -14,26 +16,38 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import DataLoader, Dataset
 
 from fl_callbacks._helpers.torch_internals import gradient_hooks, is_persistent
 
 Setting = bool | int | float | str | None
 Settings = dict[tuple[str, str], Setting]  # by the path of the owner and the attribute's name
 
-# Their objects are links to the outside, such as files, threads, loggers and the Trainer.
-OPAQUE_PACKAGES = sys.stdlib_module_names - {"__main__"} | {
+# Links to the outside, such as files, threads, loggers and the Trainer, are not part of the model.
+OUTSIDE_PACKAGES = sys.stdlib_module_names - {"__main__"} | {
     "torch", "numpy", "pandas", "lightning", "pytorch_lightning", "lightning_fabric", "wandb", "tensorboard",
+    "fl_lightning",
 }  # fmt: skip
+OUTSIDE_CLASSES = {
+    "Trainer",
+    "Logger",
+    "LightningDataModule",
+    "Dataset",
+    "DataLoader",
+    "Thread",
+    "IOBase",
+    "Enum",
+    "type",
+}
 
 
 def _is_part_of_the_model(value: Any) -> bool:
-    if isinstance(value, nn.Module | nn.Parameter | Optimizer | LRScheduler | SimpleNamespace):
+    if isinstance(value, nn.Module | nn.Parameter | Optimizer | LRScheduler | SimpleNamespace | Namespace):
         return True
-    if isinstance(value, type | Dataset | DataLoader) or not hasattr(value, "__dict__"):
+    if isinstance(value, Tensor) or not hasattr(value, "__dict__"):
         return False
-    packages = {kind.__module__.partition(".")[0] for kind in type(value).__mro__[:-1]}
-    return not (packages - {"abc", "typing"}) & OPAQUE_PACKAGES
+    bases = {kind.__name__ for kind in type(value).__mro__}
+    is_outside = type(value).__module__.partition(".")[0] in OUTSIDE_PACKAGES and "Callback" not in bases
+    return not (is_outside or bases & OUTSIDE_CLASSES)
 
 
 class Attributes:
@@ -43,7 +57,8 @@ class Attributes:
     def __init__(self, module: nn.Module) -> None:
         self._dicts: dict[str, tuple[dict[Any, Any], dict[Any, Any]]] = {}  # each with its saved content, by path
         self._collections: list[tuple[Any, list[Any]]] = []
-        self._tensors: list[tuple[Tensor, Tensor]] = []
+        self.tensors: dict[str, tuple[Tensor, Tensor]] = {}  # that are neither parameters nor persistent buffers
+        self.iterators: list[str] = []  # the paths of what cannot be put back
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
         self._generators: list[tuple[Any, Any]] = []
         self._gradient_hooks = [(p, [dict(hooks or {}) for hooks in gradient_hooks(p)]) for p in module.parameters()]
@@ -73,11 +88,13 @@ class Attributes:
         if _is_part_of_the_model(value):
             return self._save(path, vars(value))
         if isinstance(value, Tensor) and value.is_leaf and value.layout == torch.strided and not value.is_meta:
-            self._tensors.append((value, value.detach().clone()))
+            self.tensors[path] = value, value.detach().clone()
         elif type(value) is np.ndarray and value.flags.writeable:
             self._arrays.append((value, value.copy()))
         elif isinstance(value, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
             self._generators.append((value, _state_of(value)))
+        elif isinstance(value, Iterator) and not isinstance(value, IOBase):
+            self.iterators.append(path)
         return ()
 
     def restore(self) -> None:
@@ -94,7 +111,7 @@ class Attributes:
                 if hooks is not None and hooks != saved:
                     hooks.clear()
                     hooks.update(saved)
-        for tensor, value in self._tensors:
+        for tensor, value in self.tensors.values():
             if not torch.equal(tensor, value):
                 with torch.inference_mode():  # which may write into any tensor
                     tensor.copy_(value)
@@ -109,7 +126,7 @@ class Attributes:
         others = []
         for path, (live, saved) in self._dicts.items():
             for name, value in live.items() if _differs(live, saved) else ():
-                if name in saved and value is saved[name]:
+                if name == "training" or (name in saved and value is saved[name]):
                     continue
                 if isinstance(value, Setting) and isinstance(name, str):
                     settings[path, name] = value

@@ -1,9 +1,15 @@
 """Every use of a private name of Lightning. tests/test_internals.py fails when one goes."""
 
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from lightning.fabric.strategies import DDPStrategy
 from lightning.pytorch.loggers import WandbLogger
+
+from fl_callbacks._helpers.isolation import patched
 
 
 def trainer_of(module: Any) -> Any:
@@ -13,6 +19,19 @@ def trainer_of(module: Any) -> Any:
 
 def leave_signals_alone(trainer: Any) -> None:
     trainer._signal_connector.register_signal_handlers = lambda: None
+
+
+@cache
+def _has_callback_plugins(connector: ModuleType, package: str) -> bool:
+    return bool(connector._load_external_callbacks(f"{package}.callbacks_factory"))
+
+
+def sparing_plugin_search(lightning: ModuleType) -> AbstractContextManager[Any]:
+    """Each new Trainer reads the entry points of every installed package, which costs more than a small fit."""
+    connector = import_module(f"{lightning.__name__}.trainer.connectors.callback_connector")
+    if _has_callback_plugins(connector, lightning.__name__):
+        return nullcontext()
+    return patched(connector, _load_external_callbacks=lambda group: [])
 
 
 def connect(trainer: Any, module: Any) -> None:

@@ -38,7 +38,9 @@ class CrossEntropyWatch(TorchFunctionMode):
 
     def __init__(self, batch: Any) -> None:
         super().__init__()
-        self._candidates = tensors_in(batch)
+        self._in_batch = tensors_in(batch)
+        # Each tensor that stems from one of the batch's and has its size, kept so that its id stays its own.
+        self._origins = {id(tensor): (position, tensor) for position, tensor in enumerate(self._in_batch)}
         self.predictions: list[Prediction] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -48,14 +50,18 @@ class CrossEntropyWatch(TorchFunctionMode):
             position = self._position_of(target) if logits.ndim > 1 and logits.shape[1] > 1 else None
             if position is not None and not any(logits is earlier.logits for earlier in self.predictions):
                 self.predictions.append(Prediction(logits, target, position, kwargs.get("ignore_index", NO_LABEL)))
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        origin = self._origins.get(id(args[0])) if args and isinstance(result, Tensor) else None
+        if origin and result.numel() == origin[1].numel() and not (result.is_floating_point() and result.ndim > 2):
+            self._origins[id(result)] = origin[0], result
+        return result
 
     def _position_of(self, target: Tensor) -> int | None:
-        for position, tensor in reversed(list(enumerate(self._candidates))):
-            is_like = tensor.numel() == target.numel() and not target.is_floating_point()
-            if is_like and bool((tensor.flatten().to(target.device) == target.flatten()).all()):
-                return position
-        return None
+        if target.is_floating_point() or id(target) not in self._origins:
+            return None
+        position = self._origins[id(target)][0]
+        is_unchanged = (self._in_batch[position].flatten().to(target.device) == target.flatten()).all()
+        return position if is_unchanged else None
 
 
 @dataclass(frozen=True)
@@ -97,7 +103,8 @@ class Sighting:
             logits, labels = self.outputs[0], self.batch_tensors[position].flatten()
             if logits is not None and logits.shape[:-1] == labels.shape:
                 return Prediction(logits, labels.long(), position, self.source.ignore_index)
-        return self.watch.predictions[0] if len(self.watch.predictions) == 1 else None
+        found = [prediction for prediction in self.watch.predictions if prediction.label_position == position]
+        return found[0] if len(found) == 1 else None
 
 
 def count_hits(prediction: Prediction) -> Tensor:

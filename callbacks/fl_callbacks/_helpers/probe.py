@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fl_callbacks._helpers.errors import UserError, suggestion
@@ -51,8 +50,8 @@ class Probe:
         trials = Trials(module, example)
         self.module, self.logit_source = module, trials.find_logits()
         self.step_runs, self.step_needs_gradients = trials.step is not None, trials.needs_gradients
-        self.failure = trials.failure
-        self.uses_forward = _forward_stands_for_the_step(trials)
+        self.failure, self.step_is_random = trials.failure, bool(trials.step and trials.step.is_random)
+        self.uses_forward = trials.forward_stands_for_the_step()
         trial = trials.forward if self.uses_forward else trials.step
         layers = dict(module.named_modules())
         linears = [name for name in (trial.outputs if trial else ()) if isinstance(layers[name], nn.Linear)]
@@ -136,20 +135,3 @@ class Probe:
             if features.ndim == 2:
                 return features
         raise UserError(f"The head {self.head_name!r} must get one feature vector a sample. Name another with head=.")
-
-
-def _forward_stands_for_the_step(trials: Trials) -> bool:
-    """Not where the step prepares its inputs first, or finds its logits in layers that `forward` leaves out."""
-    forward, step = trials.forward, trials.step
-    if forward is None or step is None or step.is_random:
-        return forward is not None
-    for layer, (output, *_) in forward.outputs.items():
-        in_step = [other for other in step.outputs.get(layer, []) if isinstance(other, Tensor)]
-        if isinstance(output, Tensor) and in_step and not any(_equal(output, other) for other in in_step):
-            return False
-    logits = logits_of(forward.result)
-    return not step.predictions or any(logits is not None and logits.shape == p.logits.shape for p in step.predictions)
-
-
-def _equal(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and torch.allclose(first.double(), second.double(), 1e-4, 1e-6, equal_nan=True)

@@ -1,5 +1,6 @@
 """Trial steps on one batch, which show whether a module is a classifier and where its logits are."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -34,6 +35,7 @@ class Trial:
 
     result: Any  # the step's loss, or what `forward` returned
     outputs: dict[str, list[Any]]  # of each layer, in the order in which they last ended
+    first_inputs: dict[str, Any]  # of each layer that has no others inside, in the order in which they began
     predictions: list[Prediction]
     is_random: bool
 
@@ -70,6 +72,11 @@ class Trials:
         batch = copy_of(self.example if batch is None else batch)
         outputs: dict[str, list[Any]] = defaultdict(list)
 
+        first_inputs: dict[str, Any] = {}
+
+        def note_input(layer: str, _: nn.Module, inputs: tuple[Any, ...]) -> None:
+            first_inputs.setdefault(layer, inputs[0] if inputs else None)
+
         def note(layer: str, output: Any) -> Any:
             output = replacements[layer](output) if layer in replacements else output
             outputs[layer] = [*outputs.pop(layer, []), output]
@@ -84,6 +91,8 @@ class Trials:
             for name, layer in self.module.named_modules():
                 if not isinstance(layer, torch.jit.ScriptModule):
                     stack.enter_context(mapping_output(layer, partial(note, name)))
+                    if not any(layer.children()):
+                        stack.enter_context(layer.register_forward_pre_hook(partial(note_input, name)))
             before = random_state(self.device)
             try:
                 with CrossEntropyWatch(batch) as watch:
@@ -91,14 +100,15 @@ class Trials:
             except Exception as error:
                 self.failure = error
                 return None
-            return Trial(result, dict(outputs), watch.predictions, before != random_state(self.device))
+            return Trial(result, dict(outputs), first_inputs, watch.predictions, before != random_state(self.device))
 
     def find_logits(self) -> LogitSource | None:
         step = self.step or self._step_in_training_mode()
         if step is None:
             return None
-        found = step.predictions
-        position = found[0].label_position if found else self._label_position()
+        positions = {prediction.label_position for prediction in step.predictions}
+        position = positions.pop() if len(positions) == 1 else self._label_position()  # the main one of several tasks
+        found = step.predictions = [own for own in step.predictions if own.label_position == position]
         if position is None:
             return None
         ignore_index = found[0].ignore_index if found else NO_LABEL
@@ -134,12 +144,31 @@ class Trials:
         """A step that draws random numbers does not show the model on the inputs as they are."""
         if not (step.predictions or self._follows_labels("", source.label_position)):
             return None
-        output = self._direct_logits() if self.forward else step.only_output("")
+        output = step.only_output("") if (direct := self._direct_logits()) is None else direct
         by_forward = output is not None and all(output.shape == found.logits.shape for found in step.predictions)
         return replace(source, layer="" if by_forward else None, in_training_step=False)
 
+    def forward_stands_for_the_step(self) -> bool:
+        """Not where the step prepares its inputs first, or finds its logits in layers that `forward` leaves out."""
+        forward, step = self.forward, self.step
+        if forward is None or step is None:
+            return forward is not None
+        logits = logits_of(forward.result)
+        if step.predictions and not any(
+            logits is not None and logits.shape == p.logits.shape for p in step.predictions
+        ):
+            return False
+        if step.is_random:
+            layer = next(iter(forward.first_inputs), "")
+            return _on_one_scale(forward.first_inputs.get(layer), step.first_inputs.get(layer))
+        for layer, (output, *_) in forward.outputs.items():
+            in_step = [other for other in step.outputs.get(layer, []) if isinstance(other, Tensor)]
+            if isinstance(output, Tensor) and in_step and not any(_equal(output, other) for other in in_step):
+                return False
+        return True
+
     def _direct_logits(self) -> Tensor | None:
-        logits = logits_of(self.forward.result) if self.forward else None
+        logits = logits_of(self.forward.result) if self.forward and self.forward_stands_for_the_step() else None
         return logits if logits is not None and logits.ndim == 2 else None
 
     def _label_position(self) -> int | None:
@@ -147,8 +176,11 @@ class Trials:
         positions = (index for index, tensor in enumerate(tensors_in(self.example)) if tensor is labels)
         return next(positions, None) if are_labels(labels) else None
 
-    def _loss_with(self, layer: str, favoured: int, labels: Sequence[int], position: int, flip: bool = False) -> float:
-        """The step's loss when the layer favours one class for all samples, under these labels."""
+    def _loss_with(
+        self, layer: str, favoured: int, labels: Sequence[int], position: int, flip: bool = False, scale: float = 1
+    ) -> float:
+        """The step's loss when the layer favours one class for all samples, under these labels, with the batch's other
+        tensors in reverse if `flip`, and with all parameters times `scale`."""
         original = tensors_in(self.example)[position]
 
         def changed(tensor: Tensor) -> Tensor:
@@ -160,6 +192,8 @@ class Trials:
             scores = 0.9 * F.one_hot(torch.tensor(favoured), output.shape[1]) + 0.1 / output.shape[1]
             return 0 * output + scores.to(output)  # valid as logits and as probabilities
 
+        for parameter in self.module.parameters() if scale != 1 else ():
+            parameter.data.mul_(scale if parameter.is_floating_point() else 1)
         trial = self.run_step(apply_to_collection(self.example, Tensor, changed, allow_frozen=True), {layer: favouring})
         return float("nan") if trial is None or trial.result is None else float(trial.result.detach())
 
@@ -176,8 +210,18 @@ class Trials:
         classes = self._two_classes(layer, position)
         if classes is None:
             return False
-        (aa, ab), (ba, bb) = ([self._loss_with(layer, top, [label], position) for label in classes] for top in classes)
-        return aa < ba and bb < ab and aa + bb < ab + ba - 1e-3 * abs(ab + ba)
+        (aa, ab), (ba, bb) = self._losses_by_agreement(layer, classes, position, scale=1)
+        if not (aa < ba and bb < ab and (gain := ab + ba - aa - bb) > 1e-3 * abs(ab + ba)):
+            return False
+        # A hidden layer can pass that by luck, through the weights after it. Logits have none after them.
+        (aa, ab), (ba, bb) = self._losses_by_agreement(layer, classes, position, scale=1.1)
+        return math.isclose(ab + ba - aa - bb, gain, rel_tol=0.01)
+
+    def _losses_by_agreement(
+        self, layer: str, classes: Sequence[int], position: int, scale: float
+    ) -> list[list[float]]:
+        """A row for each favoured class, and a column for each label."""
+        return [[self._loss_with(layer, top, [label], position, scale=scale) for label in classes] for top in classes]
 
     def _is_the_only_way(self, layer: str, position: int) -> bool:
         """Whether no branch beside the layer carries a sample's input to its label."""
@@ -195,7 +239,7 @@ class Trials:
 
         # Noise in every Linear layer, since a side branch may start at zero.
         noisy = {name: noise_like for name, layer in self.module.named_modules() if isinstance(layer, nn.Linear)}
-        by_forward = self.forward is not None and source.layer == "" and not source.in_training_step
+        by_forward = self._direct_logits() is not None and source.layer == "" and not source.in_training_step
         trial = self.run(lambda batch: self.module(batch[0]), noisy) if by_forward else self.run_step(None, noisy)
         if trial is None or (output := trial.only_output(head)) is None:
             return False
@@ -204,6 +248,18 @@ class Trials:
         else:
             logits = logits_of(trial.outputs[source.layer][0])
         return logits is not None and (_alike(output, logits) or _alike(output, logits.log()))
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and torch.allclose(first.double(), second.double(), 1e-4, 1e-6, equal_nan=True)
+
+
+def _on_one_scale(plain: Any, augmented: Any) -> bool:
+    """Mixing, cropping and noise keep the inputs' mean and spread roughly; normalising them does not."""
+    if not (isinstance(plain, Tensor) and isinstance(augmented, Tensor)) or plain.dtype != augmented.dtype:
+        return plain is None
+    (spread, mean), (new_spread, new_mean) = (torch.std_mean(x.detach().double()) for x in (plain, augmented))
+    return bool(0.5 * spread <= new_spread <= 1.6 * spread and abs(new_mean - mean) <= 0.5 * spread)
 
 
 def _alike(first: Tensor, second: Tensor) -> bool:
