@@ -19,18 +19,23 @@ A, E, SIZES, STEPS = (1, 2, 4, 0.5), (0, 1, -2, 5), (10, 20, 30, 40), (2, 5, 3, 
 class Quadratic(LightningModule):
     """Client i has the loss A_i (w - E_i)^2 / 2, and stops after its own number of steps."""
 
+    taken = 0
+
     def __init__(self, lr=0.05, momentum=0.0):
         super().__init__()
         self.w, self.lr, self.momentum = torch.nn.Parameter(torch.zeros((), dtype=torch.float64)), lr, momentum
 
-    def on_train_batch_start(self, batch, batch_idx):
-        return -1 if self.global_step >= batch[0][0, 2] else None
-
     def training_step(self, batch, batch_idx):
-        return batch[0][0, 0] * (self.w - batch[0][0, 1]) ** 2 / 2
+        self.taken += 1
+        return batch[0][0, 0] * (self.w - batch[0][0, 1]) ** 2 / 2 if self.taken <= batch[0][0, 2] else None
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), self.lr, momentum=self.momentum)
+
+
+class StoppedByAHook(Quadratic):
+    def on_train_batch_start(self, batch, batch_idx):
+        return -1 if self.global_step >= batch[0][0, 2] else None
 
 
 def solve(methods, rounds, curvatures=A, sizes=SIZES, module=None, **options):
@@ -64,8 +69,9 @@ def test_fednovas_limit(nova):
     assert solve([m.FedNova()] * nova, 100, curvatures=(1, 1, 1, 1)) == pytest.approx(expected, abs=1e-7)
 
 
+@pytest.mark.parametrize("kind", [Quadratic, StoppedByAHook])
 @pytest.mark.parametrize(("mu", "rho"), [(2.0, 0.0), (0.0, 0.9)])
-def test_fednovas_step_counts_under_a_pull_or_momentum(mu, rho):
+def test_fednovas_step_counts_under_a_pull_or_momentum(mu, rho, kind):
     mean = effective = 0
     for a, e, n, k in zip(A, E, SIZES, STEPS, strict=True):
         w = velocity = 0
@@ -74,7 +80,7 @@ def test_fednovas_step_counts_under_a_pull_or_momentum(mu, rho):
             w -= 0.05 * velocity
         count = (1 - (1 - 0.05 * mu) ** k) / (0.05 * mu) if mu else (k - rho * (1 - rho**k) / (1 - rho)) / (1 - rho)
         mean, effective = mean + n / 100 * w / count, effective + n / 100 * (k if mu else count)
-    assert solve([m.FedNova(), m.FedProx(mu)], 1, module=Quadratic(momentum=rho)) == pytest.approx(effective * mean)
+    assert solve([m.FedNova(), m.FedProx(mu)], 1, module=kind(momentum=rho)) == pytest.approx(effective * mean)
 
 
 def test_feddyns_first_round_goes_twice_as_far_as_fedprox():

@@ -91,7 +91,7 @@ class LocalTraining:
     def correct_gradients(self, record: OptimiserRecord) -> None:
         tensors = self.working.tensors
         self.thawed.update(name for name in tensors.frozen if tensors.parameters[name].grad is not None)
-        if self.corrections.groups and any(parameter.grad is not None for parameter in record.parameters()):
+        if self.corrections.groups:
             self.progress.stepping, self.progress.pull = record, 0.0
             self.corrections.run(self._adjust_gradients)
             self.progress.stepping = None
@@ -119,7 +119,7 @@ class Stepper:
         self, training: LocalTraining, optimizer: Optimizer, step: Callable[..., Any], *, is_wrapped: bool = False
     ) -> None:
         self.training, self._step, self._factor = training, step, training.lr_factor
-        self._groups, self._rates = optimizer.param_groups, list[Any]()
+        self._groups, self._rates, self._has_gradients = optimizer.param_groups, list[Any](), False
         if self._factor != 1 and any(group.get("lr") is None for group in self._groups):
             raise UserError(f"lr_schedule multiplies the learning rate, and this {type(optimizer).__name__} has none.")
         record = self.record = OptimiserRecord(optimizer, self._factor, is_wrapped=is_wrapped)
@@ -131,12 +131,13 @@ class Stepper:
 
     def __call__(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         if closure is None:
-            self.training.correct_gradients(self.record)
+            self._correct()
         else:
             options["closure"] = partial(self._corrected, closure)
         self._scale_rates()
         result = self._step(**options)
-        self.record.count_step()
+        if self._has_gradients:  # a training_step that returns None moves nothing
+            self.record.count_step()
         self._restore_rates()
         self._add_up_gradients()
         return result
@@ -144,9 +145,14 @@ class Stepper:
     def _corrected(self, closure: Callable[[], Any]) -> Any:
         self._restore_rates()
         loss = closure()
-        self.training.correct_gradients(self.record)
+        self._correct()
         self._scale_rates()
         return loss
+
+    def _correct(self) -> None:
+        self._has_gradients = any(parameter.grad is not None for group in self._groups for parameter in group["params"])
+        if self._has_gradients:
+            self.training.correct_gradients(self.record)
 
     def _scale_rates(self) -> None:
         if self._factor != 1:
