@@ -6,6 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from fl_callbacks._helpers.errors import UserError
+from fl_lightning.core import limits
+from fl_lightning.core.errors import WorkerLost
 from fl_lightning.experiment import flags
 
 __all__ = ["main"]
@@ -33,6 +36,7 @@ def main(
 
 
 def train(given: dict[str, Any], presets: Mapping[str, Any], by_dataset: Mapping[str, Any]) -> None:
+    _check_limits(given)
     import yaml
 
     from fl_lightning.experiment.resolve import as_config, resolve
@@ -61,12 +65,20 @@ def train(given: dict[str, Any], presets: Mapping[str, Any], by_dataset: Mapping
     run_experiment(settings)
 
 
+def _check_limits(given: Mapping[str, Any]) -> None:
+    """Those that show before torch is imported, which takes seconds."""
+    from fl_lightning.experiment.yaml_files import read_yaml
+
+    if given["config"]:
+        read_yaml(given["config"])
+    for name, check in (("devices", limits.check_workers), ("image_size", limits.check_image_size)):
+        if str(given.get(name)).isdecimal():
+            check(int(given[name]))
+
+
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """End on a user's mistake, a lost worker or Ctrl-C with one message and no traceback."""
-    from fl_callbacks._helpers.errors import UserError
-    from fl_lightning.runtime.team import WorkerLost
-
     try:
         yield
     except KeyboardInterrupt:

@@ -16,6 +16,7 @@ from fl_callbacks._helpers.isolation import own_randomness
 from fl_lightning.client.choice import check_module, notices_about
 from fl_lightning.client.preparation import borrowed
 from fl_lightning.client.solo_trainer import lightning_of, without_lightnings_advice
+from fl_lightning.core.errors import WorkerLost
 from fl_lightning.core.federation import Federation
 from fl_lightning.core.method import Method, client_copies
 from fl_lightning.core.plan import Plan
@@ -31,7 +32,7 @@ from fl_lightning.run.start import RunWorker, check_resumable, prepare_workers
 from fl_lightning.runtime.executor import ProcessExecutor
 from fl_lightning.runtime.hardware import Hardware, is_follower
 from fl_lightning.runtime.launch import launched
-from fl_lightning.runtime.team import Team, WorkerLost
+from fl_lightning.runtime.team import Team
 
 MAX_CLIENTS = 1_000_000
 # Settings that a resumed run may change, since they leave its weights alone.

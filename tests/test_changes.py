@@ -12,7 +12,7 @@ from fl_lightning import UserError, cli, load_model
 from fl_lightning.experiment import run as experiment
 from fl_lightning.methods import Scaffold
 from fl_lightning.run.loop import RunLoop
-from support import QUIET, Net, class_folders, federation, fit, picture, rows, summary, train
+from support import DIGITS, QUIET, Net, class_folders, federation, fit, picture, rows, summary, train
 from test_resume import snapshot
 
 SOURCE = """
@@ -20,8 +20,10 @@ import torch
 from fl_lightning.methods import Method
 from support import Net
 
+ACT, SCALE = torch.nn.Softsign(), 2.0
+
 def squash(x):
-    return torch.relu(x)
+    return SCALE * torch.relu(ACT(x))
 
 class Mine(Net):
     def __init__(self):
@@ -45,7 +47,13 @@ def fit_source(source, **options):
 
 @pytest.mark.parametrize(
     ("old", "new", "named"),
-    [("relu", "tanh", "the model's code"), ("ELU()", "ELU(2)", "the model's code"), ("0.5", "0.6", "shrinks's code")],
+    [
+        *(
+            (*edit, "the model's code")
+            for edit in (("relu", "tanh"), ("ELU()", "ELU(2)"), ("Softsign", "Tanh"), ("2.0", "3.0"))
+        ),
+        ("0.5", "0.6", "shrinks's code"),
+    ],
 )
 def test_other_code_is_named_on_resume(old, new, named):
     fit_source(SOURCE, rounds=1)
@@ -92,6 +100,24 @@ def test_a_sweep_says_what_has_changed_since_a_run_finished(change, capfd, monke
     assert f"changes in {change}" in capfd.readouterr().err
     cli.main([*command, "--allow-changes"])
     assert "already done" in capfd.readouterr().out
+
+
+def test_a_sweep_notices_another_partition(refused):
+    command = [
+        "sweep",
+        "--methods",
+        "fedavg",
+        *DIGITS.split(),
+        *QUIET.split(),
+        "--partition",
+        "parts.json",
+        "--clients",
+        "3",
+    ]
+    Path("parts.json").write_text("[[0, 1], [2], [3]]")
+    cli.main(command)
+    Path("parts.json").write_text("[[0], [1, 2], [3]]")
+    assert "changes in the training samples" in refused(*command)
 
 
 @pytest.mark.parametrize("pattern", ["state.safetensors", "clients/client-0.*"])

@@ -260,3 +260,10 @@ def test_yaml_beyond_a_limit_is_refused_wherever_it_is_read(kind, refused):
     assert "limit of" in refused("train", "--config", "run/config.yaml", "--print-config")
     assert "limit of" in refused("sweep", "run/config.yaml", "--methods", "fedavg")
     assert kind == "aliases in a value" or "limit of" in refused("compare", "run")
+
+
+@pytest.mark.parametrize("flags", ["--devices 5000", "--image-size 100000", "--config deep.yaml"])
+def test_a_limit_is_refused_before_torch_is_imported(flags):
+    Path("deep.yaml").write_text("a: " + "[" * 5000 + "]" * 5000)
+    result = python("-X", "importtime", "-m", "fl_lightning", "train", *flags.split(), check=False)
+    assert result.returncode == 2 and "limit of" in result.stderr and " torch\n" not in result.stderr

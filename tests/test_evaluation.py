@@ -17,7 +17,7 @@ from fl_lightning import UserError
 from fl_lightning.methods import AFL
 from oracle import stock_trainer
 from support import Net, blobs, federation, fit
-from zoo import GAN, Manual, OldImport
+from zoo import GAN, Compiled, Manual, OldImport
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 TEST = blobs(700, 9)  # in three batches
@@ -299,8 +299,8 @@ def test_what_on_train_start_prepares_is_there_in_evaluation():
     assert fit(module, test=TEST, devices=2).summary["test_accuracy"] == accuracy(module(X))
 
 
-@pytest.mark.parametrize("kind", [Manual, OldImport])
-def test_manual_and_older_modules_are_scored_like_any_other(kind):
+@pytest.mark.parametrize("kind", [Manual, OldImport, Compiled])
+def test_manual_older_and_compiled_modules_are_scored_like_any_other(kind):
     row, expected = (fit(module, test=TEST).history[-1] for module in (kind(), Net()))
     for name in ("test/accuracy", "test/loss", "train/loss"):
         assert row[name] == pytest.approx(expected[name], rel=1e-5)

@@ -121,3 +121,19 @@ def test_a_loop_of_links_is_refused(target, message):
     Path("set/cat/loop").symlink_to(target)
     with pytest.raises(UserError, match=message):
         load("./set")
+
+
+def test_clients_inside_the_test_folder_are_not_its_classes():
+    for folder in ("train/0", "train/1", "test/0", "test/1"):
+        class_folders(f"set/{folder}", ("0", "1"), count=1)
+    splits = load("./set", by_client=True)
+    assert (splits.test.targets.tolist(), splits.test_client_ids) == ([0, 1, 0, 1], ["0", "0", "1", "1"])
+
+
+@pytest.mark.parametrize("names", [("cat", "dog", "test1"), ("train_imgs", "test_imgs")])
+def test_a_split_is_not_taken_for_a_class(names):
+    class_folders("set", names)
+    with pytest.raises(UserError, match="looks like a split, not a class"):
+        load("./set")
+    class_folders("things", ("bullet train", "test tube"))
+    assert len(load("./things").train.classes) == 2

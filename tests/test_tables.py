@@ -268,3 +268,64 @@ def test_a_sweep_keeps_the_datas_clients_when_its_runs_are_commands(clean, monke
     monkeypatch.setattr(sweep, "forks", lambda: False)
     cli.main(["sweep", "--methods", "fedavg", "--dataset", saved(clean), *OWN.split(), *QUIET.split()])
     assert list(map(len, partition.load("runs/sweep/fedavg/seed0/partition.json"))) == [9, 9]
+
+
+def counts(path, **columns):
+    splits = load(f"./{path}", columns=columns)
+    return len(splits.train), len(splits.test or ())
+
+
+@pytest.mark.parametrize(
+    ("folders", "is_read"),
+    [
+        (("{client}/train", "{client}/test"), True),
+        (("train2017", "val2017"), False),
+        (("train_imgs", "test_imgs"), False),
+    ],
+)
+def test_a_split_in_the_paths_is_read_or_doubted_at_any_level(clean, folders, is_read):
+    places = (
+        folders[split == "test"].format(client=own) for split, own in zip(clean["split"], clean["client"], strict=True)
+    )
+    paths = [str(picture(f"{place}/{index}.png", index)) for index, place in enumerate(places)]
+    path = saved(renamed(clean, split=None) | {"path": paths})
+    if is_read:
+        assert counts(path) == (18, 6)
+        return
+    with pytest.raises(UserError, match="write train, val or test"):
+        counts(path)
+
+
+@pytest.mark.parametrize(
+    ("heading", "of_training", "of_test"),
+    [
+        ("is_training_img", "1", "0"),
+        ("test_flag", "0.0", "1.0"),
+        ("istrain", "yes", "no"),
+        ("phase", "tr", "te"),
+        ("partition", "0", "2"),
+    ],
+)
+def test_a_coded_split_is_never_trained_on(clean, heading, of_training, of_test):
+    coded = [of_training if split == "train" else of_test for split in clean["split"]]
+    path = saved(renamed(clean, split=None) | {"source": ["train"] * 24, heading: coded})
+    with pytest.raises(UserError, match=f"--split-column '{heading}'"):
+        counts(path)
+    if heading in ("is_training_img", "test_flag", "istrain"):
+        assert counts(path, split=heading) == (18, 6)
+        return
+    with pytest.raises(UserError, match="Write train, val or test in their place"):
+        counts(path, split=heading)
+
+
+def test_image_ids_without_their_extension(clean):
+    assert counts(saved(clean | {"path": [path.removesuffix(".png") for path in clean["path"]]})) == (18, 6)
+
+
+def test_parquet_splits_and_configurations_are_not_merged(clean, caplog):
+    for name, split in (("train", "train"), ("test", "test"), ("ood_test", "test"), ("train_unlabeled", "test")):
+        saved(only(clean, split), "parquet", f"set/160px/{name}-00000-of-00001")
+    assert counts("set/160px") == (18, 6) and "ood_test" in caplog.text
+    saved(only(clean, "train"), "parquet", "set/320px/train-00000-of-00001")
+    with pytest.raises(UserError, match="configurations 160px, 320px"):
+        counts("set")

@@ -269,7 +269,7 @@ def test_tiny_updates_and_huge_replies_are_summed_as_in_float64(clients, lr, tar
 @pytest.mark.parametrize("options", [{"methods": [FedCL(generator=False)]}, {"client_dropout": 0.7}], ids=str)
 @pytest.mark.parametrize("cohort", [2, 5])
 def test_a_client_with_nan_does_not_end_the_run_when_it_is_alone(options, cohort):
-    trainer = fit(Net(), [*federation(), poisoned()], blobs(100), rounds=25, clients_per_round=cohort, **options)
+    trainer = fit(Net(), [*federation(), poisoned(50)], blobs(100), rounds=25, clients_per_round=cohort, **options)
     assert trainer.summary["test_accuracy"] > 0.7 and sum(row["clients/trained"] for row in trainer.history[-5:]) > 0
 
 

@@ -28,6 +28,12 @@ class BehindALambda(Net):
         return self.head(self.encode(x))
 
 
+class Compiled(Net):
+    def __init__(self):
+        super().__init__()
+        self.head = torch.compile(self.head, backend="eager")
+
+
 class MaskedGradient(Net):
     def __init__(self):
         super().__init__()
@@ -306,7 +312,7 @@ ZOO = [
     Net, BehindALambda, MaskedGradient, HooksAddedInEachFit, Reparametrised, SparseBuffer, MeanTeacher,
     KeepsPythonState, KeepsItsOptimiser, Thaws, Freezes, WarmsUpByHand, SizedInSetup, ReadsItsOwnLogs, GathersFeatures,
     AsksItsTrainerElsewhere, TransformsItsBatches, BringsACallback, GAN, Manual, Private, SecondOrder, OldImport,
-    KeepsStateInOtherObjects, AveragesItsWeights, SlicedUnderAdam, SparseLookUp, Observes,
+    KeepsStateInOtherObjects, AveragesItsWeights, SlicedUnderAdam, SparseLookUp, Observes, Compiled,
 ]  # fmt: skip
 
 OPTIMISERS = [

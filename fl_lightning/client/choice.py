@@ -68,7 +68,8 @@ def notices_about(working: WorkingModel) -> list[str]:
     for layer in working.module.modules():
         if overrides(layer, "get_extra_state"):
             notices.append(f"{type(layer).__name__}'s extra state is not averaged: every visit starts from its first.")
-    if "probe" in vars(working) and working.probe.step_is_random and working.probe.uses_forward:
+    probe = working.probe if working.plan.test else None
+    if probe and probe.logit_source and probe.step_is_random and probe.uses_forward:
         notices.append(
             "training_step draws random numbers, so features and logits come from forward on the plain inputs."
         )

@@ -15,9 +15,10 @@ from torch.utils.data import TensorDataset
 from tqdm import tqdm
 
 from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.files import FORMAT_VERSION, load_tree, save_tree
+from fl_callbacks._helpers.files import load_tree, save_tree
 from fl_callbacks._helpers.isolation import derive_seed, evaluating, seed_all
 from fl_callbacks._helpers.steps import labels_of
+from fl_callbacks._helpers.versions import FORMAT_VERSION
 from fl_lightning.client.folding import for_inference
 from fl_lightning.core.console import bar_interval
 from fl_lightning.core.executor import FeatureHead

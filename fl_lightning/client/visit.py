@@ -18,6 +18,7 @@ from fl_lightning.client.local_training import LocalTraining
 from fl_lightning.client.preparation import Prepared
 from fl_lightning.client.trainer_loop import TrainerLoop
 from fl_lightning.core.client import Client
+from fl_lightning.core.errors import ClientError
 from fl_lightning.core.messages import Change, Job, Reply, Upload, size_of
 from fl_lightning.core.method import Method, uses, uses_vectors
 from fl_lightning.core.progress import Progress
@@ -27,10 +28,6 @@ from fl_lightning.core.working_model import WorkingModel
 
 LOCAL = "local tensors"  # in a client's states, beside the methods' names
 States = dict[str, dict[str, Any]]
-
-
-class ClientError(RuntimeError):
-    """An exception in a client's module, data or method hooks."""
 
 
 @contextmanager

@@ -17,13 +17,13 @@ from typing import Any
 import yaml
 
 from fl_callbacks._helpers.errors import UserError
+from fl_lightning.core.errors import WorkerLost
 from fl_lightning.experiment.resolve import as_config, as_resumed, normalised, resolve
 from fl_lightning.experiment.run import build_methods, check_unchanged, forks, run_experiment, slug
 from fl_lightning.experiment.settings import PRESETS, Settings
 from fl_lightning.experiment.yaml_files import read_yaml
 from fl_lightning.report.runs import Run
 from fl_lightning.run.identity import differences, flattened
-from fl_lightning.runtime.team import WorkerLost
 from fl_lightning.trainer import FREE_SETTINGS
 
 AXES = ("methods", "alphas", "cases", "seeds")

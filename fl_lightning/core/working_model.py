@@ -1,6 +1,7 @@
 """The user's own module on one worker, and what it is put back to between pieces of work."""
 
 import copy
+import heapq
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
@@ -20,6 +21,7 @@ from fl_lightning.core.plan import Plan
 from fl_lightning.core.shard import Shard
 from fl_lightning.core.tensors import GlobalValues, ModelTensors
 
+EXAMPLE_CLIENTS = 10
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
@@ -78,8 +80,14 @@ class WorkingModel:
 
     @cached_property
     def example(self) -> Any:
+        """Two samples of the largest client, or of the next if they hold NaN, on which no trial would show anything."""
+        largest = heapq.nlargest(EXAMPLE_CLIENTS, filter(len, self.plan.clients), key=len)
         with own_randomness(0, self.device):
-            return self.prepared(max(self.plan.clients, key=len).batch([0, -1], self.batch_device))
+            for shard in largest:
+                batch = shard.batch([0, -1], self.batch_device)
+                if not any(tensor.isnan().any() for tensor in tensors_in(batch)):
+                    break
+            return self.prepared(batch)
 
     @cached_property
     def probe(self) -> Probe:

@@ -1,12 +1,13 @@
 """What a table's columns hold: one vocabulary for CSV and Parquet."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
 
 from fl_callbacks._helpers.errors import UserError, check_choice
-from fl_lightning.data.names import plain, split_of, splits_in, words
+from fl_lightning.data.names import held_out_among, plain, split_of, splits_in, words
 
 # The first group that a table has a column of decides. Two columns of that group are a doubt.
 VOCABULARY = {
@@ -17,7 +18,7 @@ VOCABULARY = {
     "label": ("label", "labels finelabel class category target character", "classname labelname classid labelid"),
     "client": (
         "client", "clientid", "userid writerid",
-        "user writer hospital hospitalid site siteid center centerid centre centreid institution institutionid",
+        "user writer hospital hospitalid siteid center centerid centre centreid institution institutionid",
     ),
     "split": ("split",),
 }  # fmt: skip
@@ -26,6 +27,7 @@ LIKE_A_CLIENT = {
     "node", "device", "owner", "patient", "subject", "participant", "speaker", "author",
 }  # fmt: skip
 LIKE_A_SPLIT = {"split", "splits", "set", "subset", "fold", "kfold", "partition", "usage"}
+ABBREVIATED_SPLITS = {"tr", "trn", "te", "ts", "tst", "va", "vl"}
 FEW = 10  # more distinct values than a split has
 
 
@@ -74,12 +76,15 @@ def choose(table: Table, given: Mapping[str, str]) -> dict[str, str]:
             arrays = "".join(f" The Parquet column {name} holds arrays, which are not read." for name in table.others)
             raise NotAList(
                 f"{table.path} has no {kind} column among {', '.join([*table.images, *table.cells])}.{arrays} "
-                f"Name it with --{kind}-column."
+                + ("Save the images as encoded files." if arrays else f"Name it with --{kind}-column.")
             )
         elif given.get(kind, "auto") not in ("auto", "none"):
             check_choice(f"--{kind}-column", given[kind], [*free, "none"])
+    # A column that says "train" throughout may name the file's source, while another holds the split.
+    splits = set(table.cells.get(chosen.get("split", ""), []))
+    is_split_open = given.get("split", "auto") == "auto" and len(splits) < 2
     for heading in (heading for heading in table.cells if heading not in chosen.values()):
-        if "split" not in chosen and given.get("split") != "none" and _is_like_a_split(heading, table.cells[heading]):
+        if is_split_open and _is_like_a_split(heading, table.cells[heading]):
             raise _doubt(table, heading, "split")
         if "client" not in chosen and given.get("client") == "auto" and LIKE_A_CLIENT & set(_nouns(heading)):
             raise _doubt(table, heading, "client")
@@ -92,12 +97,21 @@ def _are_splits(cells: list[str]) -> bool:
 
 def _nouns(heading: str) -> list[str]:
     """`hospital_name` names a client, and `patient_age` does not."""
-    return [word for word in words(heading) if word not in ("id", "name", "no", "number", "code", "idx", "index")][-1:]
+    bare = (re.sub(r"(id|name)$", "", word) if not split_of(word) else word for word in words(heading))
+    return [word for word in bare if word not in ("", "no", "number", "code", "idx", "index")][-1:]
+
+
+def _marked_by(heading: str) -> list[str]:
+    """The splits that a column of yes and no is about."""
+    return splits_in(heading) or splits_in(plain(heading).removeprefix("is"))
 
 
 def _is_like_a_split(heading: str, cells: list[str]) -> bool:
     is_named = LIKE_A_SPLIT & set(words(heading)) or any(map(split_of, _nouns(heading)))
-    return bool(is_named and any(cells)) or (len(values := set(cells)) <= FEW and any(map(splits_in, values)))
+    values = {cell.lower() for cell in cells}
+    is_flag = len(values) == 2 and _marked_by(heading)
+    has_split_names = any(map(splits_in, values)) or (len(values) > 1 and values <= ABBREVIATED_SPLITS)
+    return bool(is_named and any(cells)) or bool(is_flag) or (len(values) <= FEW and has_split_names)
 
 
 def _doubt(table: Table, heading: str, kind: str) -> UserError:
@@ -113,16 +127,21 @@ def splits_of_rows(table: Table, chosen: Mapping[str, str], given: Mapping[str, 
         cells = table.named(heading)
     else:
         folders = [path.replace("\\", "/").split("/")[:-1] for path in table.cells.get(chosen["path"], [])]
-        levels = zip_longest(*folders, fillvalue="")
-        heading, cells = "", next((list(level) for level in levels if len(set(level)) > 1), [])
-        if given.get("split") == "none" or not set(map(split_of, set(cells))) - {"train", None}:
+        levels = [list(level) for level in zip_longest(*folders, fillvalue="") if len(set(level)) > 1]
+        heading, cells = "", next((level for level in levels if held_out_among(set(level))), [])
+        if given.get("split") == "none" or not cells:
             return None
     meanings = {value: split_of(value) for value in dict.fromkeys(cells)}
     is_named = given.get("split", "auto") != "auto"
-    if is_named and len(marked := splits_in(heading)) == 1:  # a yes or no, such as is_valid
+    if is_named and len(marked := _marked_by(heading)) == 1:  # a yes or no, such as is_valid
         answers = {"1": marked[0], "0": "test" if marked[0] == "train" else "train"}
         answers |= {"true": answers["1"], "yes": answers["1"], "false": answers["0"], "no": answers["0"]}
-        meanings = {value: split or answers.get(value.lower()) for value, split in meanings.items()}
+        meanings = {value: split or answers.get(value.lower().removesuffix(".0")) for value, split in meanings.items()}
+    if is_named and not any(meanings.values()):
+        raise UserError(
+            f"{table.path}: the splits in {heading!r} are {', '.join(list(meanings)[:FEW])}, and tools differ on which "
+            "is which. Write train, val or test in their place."
+        )
     for value in (value for value, split in meanings.items() if not (split or is_named)):
         cure = f"--split-column {heading!r} leaves such rows out, and " if heading else ""
         raise UserError(

@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from fl_callbacks._helpers.errors import UserError
+from fl_lightning.core.text import read_text
 from fl_lightning.data.columns import NotAList, Table, candidates
-from fl_lightning.data.text import read_text
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".tab", ".dat", "")
 SEPARATORS = "\t;|,"
@@ -57,7 +57,8 @@ def _header_line(path: Path, lines: list[str], given: Mapping[str, str]) -> int:
 
 def as_meant(name: str) -> str:
     """Spreadsheets turn 3 into 3.0 or 3.00E+00, and some keyboards type it in full width. 1.000 may be a thousand."""
-    name = unicodedata.normalize("NFKC", name)
+    if all(unicodedata.east_asian_width(character) in ("F", "Na") for character in name):
+        name = unicodedata.normalize("NFKC", name)
     if re.match(r"\d+(\.(?!000$)\d|[eE]\+)", name):
         import pyarrow as pa
 

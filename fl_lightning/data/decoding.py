@@ -17,7 +17,8 @@ from platformdirs.unix import Unix
 from tqdm import tqdm
 
 from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.files import FORMAT_VERSION, atomic, write_text
+from fl_callbacks._helpers.files import atomic, write_text
+from fl_callbacks._helpers.versions import FORMAT_VERSION
 
 MAX_PIXELS = 50_000_000
 LARGEST_DEFAULT_SIDE = 224

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from fl_callbacks._helpers.errors import UserError
+from fl_lightning.core.text import read_text
 from fl_lightning.data import names
 from fl_lightning.data.names import HELD_OUT, canonical, split_of
-from fl_lightning.data.text import read_text
 
 IMAGE_SUFFIXES = (
     ".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif",
@@ -78,7 +78,7 @@ def images_in(folder: Path, *, deep: bool = True, depth: int = 0) -> list[Path]:
 
 def list_folder(root: Path, *, by_client: bool) -> Found:
     found = Found()
-    for member in _training_folders(root, found):
+    for member in _training_folders(root, found, by_client=by_client):
         if not by_client:
             _add_class(member, found.splits["train"])
         elif images_in(member, deep=False):
@@ -91,6 +91,8 @@ def list_folder(root: Path, *, by_client: bool) -> Found:
     train = found.splits["train"]
     if not train.files:
         raise UserError(f"No images were found in class folders under {root}. Check --data, or name a CSV of labels.")
+    if split := names.held_out_among(set(train.labels)):
+        raise UserError(f"{split!r} under {root} looks like a split, not a class. Rename it, to test if it is one.")
     are_letters = all(len(label) == 1 for label in train.labels)  # A and a are then two classes
     names.check("class", train.labels, ", or rename the folder", stop=not are_letters)
     names.check("client", train.clients, ", or rename the folder", stop=True)
@@ -98,20 +100,20 @@ def list_folder(root: Path, *, by_client: bool) -> Found:
     return found
 
 
-def _training_folders(folder: Path, found: Found, client: str | None = None) -> list[Path]:
+def _training_folders(folder: Path, found: Found, client: str | None = None, *, by_client: bool = False) -> list[Path]:
     """The folders of classes or clients to train on. What is held out beside them goes into `found`."""
     # In a client's folder, a train/ of bare images is a class, as CIFAR-100 has one.
     train = [path for path in split_folders(folder, "train") if not (client and images_in(path, deep=False))]
     for split in HELD_OUT:
         for path in split_folders(folder, split):
-            if _add_held_out(path, found.splits[split], client):
+            if _add_held_out(path, found.splits[split], client, by_client):
                 break
             if not train and images_in(path):
                 raise UserError(f"{path} is named as a split but has no class folders. Rename or move it.")
     return subfolders(train[0]) if train else [p for p in subfolders(folder) if split_of(p.name) not in HELD_OUT]
 
 
-def _add_held_out(folder: Path, listing: Listing, client: str | None) -> bool:
+def _add_held_out(folder: Path, listing: Listing, client: str | None, by_client: bool) -> bool:
     count, annotations = len(listing.files), folder / "val_annotations.txt"
     if annotations.exists() and (folder / "images").is_dir() and images_in(folder / "images", deep=False):
         rows = [line.split() for line in read_text(annotations).splitlines() if line.strip()]
@@ -123,7 +125,10 @@ def _add_held_out(folder: Path, listing: Listing, client: str | None) -> bool:
     if [path.name for path in subfolders(folder)] == ["images"]:  # and as it is often rearranged
         folder = folder / "images"
     for path in subfolders(folder):
-        listing.add(images_in(path), path.name, client)
+        if by_client and not images_in(path, deep=False) and not (path / "images").is_dir():
+            _add_held_out(path, listing, path.name, False)  # <split>/<client>/<class>
+        else:
+            listing.add(images_in(path), path.name, client)
     return len(listing.files) > count
 
 

@@ -44,6 +44,15 @@ def splits_in(name: str) -> list[str]:
     return [split for word in words(name) if (split := split_of(word))]
 
 
+def held_out_among(folders: Iterable[str]) -> str | None:
+    """One of several folders that is held out by its name: `test`, `val2017`, or `test_imgs` beside `train_imgs`.
+    A test tube beside a bullet train is not."""
+    rests = {name: [word for word in words(name) if not split_of(word)] for name in folders}
+    of_training = [rest for name, rest in rests.items() if "train" in splits_in(name)]
+    held_out = (name for name in rests if split_of(name) in HELD_OUT or set(splits_in(name)) & set(HELD_OUT))
+    return next((name for name in held_out if split_of(name) or not rests[name] or rests[name] in of_training), None)
+
+
 def check(kind: str, names: Iterable[str], cure: str, *, stop: bool) -> None:
     """Doubt names that look like no value, or like one name in two spellings."""
     spellings: dict[str, str] = {}

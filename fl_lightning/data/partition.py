@@ -2,6 +2,7 @@
 
 import heapq
 import logging
+import re
 from collections.abc import Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from fl_callbacks._helpers.errors import UserError, check_count, check_range
-from fl_callbacks._helpers.files import FORMAT_VERSION, check_version, parsed_json, write_json
+from fl_callbacks._helpers.files import parsed_json, write_json
+from fl_callbacks._helpers.versions import FORMAT_VERSION, check_version
+from fl_lightning.core.text import read_text
 from fl_lightning.data.names import split_of
-from fl_lightning.data.text import read_text
 
 __all__ = ["by_client", "dirichlet", "iid", "load", "save", "shards"]
 log = logging.getLogger("fl_lightning")
@@ -87,13 +89,12 @@ def load(path: str | Path) -> list[np.ndarray]:
 
 
 def _in_order(parts: Any) -> Any:
-    """A mapping's parts by their clients' numbers, or else names."""
+    """A mapping's parts by their clients' names, in which numbers count by their value."""
     if not isinstance(parts, Mapping):
         return parts
     if splits := [name for name in parts if split_of(str(name))]:
         raise UserError(f"A partition holds each client's training indices, but {splits[0]!r} names a split.")
-    are_numbers = all(str(name).isdecimal() for name in parts)
-    return [parts[name] for name in sorted(parts, key=int if are_numbers else str)]
+    return [parts[name] for name in sorted(parts, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), str(name)))]
 
 
 def _check_indices(lists: Any, path: str | Path) -> None:

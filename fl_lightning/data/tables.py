@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 
 from fl_callbacks._helpers.errors import UserError
 from fl_lightning.data import columns, csv_file, names, parquet
-from fl_lightning.data.listing import Found, passed_over
+from fl_lightning.data.listing import IMAGE_SUFFIXES, Found, passed_over
 
 log = logging.getLogger("fl_lightning")
 PATTERNS = ("*.parquet", "*/*.parquet", "data/*/*.parquet", "default/*/*.parquet")
@@ -55,9 +55,15 @@ def _by_split(files: list[Path], root: Path) -> dict[Path, str]:
         named = [*names.splits_in(file.stem), names.split_of(file.parent.name)]
         sure = [split for split in named if split in ("train", "test", "validation")]  # dev and eval mean much else
         marks[file] = next(filter(None, sure or named[: -1 if file.parent == root else None]), None)
+    configs = {file.parent.name for file in files if "-of-" in file.stem and not names.split_of(file.parent.name)}
+    if len(configs) > 1:
+        raise UserError(f"{root} has the configurations {', '.join(sorted(configs))}. Give the folder of one.")
+    # Beside test.parquet, ood_test.parquet is another split.
+    exact = {file: names.split_of(re.sub(r"-\d+-of-.*|[\d_-]+$", "", file.stem)) for file in files}
+    marks = {file: split for file, split in marks.items() if not split or exact[file] or split not in exact.values()}
     if "train" in marks.values():
         return {file: split for file, split in marks.items() if split}
-    shards = {match[1] for file in files if not marks[file] and (match := re.match(r"(.+)-\d+-of-\d+", file.stem))}
+    shards = {match[1] for file in marks if not marks[file] and (match := re.match(r"(.+)-\d+-of-\d+", file.stem))}
     if len(shards) > 1:
         raise UserError(f"{files[0].parent} has the splits {', '.join(sorted(shards))}. Rename one to train.")
     return {file: split or "train" for file, split in marks.items()}
@@ -120,6 +126,8 @@ def _file(folder: Path, written: str, where: str, listed: Callable[[Path], dict[
         for part in path.parts[start:]:
             found = [own / name for own in found if own.is_dir() for name in listed(own).get(_folded(part), [])]
         matches += [own for own in found if own.is_file()]
+    if not matches and not written.lower().endswith(IMAGE_SUFFIXES):  # an id without its extension
+        matches = [own for suffix in IMAGE_SUFFIXES if (own := file.with_name(file.name + suffix)).is_file()]
     if len(matches) != 1:
         raise UserError(f"{where}: there is no file {file}. Paths count from the table's folder.")
     return matches[0]

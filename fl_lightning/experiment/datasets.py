@@ -12,6 +12,7 @@ from torch.utils.data import Subset
 from fl_callbacks._helpers.errors import UserError, check_choice, check_count, check_range
 from fl_callbacks._helpers.loaders import spread
 from fl_lightning import guiding
+from fl_lightning.core.limits import check_image_size
 from fl_lightning.data import catalog, partition
 from fl_lightning.data.columns import VOCABULARY
 from fl_lightning.data.images import ImageSet
@@ -22,7 +23,6 @@ from fl_lightning.guiding.public import SOURCES
 log = logging.getLogger("fl_lightning")
 PARTITIONS = ("iid", "dirichlet", "shards", "client")
 GENERATED_PER_CLASS = 32
-MAX_IMAGE_SIZE = 4096
 
 
 @dataclass
@@ -35,12 +35,6 @@ class Data:
 
 def viewed(images: ImageSet, inputs: Inputs, *, augment: bool = False) -> ImageSet:
     return images.with_options(size=inputs.size, mean=inputs.mean, std=inputs.std, augment=augment)
-
-
-def check_image_size(size: int) -> None:
-    check_count("image_size", size)
-    if size > MAX_IMAGE_SIZE:
-        raise UserError(f"--image-size {size} is over the limit of {MAX_IMAGE_SIZE:,}.")
 
 
 def load_data(settings: Settings) -> Data:

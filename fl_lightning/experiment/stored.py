@@ -10,7 +10,7 @@ from fl_callbacks._helpers.errors import UserError
 from fl_callbacks._helpers.files import load_tree, read_json
 from fl_callbacks.maths.wide_head import WideHead
 from fl_lightning.client.solo_trainer import lightning_of
-from fl_lightning.experiment.datasets import check_image_size
+from fl_lightning.core.limits import check_image_size
 from fl_lightning.experiment.models import Classifier, Inputs, build_network, read_weights
 from fl_lightning.experiment.resolve import resolve
 from fl_lightning.experiment.settings import PRESETS, Settings

@@ -11,8 +11,9 @@ from typing import Any
 import yaml
 
 from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.files import check_version, read_json
-from fl_lightning.data.text import read_text
+from fl_callbacks._helpers.files import read_json
+from fl_callbacks._helpers.versions import check_version
+from fl_lightning.core.text import read_text
 from fl_lightning.experiment.yaml_files import parsed
 from fl_lightning.run.identity import UNSTATED, flattened
 from fl_lightning.trainer import FREE_SETTINGS

@@ -6,6 +6,7 @@ import inspect
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -46,7 +47,7 @@ def _digest(parts: Iterable[Any]) -> str:
 def _of_samples(shards: Sequence[Shard]) -> str:
     contents = {id(source): content_hash(source) for source in {id(s.source): s.source for s in shards}.values()}
     unknown = [shard for shard in shards if contents[id(shard.source)] is None and len(shard)]
-    parts = list(contents.values())
+    parts = [*contents.values(), hashlib.sha256(b"|".join(shard.indices.tobytes() for shard in shards)).hexdigest()]
     if unknown:
         pool = Shard.union(unknown)
         with own_randomness(0):
@@ -67,13 +68,14 @@ def _layers(module: nn.Module) -> Iterator[Any]:
         yield name, layer.extra_repr() if type(layer).__module__.startswith("torch.nn") else ""
         yield from code.of(type(layer))
         if _package(type(layer)) not in LIBRARIES:
-            for function in filter(inspect.isroutine, vars(layer).values()):
+            for function in filter(callable, vars(layer).values()):
                 yield from code.of(function)
 
 
 class _Code:
     """What classes and functions do, without their comments, docstrings or places in a file. It follows the
-    functions and classes that they name, but not the values of variables."""
+    functions and classes that they name, and of variables those that hold floats, layers or
+    functions; counts and flags are more often the state of a program than a part of its model."""
 
     def __init__(self) -> None:
         self._seen: set[int] = set()
@@ -82,12 +84,24 @@ class _Code:
         value = getattr(value, "fget", getattr(value, "__func__", value))
         value = inspect.unwrap(value) if inspect.isfunction(value) else value
         if not (inspect.isclass(value) or inspect.isroutine(value)):
-            return
-        if _package(value) in LIBRARIES or not (inspect.isclass(value) or inspect.isfunction(value)):
+            yield from self._of_variable(value)
+        elif _package(value) in LIBRARIES or not (inspect.isclass(value) or inspect.isfunction(value)):
             yield value.__name__
         elif id(value) not in self._seen:
             self._seen.add(id(value))
             yield from self._of_class(value) if inspect.isclass(value) else self._of_function(value)
+
+    def _of_variable(self, value: Any) -> Iterator[Any]:
+        if type(value) is float:
+            yield value
+        elif isinstance(value, nn.Module):
+            yield [type(layer).__name__ for layer in value.modules()]
+        elif isinstance(value, partial):
+            for part in (value.func, *value.args, *value.keywords.values()):
+                yield from self.of(part)
+        elif isinstance(value, dict):
+            for part in filter(callable, value.values()):
+                yield from self.of(part)
 
     def _of_class(self, kind: type) -> Iterator[Any]:
         for name, member in sorted(vars(kind).items()):
@@ -111,9 +125,12 @@ class _Code:
         named = [function.__globals__[name] for name in names if name in function.__globals__]
         files = [value for value in named if isinstance(value, ModuleType) and _is_the_users(value)]
         named += [vars(file)[name] for file in files for name in names if name in vars(file)]
-        for value in filter(lambda value: inspect.isclass(value) or inspect.isroutine(value), named):
-            is_followed = _package(value) == _package(function) or _is_the_users(inspect.getmodule(value))
-            yield from self.of(value) if is_followed else [value.__name__]
+        for value in named:
+            is_code = inspect.isclass(value) or inspect.isroutine(value)
+            is_foreign = (
+                is_code and _package(value) != _package(function) and not _is_the_users(inspect.getmodule(value))
+            )
+            yield from [value.__name__] if is_foreign else self.of(value)
 
 
 def _is_the_users(file: ModuleType | None) -> bool:

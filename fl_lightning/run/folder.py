@@ -15,7 +15,8 @@ from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
 from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.files import FORMAT_VERSION, load_tree, save_tensors, save_tree, write_json, write_text
+from fl_callbacks._helpers.files import load_tree, save_tensors, save_tree, write_json, write_text
+from fl_callbacks._helpers.versions import FORMAT_VERSION
 from fl_lightning.core.shard import hash_tensors
 from fl_lightning.core.store import Store
 from fl_lightning.core.tensors import is_dense

@@ -9,14 +9,10 @@ from lightning.fabric.accelerators.cuda import num_cuda_devices
 from lightning.fabric.plugins.environments import SLURMEnvironment
 
 from fl_callbacks._helpers.errors import UserError, check_choice, check_count
+from fl_lightning.core.limits import check_workers, core_count
 
 PARENT_VARIABLE = "FL_LIGHTNING_PARENT"  # the process that had Fabric start the others
-MOST_WORKERS = 64  # on one machine, or two a core if that is more
 PRECISIONS = {"32-true": "32-true", "32": "32-true", "bf16-mixed": "bf16-mixed", "bf16": "bf16-mixed"}
-
-
-def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def launcher() -> tuple[str, int] | None:
@@ -83,8 +79,7 @@ class Hardware:
                 f"devices={devices}, but this machine has {gpus} GPUs. To share them, use --workers-per-device."
             )
         local = devices * workers_per_device
-        if local > (most := max(MOST_WORKERS, 2 * core_count())):
-            raise UserError(f"{local} workers on one machine are over the limit of {most}. Lower --devices.")
+        check_workers(local)
         if outside:
             _check_outside_launch(*outside, local, num_nodes)
             start = "external"

@@ -30,9 +30,10 @@ from fl_callbacks._helpers.errors import UserError
 from fl_callbacks._helpers.isolation import patched
 from fl_callbacks._helpers.lightning_internals import DDPWithoutLauncher
 from fl_callbacks._helpers.torch_internals import default_process_group
+from fl_lightning.core.errors import WorkerLost
 from fl_lightning.runtime.hardware import PARENT_VARIABLE, Hardware, launcher
 from fl_lightning.runtime.interrupts import handling
-from fl_lightning.runtime.team import Team, WorkerLost
+from fl_lightning.runtime.team import Team
 
 LIGHTNING_LOGGERS = ("lightning.fabric", "lightning.pytorch", "lightning_fabric", "pytorch_lightning")
 POLL_SECONDS = 0.2

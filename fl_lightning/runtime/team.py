@@ -16,17 +16,13 @@ from torch import Tensor
 
 from fl_callbacks._helpers.errors import UserError
 from fl_callbacks._helpers.torch_internals import default_process_group
-from fl_lightning.client.visit import ClientError
+from fl_lightning.core.errors import ClientError, WorkerLost
 
 # Workers wait for their next call for as long as the server may work.
 CALL_TIMEOUT = timedelta(days=7)
 P = ParamSpec("P")
 R = TypeVar("R")
 W = TypeVar("W")
-
-
-class WorkerLost(RuntimeError):
-    """Another process of the run has died, or cannot be reached."""
 
 
 @dataclass

@@ -16,16 +16,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from fl_callbacks._helpers.errors import UserError
-
-FORMAT_VERSION = 1
-
-
-def check_version(found: object, path: Path) -> None:
-    if found != FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format version {found!r}, and this release reads version {FORMAT_VERSION}. "
-            "If a newer release wrote it, upgrade fl-lightning."
-        )
+from fl_callbacks._helpers.versions import FORMAT_VERSION, check_version
 
 
 def flush_to_disk(path: Path) -> None:

@@ -91,7 +91,7 @@ class Trials:
             for name, layer in self.module.named_modules():
                 if not isinstance(layer, torch.jit.ScriptModule):
                     stack.enter_context(mapping_output(layer, partial(note, name)))
-                    if not any(layer.children()):
+                    if not list(layer.children()):
                         stack.enter_context(layer.register_forward_pre_hook(partial(note_input, name)))
             before = random_state(self.device)
             try:

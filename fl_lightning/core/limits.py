@@ -1,0 +1,23 @@
+"""Limits on what a user may ask for. This module imports nothing heavy, so that passing one is refused at once."""
+
+import os
+
+from fl_callbacks._helpers.errors import UserError, check_count
+
+MAX_IMAGE_SIZE = 4096
+MAX_WORKERS = 64  # on one machine, or two a core if that is more
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def check_workers(count: int) -> None:
+    if count > (most := max(MAX_WORKERS, 2 * core_count())):
+        raise UserError(f"{count} workers on one machine are over the limit of {most}. Lower --devices.")
+
+
+def check_image_size(size: int) -> None:
+    check_count("image_size", size)
+    if size > MAX_IMAGE_SIZE:
+        raise UserError(f"--image-size {size} is over the limit of {MAX_IMAGE_SIZE:,}.")
