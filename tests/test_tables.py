@@ -159,8 +159,8 @@ def test_flags_settle_the_columns(clean, refused):
 
 
 def test_two_columns_of_one_rank_are_a_doubt(clean):
-    with pytest.raises(UserError, match="could be hospital or site"):
-        load(saved(renamed(clean, client="hospital") | {"site": clean["label"]}))
+    with pytest.raises(UserError, match="could be hospital or centre"):
+        load(saved(renamed(clean, client="hospital") | {"centre": clean["label"]}))
 
 
 @FORMS
