@@ -29,6 +29,7 @@ def test_lightning(package):
     lightning_internals.connect(trainer, module)
     assert module.trainer is trainer and trainer.lightning_module is module
     assert callable(package.trainer.connectors.callback_connector._load_external_callbacks)
+    assert callable(trainer.validate_loop._results.cpu) and callable(trainer.fit_loop.epoch_loop._results.cpu)
     checkpoints = package.callbacks.ModelCheckpoint(), package.callbacks.ModelCheckpoint(every_n_train_steps=2)
     assert list(map(lightning_internals.saves_within_epochs, checkpoints)) == [False, True]
     logger = package.loggers.WandbLogger(name="mine", offline=True)

@@ -13,7 +13,11 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from fl_callbacks._helpers.errors import UserError
 from fl_callbacks._helpers.isolation import do_nothing
-from fl_callbacks._helpers.lightning_internals import leave_signals_alone, sparing_plugin_search
+from fl_callbacks._helpers.lightning_internals import (
+    leave_metrics_on_their_device,
+    leave_signals_alone,
+    sparing_plugin_search,
+)
 from fl_lightning.core.shard import Shard
 
 # A module from `import pytorch_lightning` needs that package's Trainer.
@@ -73,6 +77,7 @@ def solo_trainer(module: Any, device: torch.device, hooks: dict[str, Callable[..
             **options,
         )
     leave_signals_alone(trainer)
+    leave_metrics_on_their_device(trainer)
     trainer.strategy.model_to_device = trainer.strategy.teardown = trainer.accelerator.setup = do_nothing
     return trainer
 

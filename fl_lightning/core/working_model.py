@@ -123,6 +123,9 @@ class WorkingModel:
             except Exception as error:
                 raise UserError(f"{name} cannot be copied ({type(error).__name__}: {error})") from error
             twin.trainer = self.module.trainer
+            for layer in twin.modules():
+                if isinstance(layer, nn.RNNBase):
+                    layer.flatten_parameters()
             if probe.head_name is not None and self._reaches_the_original(probe.on(twin)):
                 raise UserError(f"a copy of {name} still runs the original's layers, through a closure")
         return probe.on(twin)

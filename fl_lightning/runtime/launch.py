@@ -25,6 +25,8 @@ from lightning.fabric.plugins.environments import (
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 from lightning.fabric.strategies import DDPStrategy
 from lightning.fabric.utilities import rank_zero_only
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils import deterministic
 
 from fl_callbacks._helpers.errors import UserError
 from fl_callbacks._helpers.isolation import patched
@@ -245,6 +247,13 @@ def _repeatable_kernels(hardware: Hardware) -> Iterator[None]:
             if not torch.are_deterministic_algorithms_enabled():
                 stack.callback(torch.use_deterministic_algorithms, False)
                 torch.use_deterministic_algorithms(True, warn_only=True)
+                # The fused kernels' backward pass is repeatable only without warn_only, under which much else fails.
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+                # Filling every new tensor with NaN is a kernel more for each operation.
+                stack.callback(
+                    setattr, deterministic, "fill_uninitialized_memory", deterministic.fill_uninitialized_memory
+                )  # type: ignore[attr-defined]
+                deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         yield
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from lightning.fabric.strategies import DDPStrategy
 from lightning.pytorch.loggers import WandbLogger
 
-from fl_callbacks._helpers.isolation import patched
+from fl_callbacks._helpers.isolation import do_nothing, patched
 
 
 def trainer_of(module: Any) -> Any:
@@ -18,7 +18,7 @@ def trainer_of(module: Any) -> Any:
 
 
 def leave_signals_alone(trainer: Any) -> None:
-    trainer._signal_connector.register_signal_handlers = lambda: None
+    trainer._signal_connector.register_signal_handlers = do_nothing
 
 
 @cache
@@ -38,6 +38,13 @@ def connect(trainer: Any, module: Any) -> None:
     """What `fit` does first: the trainer learns of the module and of its batch hooks."""
     trainer.strategy.connect(module)
     trainer._data_connector.attach_data(module)
+
+
+def leave_metrics_on_their_device(trainer: Any) -> None:
+    """At its end a loop moves all that was logged to the CPU, the module's own Metric objects too."""
+    epoch_loop = trainer.fit_loop.epoch_loop
+    for loop in (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+        loop._results.cpu = do_nothing
 
 
 def set_logging_step(trainer: Any, step: int) -> None:
