@@ -78,7 +78,8 @@ def solo_trainer(module: Any, device: torch.device, hooks: dict[str, Callable[..
         )
     leave_signals_alone(trainer)
     leave_metrics_on_their_device(trainer)
-    trainer.strategy.model_to_device = trainer.strategy.teardown = trainer.accelerator.setup = do_nothing
+    trainer.strategy.model_to_device = trainer.strategy.teardown = do_nothing
+    trainer.accelerator.setup = trainer.accelerator.setup_device = do_nothing
     return trainer
 
 

@@ -26,7 +26,6 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 from lightning.fabric.strategies import DDPStrategy
 from lightning.fabric.utilities import rank_zero_only
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils import deterministic
 
 from fl_callbacks._helpers.errors import UserError
 from fl_callbacks._helpers.isolation import patched
@@ -250,10 +249,9 @@ def _repeatable_kernels(hardware: Hardware) -> Iterator[None]:
                 # The fused kernels' backward pass is repeatable only without warn_only, under which much else fails.
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))
                 # Filling every new tensor with NaN is a kernel more for each operation.
-                stack.callback(
-                    setattr, deterministic, "fill_uninitialized_memory", deterministic.fill_uninitialized_memory
-                )  # type: ignore[attr-defined]
-                deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+                switches: Any = torch.utils.deterministic
+                stack.callback(setattr, switches, "fill_uninitialized_memory", switches.fill_uninitialized_memory)
+                switches.fill_uninitialized_memory = False
         yield
 
 
