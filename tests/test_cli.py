@@ -267,3 +267,7 @@ def test_a_limit_is_refused_before_torch_is_imported(flags):
     Path("deep.yaml").write_text("a: " + "[" * 5000 + "]" * 5000)
     result = python("-X", "importtime", "-m", "fl_lightning", "train", *flags.split(), check=False)
     assert result.returncode == 2 and "limit of" in result.stderr and " torch\n" not in result.stderr
+
+
+def test_hardware_is_refused_before_any_data_is_looked_for(refused):
+    assert "no CUDA GPU" in refused("train", "--accelerator", "gpu", "--dataset", "nowhere")

@@ -24,13 +24,13 @@ from fl_lightning.core.stacking import stacked
 from fl_lightning.experiment.datasets import load_data, load_guiding
 from fl_lightning.experiment.models import Classifier, Inputs, build_module, clips_by_itself
 from fl_lightning.experiment.plugins import method_classes
-from fl_lightning.experiment.resolve import as_config
+from fl_lightning.experiment.resolve import HARDWARE, as_config
 from fl_lightning.experiment.settings import Settings
 from fl_lightning.guiding import Selection
 from fl_lightning.methods import FedEGG
 from fl_lightning.run.fingerprints import fingerprints
 from fl_lightning.run.folder import CHECKPOINT, check_free, new_folder
-from fl_lightning.runtime.hardware import is_follower
+from fl_lightning.runtime.hardware import Hardware, is_follower
 from fl_lightning.trainer import FREE_SETTINGS, FederatedTrainer
 
 log = logging.getLogger("fl_lightning")
@@ -101,6 +101,9 @@ def check_unchanged(settings: Settings) -> None:
 
 
 def _run_in(out: Path, settings: Settings, methods: list[Method]) -> FederatedTrainer:
+    strategy = "ddp_fork" if forks() else "auto"
+    # Refused now, and not after a download.
+    Hardware.choose(**{name: getattr(settings, name) for name in (*HARDWARE, "precision")}, strategy=strategy)
     if not is_follower():
         check_free(out, settings.resume)
     data = load_data(replace(settings, out=str(out)))
@@ -117,7 +120,7 @@ def _run_in(out: Path, settings: Settings, methods: list[Method]) -> FederatedTr
         lr_schedule=_schedule(settings),
         head=settings.head and f"network.{settings.head}" if isinstance(module, Classifier) else settings.head,
         gradient_clip_val=None if clips_by_itself(module) else settings.gradient_clip_val,
-        strategy="ddp_fork" if forks() else "auto",
+        strategy=strategy,
         callbacks=callbacks,
         logger=None if is_follower() else _wandb_logger(settings, out),
         config=as_config(settings),

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, wraps
 from typing import Any
 
 from lightning_utilities import apply_to_collection
@@ -102,5 +102,10 @@ def step_loss(module: Any, batch: Any) -> Tensor | None:
 def mapping_output(layer: nn.Module, change: Callable[[Any], Any]) -> Iterator[None]:
     """Like a forward hook, but one that also sees a direct call of `layer.forward`."""
     forward = layer.forward
-    with patched(layer, forward=lambda *args, **kwargs: change(forward(*args, **kwargs))):
+
+    @wraps(forward, updated=())  # some libraries read its signature
+    def changed(*args: Any, **kwargs: Any) -> Any:
+        return change(forward(*args, **kwargs))
+
+    with patched(layer, forward=changed):
         yield

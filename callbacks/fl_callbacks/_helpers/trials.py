@@ -71,7 +71,6 @@ class Trials:
     def _run(self, function: Callable[[Any], Any], batch: Any, replacements: Replacements) -> Trial | None:
         batch = copy_of(self.example if batch is None else batch)
         outputs: dict[str, list[Any]] = defaultdict(list)
-
         first_inputs: dict[str, Any] = {}
 
         def note_input(layer: str, _: nn.Module, inputs: tuple[Any, ...]) -> None:
