@@ -78,18 +78,12 @@ class Manual(Convolutional):
         self.teacher.weight.data.lerp_(self.head.weight.data, 0.1)
 
 
-class Replayed(Convolutional):
-    has_static_step = True
-
-
 CASES = {name: (Convolutional, name) for name in built_in()} | {
     "attention": (Attention, "fedavg"),
     "scheduled scaffold": (Scheduled, "scaffold"),
     "scheduled fedntd": (Scheduled, "fedntd"),
     "manual fedprox": (Manual, "fedprox"),
     "recurrent moon": (Recurrent, "moon"),
-    "replayed fedavg": (Replayed, "fedavg"),
-    "replayed scaffold": (Replayed, "scaffold"),
     "recurrent": (Recurrent, "fedavg"),
     "recurrent fedegg": (Recurrent, "fedegg"),
     "recurrent fedftg": (Recurrent, "fedftg"),

@@ -59,12 +59,6 @@ def test_the_same_bits_in_every_layout_and_nearly_the_same_loss_under_bf16(outco
     assert own["bf16"][1] == pytest.approx(own["one worker"][1], rel=0.1)
 
 
-@pytest.mark.parametrize("layout", ["one worker", "bf16"])
-@pytest.mark.parametrize("method", ["fedavg", "scaffold"])
-def test_a_replayed_step_gives_the_bits_of_one_that_runs(outcomes, layout, method):
-    assert outcomes[layout][f"replayed {method}"] == outcomes[layout][method]
-
-
 def test_the_command_line_gives_the_same_bits_on_one_worker_and_two(tmp_path):
     flags = f"-m fl_lightning train --preset laptop {DIGITS} --wandb disabled --devices 1 --augment --batchnorm average"
     flags += " --model resnet18 --no-pretrained --image-size 32 --lr 0.01 --method scaffold+fedegg --guide-data fonts"

@@ -14,20 +14,25 @@ from fl_callbacks._helpers.errors import UserError
 from fl_callbacks._helpers.steps import loss_of, run_step
 from fl_callbacks._helpers.torch_internals import add_each
 from fl_lightning.client.local_training import LocalTraining, Stepper
-from fl_lightning.client.replay import Replay
 
 
-def train_lean(training: LocalTraining, replay: Replay | None) -> None:
+def train_lean(training: LocalTraining) -> None:
     module, plan, shard, working = training.module, training.plan, training.shard, training.working
     _attach(module, training.book.log)
     optimizer = _only_optimizer(module.configure_optimizers())
     step = Stepper(training, optimizer, _fastest_step(optimizer))
 
     def compute_gradients() -> Tensor | None:
-        is_full = training.book.batch_size == plan.batch_size
-        loss = replay.compute_gradients(batch) if replay and is_full else _run_step(training, batch, index)
-        if loss is not None and plan.gradient_clip_val:
-            nn.utils.clip_grad_norm_(step.record.parameters(), plan.gradient_clip_val)
+        with working.autocast():
+            output = run_step(module, batch, index)
+            if (loss := loss_of(output)) is None and output is not None:
+                raise UserError('training_step must return a scalar loss, or a dict with one under "loss".')
+            total = None if loss is None else training.with_terms(batch, loss)
+        training.drop_gradients()
+        if total is not None:
+            total.backward()
+            if plan.gradient_clip_val:
+                nn.utils.clip_grad_norm_(step.record.parameters(), plan.gradient_clip_val)
         return loss
 
     training.offer_recomputing(compute_gradients)
@@ -41,18 +46,6 @@ def train_lean(training: LocalTraining, replay: Replay | None) -> None:
                     training.note_loss(loss)
                 step()
             training.book.end_epoch(reset=True)
-
-
-def _run_step(training: LocalTraining, batch: Any, index: int) -> Tensor | None:
-    with training.working.autocast():
-        output = run_step(training.module, batch, index)
-        if (loss := loss_of(output)) is None and output is not None:
-            raise UserError('training_step must return a scalar loss, or a dict with one under "loss".')
-        total = None if loss is None else training.with_terms(batch, loss)
-    training.drop_gradients()
-    if total is not None:
-        total.backward()
-    return None if loss is None else loss.detach()
 
 
 class TrainerNeeded(BaseException):

@@ -16,7 +16,6 @@ from fl_callbacks._helpers.steps import overrides
 from fl_callbacks._helpers.torch_internals import count_hooks
 from fl_lightning.client import choice
 from fl_lightning.client.local_training import LocalTraining
-from fl_lightning.client.replay import Replay
 from fl_lightning.client.solo_trainer import lightning_of, loader_of, refusals_as_user_errors, solo_trainer
 from fl_lightning.client.trainer_loop import TrainerLoop, skipping, trainer_options
 from fl_lightning.core.method import Method, uses_vectors
@@ -44,7 +43,6 @@ class Prepared:
     optimiser: str  # a description
     lr: float
     why_not_plain: str | None
-    replay: Replay | None = None  # made at the first visit, and again once the server has changed the module
 
 
 @contextmanager

@@ -16,7 +16,6 @@ from fl_callbacks._helpers.isolation import derive_seed, seed_all
 from fl_lightning.client.lean_loop import TrainerNeeded, train_lean
 from fl_lightning.client.local_training import LocalTraining
 from fl_lightning.client.preparation import Prepared
-from fl_lightning.client.replay import Replay, can_replay
 from fl_lightning.client.trainer_loop import TrainerLoop
 from fl_lightning.core.client import Client
 from fl_lightning.core.errors import ClientError
@@ -77,11 +76,7 @@ def _visit(
     OrderWatch(methods, "prepare", working.tensors.weights.read).run(
         lambda method: check_result(method, "prepare", method.prepare(clients[method.name]), [working.module])  # type: ignore[func-returns-value]
     )
-    if lean:
-        prepared.replay = prepared.replay or (Replay(working) if can_replay(working, methods) else None)
-        train_lean(training, prepared.replay)
-    else:
-        TrainerLoop(training, prepared.hooks_done).run()
+    train_lean(training) if lean else TrainerLoop(training, prepared.hooks_done).run()
     upload = _measured(job, training, methods)
     if not upload.accepted:
         return Outcome(upload, None)

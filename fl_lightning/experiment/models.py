@@ -3,13 +3,13 @@
 import inspect
 import logging
 import pickle
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from lightning.fabric.accelerators.cuda import num_cuda_devices
 from lightning.pytorch import LightningModule
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -30,7 +30,6 @@ class Classifier(LightningModule):
     """A network under cross-entropy and SGD."""
 
     export_prefix = "network."
-    has_static_step = False  # the same kernels for every batch of one size, and no Python state
 
     def __init__(self, network: nn.Module, lr: float, momentum: float = 0, weight_decay: float = 0) -> None:
         super().__init__()
@@ -199,8 +198,6 @@ def build_module(settings: Settings, inputs: Inputs) -> LightningModule:
     if settings.trim:
         trim_convolutions(network, example)
     pools = any(isinstance(layer, nn.MaxPool2d) for layer in network.modules())
-    if pools and ":" not in settings.model:
+    if pools and ":" not in settings.model and (settings.accelerator == "cpu" or not num_cuda_devices()):
         use_channels_last(network)
-    classifier = Classifier(network, settings.lr, settings.momentum, settings.weight_decay)
-    classifier.has_static_step = settings.model in SMALL or bool(re.match(r"resnet\d+(\.|$)", settings.model))
-    return classifier
+    return Classifier(network, settings.lr, settings.momentum, settings.weight_decay)

@@ -88,7 +88,7 @@ class Worker:
 
     def take_others(self, values: Mapping[str, Tensor], requires_grad: Mapping[str, bool], settings: Settings) -> None:
         """What the server has changed beside the weights and statistics."""
-        working, self.prepared.replay = self.working, None
+        working = self.working
         for name, value in values.items():
             working.start.others[name].copy_(value)
         working.start.requires_grad |= requires_grad
@@ -181,7 +181,7 @@ class Worker:
             embedding.save()
 
     def bypass_layers(self, layers: list[str]) -> None:
-        self.working.bypassed, self.prepared.replay = layers, None
+        self.working.bypassed = layers
 
     def take_feature_head(self, head: FeatureHead) -> None:
         self.feature_head = head
