@@ -189,6 +189,7 @@ def _metered(method: Method) -> Counter[str]:
         name = method.name
 
         def survey(self, client: Client) -> Any:
+            sizes["models down"] += client.round > 0
             return measure(client, super().survey(client))
 
         def reply(self, client: Client) -> Any:
@@ -211,8 +212,9 @@ def check_uploads(make: Make, expected: Mapping[str, int] | None = None) -> None
     model = sum(p.nbytes for p in network.parameters() if p.requires_grad) + 2 * 32 * 4
     visits = sum(row.get("clients/trained", 0) for row in trainer.history)
     for direction in ("down", "up"):
-        due = 0 if isinstance(method, Centralised) else visits * model + sizes[direction]
-        counted = sum(row[f"comm/bytes_{direction}"] for row in trainer.history)
+        models = visits + sizes[f"models {direction}"]
+        due = 0 if isinstance(method, Centralised) else models * model + sizes[direction]
+        counted = trainer.summary["traffic"][direction]
         assert counted == due, f"the bytes {direction} are miscounted: {counted} for {due}"
 
 

@@ -12,7 +12,7 @@ from lightning.pytorch import Callback, LightningModule
 from torch.utils.data import Dataset
 
 from fl_callbacks._helpers.errors import UserError, check_choice, check_count, check_range
-from fl_callbacks._helpers.isolation import own_randomness
+from fl_callbacks._helpers.isolation import own_randomness, patched
 from fl_lightning.client.choice import check_module, notices_about
 from fl_lightning.client.preparation import borrowed
 from fl_lightning.client.solo_trainer import lightning_of, without_lightnings_advice
@@ -23,7 +23,7 @@ from fl_lightning.core.plan import Plan
 from fl_lightning.core.shard import Shard
 from fl_lightning.core.stacking import arranged, stacked
 from fl_lightning.core.store import Store
-from fl_lightning.run import identity
+from fl_lightning.run import display, identity
 from fl_lightning.run.callbacks import check_callbacks
 from fl_lightning.run.fingerprints import fingerprints
 from fl_lightning.run.folder import RunFolder
@@ -173,10 +173,9 @@ class FederatedTrainer:
         if resume and self._out is None:
             raise UserError("resume=True needs out=, the folder of the run.")
         plan = self._plan(clients, test)
-        settings = identity.settings_of(plan, self._methods)
         writes = self._out is not None and self.is_global_zero
         contents = fingerprints(module, self._methods, plan.clients, plan.test) if writes else {}
-        plan = arranged(plan, self._methods)
+        asked, plan = plan, arranged(plan, self._methods)
         with ExitStack() as stack:
             stack.enter_context(own_randomness(plan.seed))
             folder = RunFolder(self._out) if self._out and writes else None
@@ -185,9 +184,14 @@ class FederatedTrainer:
             team = stack.enter_context(launched(self._hardware))
             stack.enter_context(without_lightnings_advice())
             stack.enter_context(borrowed(module))
+            kept = team.announce(self._defaults_to_keep(saved))
+            for method in self._methods:
+                stack.enter_context(patched(method, **identity.arguments_for(method, kept)))
+            settings = identity.settings_of(asked, self._methods)
             worker = RunWorker(module, plan, client_copies(self._methods), team, scratch)
+            compared = {name: value for name, value in (settings | self._config).items() if name not in FREE_SETTINGS}
             worker.compared_settings = {
-                name: value for name, value in (settings | self._config).items() if name not in FREE_SETTINGS
+                name: value for name, value in identity.flattened(compared).items() if name not in kept
             }
             if team.rank:
                 team.follow(worker)
@@ -202,6 +206,15 @@ class FederatedTrainer:
                 module.teardown("fit")
             self.history, self.summary = team.announce((self.history, self.summary))
 
+    def _defaults_to_keep(self, saved: Mapping[str, Any] | None) -> dict[str, Any]:
+        """A resumed run goes on with the defaults that it began with. They stay out of its identity, so that the next
+        resume finds them unnamed again."""
+        former = identity.former_defaults(saved["identity"]) if saved else {}
+        kept = {name: value for name, value in former.items() if name not in identity.flattened(self._config)}
+        if kept:
+            log.info(f"The saved run keeps {' and '.join(f'{name}={value}' for name, value in kept.items())}.")
+        return kept
+
     def _serve(
         self, worker: RunWorker, options: Options, folder: RunFolder | None, saved: Mapping[str, Any] | None
     ) -> None:
@@ -209,12 +222,16 @@ class FederatedTrainer:
         store = folder.open_store(saved) if folder else Store(worker.folder, {})
         worker.team.run(worker, RunWorker.use_folder, store.folder)
         if options.enable_progress_bar:
+            worker.shows_progress = True
             reason = worker.prepared.why_not_plain
             loop = f"Lightning's Trainer, since {reason}" if reason else "the lean loop"
             plan = worker.plan
             data = f"{plan.samples:,} samples of {plan.population:,} clients, and {len(plan.test or ()):,} to test on"
             log.info(f"Training {options.config['method']} on {self._hardware.describe()}: {data}.")
-            log.info(f"The module runs in {loop}.")
+            log.info(display.describe_clients(plan))
+            if plan.rounds:
+                log.info(display.describe_rounds(plan, worker.prepared.lr * options.lr_factor(1)))
+                log.info(f"The module runs in {loop}.")
         for method in self._methods:
             vars(method)["_state"] = {}
         executor = ProcessExecutor(worker)

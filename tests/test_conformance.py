@@ -15,10 +15,11 @@ UPLOADS = {
     "feddc": {"c_change": 4 * WEIGHTS},
     "feddisco": {"discrepancy": 8},
     "feddistill": {"logits": 4 * CLASSES**2},
-    "fedegg": {"log_similarity": 8},
+    "fedegg": {"log_similarity": 8, "loss": 8},
     "fedftg": {"label_counts": 8 * CLASSES},
     "fedgen": {"label_counts": 8 * CLASSES},
     "fednova": {"steps": 8},
+    "refit": {"gram": 8 * FEATURES * (FEATURES + 1) // 2, "cross": 8 * FEATURES * CLASSES},
     "scaffold": {"c_change": 4 * WEIGHTS},
 }
 # Fewer server steps, for speed alone.

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from fl_callbacks._helpers.loaders import spread
 from fl_callbacks.maths.guidance import Gate, log_similarity
 from fl_lightning import UserError
 from fl_lightning.methods import FedEGG
@@ -39,7 +40,17 @@ def test_gate_by_hand():
     assert ratios == pytest.approx([0, math.log2(3 / 4), math.log2(1.5 / 4)])
 
 
-def test_rounds_equal_a_plain_loop():
+def trained_loss(module, client):
+    local = copy.deepcopy(module)
+    optimizer = local.configure_optimizers()
+    optimizer.zero_grad()
+    local.training_step(client.tensors, 0).backward()
+    optimizer.step()
+    return local.training_step(client.tensors, 0).item()
+
+
+@pytest.mark.parametrize(("client_loss", "tau"), [("trained", -0.3), ("running", 0.3)])
+def test_rounds_equal_a_plain_loop(client_loss, tau):
     clients, guiding, expected, options = (
         federation(),
         blobs(40, 9, classes=(3, 5)),
@@ -54,21 +65,61 @@ def test_rounds_equal_a_plain_loop():
 
     lg, lc, opened = guiding_loss().item(), None, []
     for _ in range(12):
-        loss = sum(expected.training_step(client.tensors, 0).item() for client in clients) / 4
+        # With one step, the running loss is that of the model as received.
+        losses = (
+            trained_loss(expected, client)
+            if client_loss == "trained"
+            else expected.training_step(client.tensors, 0).item()
+            for client in clients
+        )
+        loss = sum(losses) / 4
         fit(expected, clients, rounds=1, **options)
         lc = loss if lc is None else 0.5 * lc + 0.5 * loss
-        opened.append(math.log2(lc / lg) < 0.3)
+        opened.append(math.log2(lc / lg) < tau)
         if opened[-1]:
             optimizer = torch.optim.SGD([*expected.body.parameters(), *head.parameters()], 0.5)
             optimizer.zero_grad()
             guiding_loss().backward()
             optimizer.step()
             lg = guiding_loss().item()
-    history = fit(
-        module := Net(lr=0.5), clients, rounds=12, methods=[FedEGG(guiding, tau=0.3, beta=0.5)], **options
-    ).history
+    method = FedEGG(guiding, tau=tau, beta=0.5, client_loss=client_loss)
+    history = fit(module := Net(lr=0.5), clients, rounds=12, methods=[method], **options).history
+    assert history[-1]["fedegg/task_loss"] == pytest.approx(lc, rel=1e-4)
     assert [bool(row["fedegg/guided"]) for row in history] == opened and 0 < sum(opened) < 12
     torch.testing.assert_close(flat(module), flat(expected))
+
+
+class Counting(Net):
+    """Its step logs and keeps a count, and a hook sends it to Lightning's Trainer."""
+
+    def training_step(self, batch, batch_idx):
+        self.log("size", float(len(batch[1])), reduce_fx="sum", on_epoch=True, on_step=False)
+        return super().training_step(batch, batch_idx)
+
+    def on_train_start(self):
+        pass
+
+
+@pytest.mark.parametrize("kind", [Net, Counting])
+@pytest.mark.parametrize("samples", [None, 11])
+def test_the_clients_loss_is_the_trained_models_in_eval_mode(kind, samples):
+    client, module = blobs(30), kind(norm=True, dropout=0.5)
+    method = FedEGG(blobs(20), tau=-50, client_samples=samples)
+    (row,) = fit(module, [client], rounds=1, local_epochs=3, methods=[method]).history
+    x, y = client[spread(30, samples)]
+    assert row["fedegg/task_loss"] == pytest.approx(F.cross_entropy(module.eval()(x), y).item(), rel=1e-5)
+    (plain,) = fit(kind(norm=True, dropout=0.5), [client], rounds=1, local_epochs=3).history
+    assert row.get("train/size") == plain.get("train/size") and row["train/loss"] == plain["train/loss"]
+
+
+def test_the_workers_share_a_fixed_sample_of_the_guiding_data():
+    guiding, histories = blobs(300, 9), []
+    for devices in (1, 3):
+        method, module = FedEGG(guiding, tau=50, guiding_samples=100), Net(norm=True, dropout=0.5)
+        histories.append([row["fedegg/guiding_loss"] for row in fit(module, methods=[method], devices=devices).history])
+    x, y = guiding[spread(300, 100)]
+    expected = F.cross_entropy(method.state["guide"].head(module.eval().body(x)), y).item()
+    assert histories[0] == histories[1] and histories[0][-1] == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("closed", [{"tau": -50}, {"tau": 50, "steps": 0}, {"iota": -50}])

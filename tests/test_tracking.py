@@ -28,7 +28,7 @@ def test_a_resumed_run_has_each_round_once_on_the_round_axis(caplog):
 def test_the_dashboard_shows_only_what_runs_log(capsys, refused):
     train(
         "--method",
-        "fedcl+fedegg",
+        "fedcl+fedegg+refit",
         "--guide-data",
         "fonts",
         "--fedcl.generator-steps",

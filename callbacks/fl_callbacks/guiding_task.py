@@ -12,7 +12,7 @@ from fl_callbacks._helpers.isolation import derive_seed, own_randomness
 from fl_callbacks._helpers.loaders import TrainingData, batches, gather, spread
 from fl_callbacks._helpers.probe import Probe
 from fl_callbacks._helpers.steps import labels_of, loss_of
-from fl_callbacks.maths.guidance import Guide, log_similarity, mean_feature, threshold
+from fl_callbacks.maths.guidance import Guide, labelled_features, log_similarity, mean_feature, threshold
 
 SIMILARITY_SAMPLES = 2048
 
@@ -66,7 +66,7 @@ class GuidingTask(Callback):
                 return
             guide.measure()
             if self.tau is None:
-                feature = mean_feature(probe, data.batches(spread(data.size, SIMILARITY_SAMPLES)))
+                feature = mean_feature(labelled_features(probe, data.batches(spread(data.size, SIMILARITY_SAMPLES))))
                 guide.gate.tau = threshold([log_similarity(feature, guide.mean_feature())], self.rho, self.iota)
             else:
                 guide.gate.tau = self.tau

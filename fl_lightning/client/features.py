@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor
 from torch.utils.data import TensorDataset
-from tqdm import tqdm
 
 from fl_callbacks._helpers.errors import UserError
 from fl_callbacks._helpers.files import load_tree, save_tree
 from fl_callbacks._helpers.isolation import derive_seed, evaluating, seed_all
-from fl_callbacks._helpers.steps import labels_of
+from fl_callbacks._helpers.steps import copy_of, labels_of
 from fl_callbacks._helpers.versions import FORMAT_VERSION
 from fl_lightning.client.folding import for_inference
-from fl_lightning.core.console import bar_interval
+from fl_lightning.core.console import progress
 from fl_lightning.core.executor import FeatureHead
 from fl_lightning.core.shard import Shard, content_hash, hash_tensors
 from fl_lightning.core.working_model import WorkingModel
@@ -32,6 +32,16 @@ WORTH_CACHING_SECONDS = 1.0
 def backbone_hash(working: WorkingModel) -> str:
     head = {id(parameter) for parameter in working.probe.head.parameters()}
     return hash_tensors(t for t in (*working.module.parameters(), *working.module.buffers()) if id(t) not in head)
+
+
+@torch.no_grad()
+def features_of(working: WorkingModel, batch: Any, index: int) -> tuple[Tensor, Tensor]:
+    """The features and labels of a batch that is kept for later, whatever this worker ran before it."""
+    working.ready.restore()
+    seed_all(derive_seed(working.plan.seed, "features", index), working.device)
+    batch = working.prepared(move_data_to_device(copy_of(batch), working.batch_device))
+    with evaluating(working.module), working.autocast():
+        return working.probe.features(batch).cpu(), labels_of(batch).cpu()
 
 
 class Embedding:
@@ -84,14 +94,13 @@ class Embedding:
                 self.features, self.labels = load_tree(self._path)
         return len(self.labels) > 0
 
-    def compute_own_batches(self, rank: int, ranks: int) -> None:
+    def compute_own_batches(self, rank: int, ranks: int, shows_progress: bool) -> None:
         """The rows of the other ranks stay zero, so that a sum over the ranks completes them."""
         began, row = time.perf_counter(), 0
         count = sum(map(len, self._parts.values()))
         self.features = self._first[0].new_zeros(count, self._first[0].shape[1])
         self.labels = torch.zeros(count, dtype=torch.long)
-        bar = tqdm(self._batches, "Features", leave=False, disable=rank > 0, delay=2, mininterval=bar_interval())
-        for index, (part, start) in enumerate(bar):
+        for index, (part, start) in enumerate(progress(self._batches, "Computing features", hidden=not shows_progress)):
             rows = slice(row, row := row + min(self._size, len(part) - start))
             if index % ranks == rank:
                 self.features[rows], self.labels[rows] = self._compute(index) if index else self._first

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.isolation import norm_layers, patched, unobserved
+from fl_callbacks._helpers.isolation import Values, norm_layers, patched, unobserved
 from fl_callbacks._helpers.probe import HeadActivity, watching
 from fl_callbacks._helpers.torch_internals import BatchNorm
 from fl_lightning.client.log_book import LogBook
@@ -101,11 +101,10 @@ class LocalTraining:
 
     def offer_recomputing(self, compute_gradients: Callable[[], Tensor | None]) -> None:
         def again() -> Tensor | None:
-            buffers = [(buffer, buffer.clone()) for buffer in self.working.tensors.statistics.tensors]
+            buffers = Values(self.working.tensors.statistics.tensors)
             with unobserved(self.module), torch.enable_grad():
                 loss = compute_gradients()
-            for buffer, value in buffers:
-                buffer.data.copy_(value)
+            buffers.restore()
             return loss
 
         self.progress.recompute_gradients = again

@@ -15,6 +15,12 @@ def series(history: History, name: str) -> tuple[np.ndarray, np.ndarray]:
     return np.array([row["round"] for row in rows]), np.array([row[name] for row in rows])
 
 
+def as_trained(history: History) -> History:
+    """The rows with the test figures from before Refit, so that a curve or a mean does not mix two kinds of head."""
+    before = {"refit/accuracy_before": "test/accuracy", "refit/loss_before": "test/loss"}
+    return [{**row, **{name: row[own] for own, name in before.items() if own in row}} for row in history]
+
+
 def round_axes(figure: Any, *position: int, **labels: str) -> Any:
     from matplotlib.ticker import MaxNLocator
 

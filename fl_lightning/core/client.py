@@ -1,6 +1,7 @@
 """A client, as a method's hooks see it."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
@@ -8,11 +9,14 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
+from fl_callbacks._helpers.attributes import restoring_attributes
 from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.isolation import derive_seed, evaluating
+from fl_callbacks._helpers.isolation import Values, derive_seed, evaluating, own_randomness, unobserved
+from fl_callbacks._helpers.loaders import spread
 from fl_callbacks._helpers.probe import Probe
-from fl_callbacks._helpers.steps import labels_of
+from fl_callbacks._helpers.steps import labels_of, step_loss
 from fl_callbacks.maths.gradients import add_proximal_gradient, dense_gradient
+from fl_lightning.core.logged import weighted_mean
 from fl_lightning.core.messages import Message
 from fl_lightning.core.progress import Progress
 from fl_lightning.core.shard import Shard
@@ -76,16 +80,36 @@ class Client:
     def label_counts(self) -> Tensor:
         return self._shard.labels().bincount(minlength=self.head.out_features)
 
-    def features(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """The head's inputs and the labels, batch by batch, in eval mode."""
+    def features(self, samples: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+        """The head's inputs and the labels, batch by batch, in eval mode: of all its data, or of a fixed sample."""
+        order = spread(self.samples, samples)
         if self._embedded is not None:
-            yield from self._embedded.batches(4096, self.device)
+            yield from self._embedded.batches(4096, self.device, order)
             return
         working = self._working
-        for batch in working.batches(self._shard, working.inference_batch_size):
+        for batch in working.batches(self._shard, working.inference_batch_size, order):
             with torch.no_grad(), evaluating(self.model):
                 features = working.probe.features(batch)
             yield features, labels_of(batch)
+
+    def task_loss(self, samples: int | None = None) -> float | None:
+        """The loss of `training_step` at the present weights, on all its data or on a fixed sample; None if the step
+        gives none. It is taken in eval mode if the step runs there. It logs nothing, and leaves the model as it is."""
+        working, order, losses = self._working, spread(self.samples, samples), []
+        size = self.batch_size  # as in training, since a loss may be a sum, or compare the samples of a batch
+        with ExitStack() as stack:
+            stack.enter_context(restoring_attributes(self.model))
+            stack.callback(Values(working.tensors.statistics.tensors).restore)
+            stack.enter_context(own_randomness(derive_seed(working.plan.seed, self.id, "task loss"), self.device))
+            stack.enter_context(unobserved(self.model))
+            stack.enter_context(working.autocast())
+            stack.enter_context(torch.set_grad_enabled(working.probe.step_needs_gradients))
+            if working.probe.step_runs:
+                stack.enter_context(evaluating(self.model))
+            for index, batch in enumerate(working.batches(self._shard, size, order)):
+                if (loss := step_loss(self.model, batch)) is not None:
+                    losses.append((loss.detach(), min(size, len(order) - index * size)))
+        return weighted_mean([(float(loss), count) for loss, count in losses]) if losses else None
 
     def frozen_model(self, weights: Tensor | None = None, statistics: Tensor | None = None) -> Probe:
         """A copy in eval mode of the model as received, or with the values given. It has `features` and `logits`."""

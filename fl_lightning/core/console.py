@@ -1,8 +1,39 @@
-"""How progress is shown."""
+"""How progress is shown: a bar where someone watches, and plain lines in a log file."""
 
+import logging
 import sys
+import time
+from collections.abc import Iterable, Iterator, Sized
+from typing import TypeVar
+
+from tqdm import tqdm
+
+log = logging.getLogger("fl_lightning")
+QUIET_SECONDS = 2  # work that ends sooner shows no progress
+LINE_SECONDS = 30
+T = TypeVar("T")
 
 
-def bar_interval() -> float:
-    """Progress bars redraw rarely where they go into a log file."""
-    return 0.2 if sys.stderr.isatty() or "ipykernel" in sys.modules else 15.0
+def shows_bars() -> bool:
+    return sys.stderr.isatty() or "ipykernel" in sys.modules
+
+
+def progress(items: Iterable[T], doing: str, total: int | None = None, *, hidden: bool = False) -> Iterator[T]:
+    total = len(items) if isinstance(items, Sized) else total
+    if hidden or shows_bars():
+        yield from tqdm(items, doing, total, leave=False, disable=hidden, delay=QUIET_SECONDS)
+        return
+    next_line = time.perf_counter() + QUIET_SECONDS
+    for done, item in enumerate(items):
+        if time.perf_counter() > next_line:
+            log.info(f"{doing}: {done / total:.0%}" if total else f"{doing}: {done:,}")
+            next_line = time.perf_counter() + LINE_SECONDS
+        yield item
+
+
+def in_bytes(count: float) -> str:
+    return str(tqdm.format_sizeof(count, "B"))
+
+
+def in_time(seconds: float) -> str:
+    return str(tqdm.format_interval(seconds))

@@ -1,6 +1,6 @@
 """Where clients run, as the server sees it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -47,5 +47,11 @@ class Executor(Protocol):
 
     def embed(self, head: FeatureHead | None) -> None:
         """Compute the features of all data in one pass, or read them from the cache."""
+
+    def share(self, key: str, batches: Iterable[Any]) -> None:
+        """Deal batches of the server's own data out to the workers, which keep them."""
+
+    def shared_features(self, key: str) -> list[tuple[Tensor, Tensor]]:
+        """The features and labels of those batches, in their order."""
 
     def evaluate_with(self, head: FeatureHead) -> None: ...

@@ -15,6 +15,7 @@ from fl_lightning.core.working_model import WorkingModel
 
 log = logging.getLogger("fl_lightning")
 TIME_PARTS = ("clients", "waiting", "server", "evaluation")
+TRAFFIC = ("comm/bytes_up", "comm/bytes_down")
 
 
 class Federation:
@@ -31,9 +32,15 @@ class Federation:
         self.update_reads = 0  # how often a hook has looked at the change
         self.traffic: Counter[str] = Counter()  # bytes since the last row
         self.seconds: dict[str, float] = dict.fromkeys(TIME_PARTS, 0.0)  # since the last row
+        # The seconds and bytes of work before round 1, where that has no row of its own.
+        self.preparation: dict[str, float] = dict.fromkeys(("seconds", *TRAFFIC), 0)
         self.reply_bytes: dict[str, int] = {}  # of each entry that a client has sent beside its model
         self.left_out: set[int] = set()  # the clients whose last upload was not accepted
         self._noticed: set[str] = set()
+
+    @property
+    def preparation_bytes(self) -> float:
+        return sum(self.preparation[name] for name in TRAFFIC)
 
     @contextmanager
     def timed(self, part: str) -> Iterator[None]:
@@ -90,6 +97,8 @@ class Federation:
         with self.timed("clients"):
             uploads = self.executor.survey(jobs, embedded=embedded)
         self.check(uploads, f"{method}'s survey")
-        self.traffic["comm/bytes_down"] += len(jobs) * size_of(message)
+        # Clients are taken to have the initial model, but a trained one has to reach them all.
+        model_bytes = self.working.tensors.shared_bytes if self.round else 0
+        self.traffic["comm/bytes_down"] += len(jobs) * (model_bytes + size_of(message))
         self.receive(jobs, uploads)
         return self.answers_to(method, uploads, dict.fromkeys(self.clients, 1 / len(uploads.accepted)))

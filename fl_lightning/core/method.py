@@ -87,6 +87,10 @@ class Method:
     def finish(self, server: Server) -> None:
         """After the last round: write figures or files."""
 
+    def conclude(self, server: Server) -> None:
+        """Last of all: change the model that the run ends with. It is evaluated, but not checkpointed, so a run that
+        is resumed with more rounds goes on as if it had never ended."""
+
     def survey(self, client: Client) -> Reply:
         """Answer `server.survey` without training."""
         raise NotImplementedError(f"{type(self).__name__} calls server.survey, so it needs a survey hook.")

@@ -9,11 +9,15 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
+from fl_callbacks._helpers.isolation import CPU, own_randomness
+from fl_callbacks._helpers.loaders import spread
 from fl_callbacks._helpers.probe import Probe
 from fl_lightning.core.executor import FeatureHead
 from fl_lightning.core.federation import Federation
 from fl_lightning.core.messages import Answers, Message, Visit
 from fl_lightning.core.shard import Shard
+
+SHARED_BATCH_SIZE = 32
 
 
 class Server:
@@ -126,6 +130,21 @@ class Server:
     def survey(self, message: Message | None = None, *, embedded: bool = False) -> Answers:
         """Put a question to every client. With `embedded`, `client.features()` reads what `embed` computed."""
         return self._federation.survey(self._method, message or {}, embedded=embedded)
+
+    def evaluate(self) -> dict[str, float]:
+        """The test figures of the model as it is now; none without a test set."""
+        federation = self._federation
+        with federation.timed("evaluation"):
+            return dict(federation.executor.evaluate(self.round, federation.row).figures) if self.plan.test else {}
+
+    def share(self, dataset: Any, samples: int) -> Callable[[], list[tuple[Tensor, Tensor]]]:
+        """Hand a fixed sample of a dataset of the server's own to the workers. The function that is returned has them
+        compute its features with the model as it is then, and gives these with the labels, batch by batch."""
+        shard = Shard.of(dataset, "The server's dataset")
+        executor, order = self._federation.executor, sorted(spread(len(shard), samples))
+        with own_randomness(0):
+            executor.share(self._method, shard.batches(SHARED_BATCH_SIZE, CPU, order))
+        return lambda: move_data_to_device(executor.shared_features(self._method), self.device)
 
     def embed(self, wide: FeatureHead | None = None) -> None:
         """Have the features of all data computed in one pass, or read from the cache."""

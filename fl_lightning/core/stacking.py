@@ -19,6 +19,7 @@ from fl_lightning.core.plan import Plan
 IN_PLACE = {
     "setup": "self.state", "start": "server.model", "aggregate": "server.update", "refine": "server.model",
     "prepare": "client.model", "adjust_gradients": "the gradients", "transform_upload": "the upload",
+    "conclude": "server.model",
 }  # fmt: skip
 
 

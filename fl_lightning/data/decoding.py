@@ -4,7 +4,6 @@ import hashlib
 import io
 import os
 import shutil
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,11 +13,11 @@ import numpy as np
 from filelock import FileLock
 from PIL import Image, ImageOps
 from platformdirs.unix import Unix
-from tqdm import tqdm
 
 from fl_callbacks._helpers.errors import UserError
 from fl_callbacks._helpers.files import atomic, write_text
 from fl_callbacks._helpers.versions import FORMAT_VERSION
+from fl_lightning.core.console import progress
 
 MAX_PIXELS = 50_000_000
 LARGEST_DEFAULT_SIDE = 224
@@ -118,7 +117,7 @@ def decode_cached(key: str, count: int, side: int, images: Callable[[], Iterable
         digest = hashlib.sha256()
         with atomic(path) as partial, partial.open("wb") as file:
             np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
-            for name, source in tqdm(images(), "Decoding images", count, leave=False, disable=not sys.stderr.isatty()):
+            for name, source in progress(images(), f"Decoding {count:,} images", count):
                 with opened(name, source) as image:
                     pixels = to_array(image, side).tobytes()
                 file.write(pixels)

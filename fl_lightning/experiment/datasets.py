@@ -54,6 +54,7 @@ def load_data(settings: Settings) -> Data:
                 "Give --partition client, or --client-column none."
             )
         columns["client"] = "none"
+    log.info(f"Loading {settings.dataset}.")
     splits = catalog.load(
         settings.dataset, settings.data, image_size=settings.image_size, by_client=by_client, columns=columns
     )
@@ -76,6 +77,8 @@ def load_data(settings: Settings) -> Data:
         f"Data: {sum(map(len, parts)):,} training, {splits.validation_size:,} validation and {len(scored or ()):,} "
         f"test samples; {len(inputs.classes):,} classes; {len(parts):,} clients."
     )
+    split = f"Dir({settings.alpha:g})" if settings.partition == "dirichlet" else settings.partition
+    log.info(f"Images of {size} px, split among the clients by {split}.")
     if len(held) and splits.test:
         log.info(f"The test samples are those of --holdout; the test split's {len(splits.test):,} are not used.")
     if left := len(rows) - len(np.unique(np.concatenate(parts))):

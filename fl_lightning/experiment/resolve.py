@@ -21,7 +21,7 @@ from fl_lightning.experiment.settings import Settings
 from fl_lightning.experiment.yaml_files import parsed, read_yaml, spelt
 from fl_lightning.methods import built_in
 from fl_lightning.run.folder import CHECKPOINT
-from fl_lightning.run.identity import flattened, plain
+from fl_lightning.run.identity import FORMER_DEFAULTS, completed, flattened, plain
 
 TYPES = {setting.name: setting.type for setting in fields(Settings) if setting.metadata}
 ALTERNATIVES: list[dict[str, Any]] = [
@@ -93,6 +93,8 @@ def resolve(
     """`config` is a YAML file or its content. With `only_print`, nothing that a stored run names is imported."""
     content = read_yaml(config) if isinstance(config, str) else config or {}
     from_flags, from_file = normalised(flags), normalised(content)
+    if {"format_version", "preset"} <= set(content):
+        from_file = completed(from_file)
     folder = Path(config).expanduser().parent if isinstance(config, str) else None
     if folder and (folder / "model.json").exists():
         # A run's own file: resuming means that run wherever it has been moved, and repeating must not land on it.
@@ -134,7 +136,8 @@ def resolve(
             admit(reference, None if only_print else authors.get(name), trust_code)
     if only_print and authors.get("method") and ":" in settings.method:
         return replace(settings, arguments=_as_written(layers[0] | given))
-    return as_resumed(_completed(replace(settings, arguments=_arguments(settings.method, merged, from_flags))))
+    settings = _settled(settings)
+    return as_resumed(replace(settings, arguments=_arguments(settings, merged, from_flags)))
 
 
 def _is_a_runs(config: Path, content: Mapping[str, Any]) -> bool:
@@ -156,7 +159,7 @@ def _saved_settings(run: Path) -> dict[str, Any]:
     saved = normalised(read_yaml(run / "config.yaml"))
     if "preset" not in saved:
         raise UserError(f"The run in {run} was made by a script. Resume it there, with fit(..., resume=True).")
-    return {key: value for key, value in saved.items() if key not in HARDWARE}
+    return {key: value for key, value in completed(saved).items() if key not in HARDWARE}
 
 
 def as_resumed(settings: Settings) -> Settings:
@@ -165,7 +168,12 @@ def as_resumed(settings: Settings) -> Settings:
         return settings
     if sorted(method_names(method := str(saved.get("method")))) == sorted(method_names(settings.method)):
         settings = replace(settings, method=method)  # the order is no part of a run, but its checkpoint holds one
-    return settings
+    arguments = {method: dict(own) for method, own in settings.arguments.items()}
+    for key in FORMER_DEFAULTS.keys() & saved.keys() - settings.given:
+        method, _, name = key.partition(".")
+        if method in arguments:
+            arguments[method][name] = saved[key]
+    return replace(settings, arguments=arguments)
 
 
 def _as_written(merged: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -178,8 +186,17 @@ def _as_written(merged: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return arguments
 
 
-def _arguments(method: str, merged: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    in_use = {kind.name: kind for kind in method_classes(method)}
+def classes_in_use(settings: Settings) -> list[type[Method]]:
+    classes = method_classes(settings.method)
+    for name in method_names(settings.extra_methods) if settings.extra_methods and settings.rounds else ():
+        check_choice("extra method", name, built_in())
+        if not any(issubclass(kind, built_in()[name]) for kind in classes):
+            classes.append(built_in()[name])
+    return classes
+
+
+def _arguments(settings: Settings, merged: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    method, in_use = settings.method, {kind.name: kind for kind in classes_in_use(settings)}
     known = built_in() | in_use
     arguments: dict[str, dict[str, Any]] = {
         name: {key: entry.default for key, entry in parameters_of(kind).items() if entry.default is not entry.empty}
@@ -204,7 +221,7 @@ def _arguments(method: str, merged: Mapping[str, Any], flags: Mapping[str, Any])
     return arguments
 
 
-def _completed(settings: Settings) -> Settings:
+def _settled(settings: Settings) -> Settings:
     names = [kind.name for kind in method_classes(settings.method)]
     changes: dict[str, Any] = {
         "dataset": catalog.known_name(name := settings.dataset or catalog.guess(settings.data)) or name

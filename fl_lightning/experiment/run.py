@@ -4,7 +4,6 @@ import hashlib
 import logging
 import os
 import re
-import shlex
 import sys
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -21,10 +20,10 @@ from fl_callbacks.loss_landscape import LossLandscape
 from fl_lightning.core.method import Method
 from fl_lightning.core.shard import Shard
 from fl_lightning.core.stacking import stacked
+from fl_lightning.experiment.closing import closing_lines, resume_command
 from fl_lightning.experiment.datasets import load_data, load_guiding
 from fl_lightning.experiment.models import Classifier, Inputs, build_module, clips_by_itself
-from fl_lightning.experiment.plugins import method_classes
-from fl_lightning.experiment.resolve import HARDWARE, as_config
+from fl_lightning.experiment.resolve import HARDWARE, as_config, classes_in_use
 from fl_lightning.experiment.settings import Settings
 from fl_lightning.guiding import Selection
 from fl_lightning.methods import FedEGG
@@ -64,7 +63,7 @@ def build_methods(settings: Settings) -> list[Method]:
     try:
         return stacked(
             kind(*([None] if issubclass(kind, FedEGG) else []), **settings.arguments[kind.name])
-            for kind in method_classes(settings.method)
+            for kind in classes_in_use(settings)
         )
     except TypeError as error:
         raise UserError(f"Cannot build --method {settings.method}: {error}.") from error
@@ -130,9 +129,9 @@ def _run_in(out: Path, settings: Settings, methods: list[Method]) -> FederatedTr
         trainer.fit(module, data.clients, data.test, resume=settings.resume, allow_changes=settings.allow_changes)
     except BaseException as error:
         if (out / CHECKPOINT).exists() and not (isinstance(error, UserError) or is_follower()):
-            print(f"\nThe run is saved. To go on: {_resume_command(settings, out)}", file=sys.stderr, flush=True)
+            print(f"\nThe run is saved. To go on: {resume_command(settings, out)}", file=sys.stderr, flush=True)
         raise
-    log.info(_closing_lines(trainer.summary, out))
+    log.info("\n".join(closing_lines(trainer, settings, out)))
     return trainer
 
 
@@ -173,17 +172,3 @@ def _wandb_logger(settings: Settings, out: Path) -> WandbLogger | None:
         # A short flush interval, since rows still in W&B's buffer are lost when the process is killed.
         settings=wandb.Settings(silent=True, console="off", init_timeout=20, x_transaction_log_flush_interval=1),
     )
-
-
-def _resume_command(settings: Settings, out: Path) -> str:
-    hardware = {name: getattr(settings, name) for name in ("accelerator", "devices", "workers_per_device", "num_nodes")}
-    flags = [f"--{name.replace('_', '-')} {value}" for name, value in hardware.items() if name in settings.given]
-    return " ".join(["fl-lightning train --out", shlex.quote(str(out)), "--resume", *flags])
-
-
-def _closing_lines(summary: dict[str, Any], out: Path) -> str:
-    seconds = summary["seconds"]
-    parts = ", ".join(f"{name} {seconds[name]:.1f}" for name in ("clients", "waiting", "server", "evaluation"))
-    accuracy = "" if summary["test_accuracy"] is None else f"Accuracy {summary['test_accuracy']:.2%}. "
-    after = f"saving {seconds['saving']:.1f} s; landscape {seconds['final_callbacks']:.1f} s"
-    return f"Time: {seconds['rounds']:.1f} s in rounds ({parts}); {after}.\n{accuracy}The run is in {out}"

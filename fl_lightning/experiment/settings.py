@@ -10,11 +10,12 @@ def about(default: Any, text: str, *, section: str | None = None) -> Any:
 
 @dataclass
 class Settings:
-    """The defaults are FedEGG's laptop preset for CIFAR-100, but for the method."""
+    """The defaults are those of `fl-lightning train` without a GPU."""
 
     method: str = about(
         "fedavg", "a name, names joined by + (scaffold+fedegg), or package.module:Class", section="method"
     )
+    extra_methods: str | None = about(None, "built-in methods to stack on any --method that trains, as refit; or none")
     rounds: int = about(40, "rounds of training")
     clients_per_round: int = about(10, "clients sampled in a round")
     local_epochs: int | None = about(1, "passes over its data that a client makes in a round")

@@ -23,12 +23,13 @@ from fl_lightning.methods.fedntd import FedNTD
 from fl_lightning.methods.fedprox import FedProx
 from fl_lightning.methods.fedyogi import FedYogi
 from fl_lightning.methods.moon import MOON
+from fl_lightning.methods.refit import Refit
 from fl_lightning.methods.scaffold import Scaffold
 
 __all__ = [
     "AFL", "MOON", "Centralised", "Client", "FedAdam", "FedAvg", "FedAvgM", "FedCL", "FedDC", "FedDisco", "FedDistill",
-    "FedDyn", "FedEGG", "FedFTG", "FedGen", "FedNTD", "FedNova", "FedProx", "FedYogi", "Message", "Method", "Reply",
-    "Scaffold", "Server", "Step", "built_in",
+    "FedDyn", "FedEGG", "FedFTG", "FedGen", "FedNTD", "FedNova", "FedProx", "FedYogi", "Message", "Method", "Refit",
+    "Reply", "Scaffold", "Server", "Step", "built_in",
 ]  # fmt: skip
 
 

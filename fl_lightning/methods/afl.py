@@ -23,6 +23,7 @@ from fl_lightning.core.plan import Plan
 from fl_lightning.core.server import Server
 from fl_lightning.core.shard import Shard
 from fl_lightning.methods import roles
+from fl_lightning.methods.least_squares import client_sums, pooled_moments
 
 MAX_WIDTH = 32_768
 EXPANSION_ROWS = 64
@@ -53,6 +54,8 @@ class AFL(Method):
         check_range("afl.width", self.width, 0, MAX_WIDTH)
         check_range("afl.ridge", self.ridge, exclusive=True)
         check_range("afl.scale", 1 if self.scale is None else self.scale, exclusive=True)
+        if self.width:
+            vars(self)["roles"] = (roles.FITS_LAST_HEAD,)
 
     def arrange(self, plan: Plan) -> Plan:
         if self.width and plan.rounds:
@@ -70,7 +73,7 @@ class AFL(Method):
         sums = server.survey(
             {"sizes": torch.tensor(wide.sizes), "seed": torch.tensor(wide.seed)} if wide else {}, embedded=True
         ).summed
-        gram, cross = self.state["moments"] = _unpacked(sums["gram"]), sums["cross"]
+        gram, cross = self.state["moments"] = pooled_moments(sums)
         weight = (
             analytic.solve_for_training(gram, cross, self.ridge) if server.plan.rounds else analytic.solve(gram, cross)
         )
@@ -95,16 +98,12 @@ class AFL(Method):
         if "weight" in client.message:
             losses = [analytic.losses_by_scale(x.double() @ client.message["weight"], y) for x, y in client.features()]
             return Reply(summed={"losses": torch.stack(losses).sum(0)})
-        size, classes = client.head.in_features, client.head.out_features
-        gram, cross, rows = torch.zeros(()), torch.zeros(()), []
-        for features, labels in client.features():
-            own = analytic.moments(features[:, -size:], labels, classes)
-            gram, cross = own[0] + gram, own[1] + cross
-            if self.width:
-                rows.append(torch.cat([self._expanded(client, features), F.one_hot(labels, classes)], 1))
-        # X'X is symmetric, so half of it goes up.
-        summed: dict[str, Any] = {"gram": gram[*torch.triu_indices(size, size)], "cross": cross}
-        return Reply(summed=summed | ({"wide_gram": Gram(torch.cat(rows))} if rows else {}))
+        summed = client_sums(client.features(), client.head)
+        if self.width:
+            classes = client.head.out_features
+            rows = [torch.cat([self._expanded(client, x), F.one_hot(y, classes)], 1) for x, y in client.features()]
+            summed["wide_gram"] = Gram(torch.cat(rows))
+        return Reply(summed=summed)
 
     def _expanded(self, client: Client, features: Tensor) -> Tensor:
         if "_wide" not in vars(self):
@@ -152,11 +151,3 @@ class AFL(Method):
         solution = analytic.merge(solution, analytic.local_solution(features, labels, probe.head.out_features))
         analytic.write_head(probe.head, solution.unregularised())
         return solution
-
-
-def _unpacked(triangle: Tensor) -> Tensor:
-    size = int((2 * len(triangle)) ** 0.5)
-    rows, columns = torch.triu_indices(size, size)
-    matrix = triangle.new_zeros(size, size)
-    matrix[rows, columns] = matrix[columns, rows] = triangle
-    return matrix

@@ -1,14 +1,15 @@
 """FedEGG: Zhai, Gao, Zou, Ye, Chen, Ma and Jiang, "Federated Learning with Explicit Global Guidance"."""
 
+import logging
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.utils.data import Dataset
 
-from fl_callbacks._helpers.errors import UserError, check_count, check_range
-from fl_callbacks.maths.guidance import Guide, log_similarity, threshold
+from fl_callbacks._helpers.errors import UserError, check_choice, check_count, check_range
+from fl_callbacks.maths.guidance import Guide, log_similarity, mean_feature, threshold
 from fl_lightning.core.client import Client
 from fl_lightning.core.messages import Reply
 from fl_lightning.core.method import FEATURES, Method
@@ -16,6 +17,9 @@ from fl_lightning.core.server import Server
 from fl_lightning.core.shard import Shard
 from fl_lightning.methods import roles
 from fl_lightning.methods.figures import draw_gate
+
+log = logging.getLogger("fl_lightning")
+NO_LOSS = "FedEGG's gate needs the clients' loss, and a client's training_step gave none."
 
 
 @dataclass
@@ -28,6 +32,10 @@ class FedEGG(Method):
         beta: The weight of the past in the running mean of the clients' loss.
         epochs: Passes over the guiding data in a guided round, unless `steps` gives a number of batches.
         offline: Guide once before round 1 and never again.
+        client_loss: "trained" is Eq. 4's, the loss of the trained client model. "running" is the mean over the steps
+            of its last epoch, which costs no further pass but counts those before the client has adapted.
+        client_samples: A client measures its loss and mean feature on a fixed sample of this size; by default on all.
+        guiding_samples: The same for the guiding data, which the workers share. None takes all, on rank 0 alone.
     """
 
     paper = "Zhai et al., Federated Learning with Explicit Global Guidance"
@@ -44,6 +52,9 @@ class FedEGG(Method):
     steps: int | None = None
     batch_size: int = 64
     offline: bool = False
+    client_loss: Literal["trained", "running"] = "trained"
+    client_samples: int | None = None
+    guiding_samples: int | None = 2048
 
     def __post_init__(self) -> None:
         if self.dataset is not None and not len(Shard.of(self.dataset, "The guiding data")):
@@ -56,6 +67,9 @@ class FedEGG(Method):
         check_count("fedegg.epochs", self.epochs, 0)
         check_count("fedegg.steps", self.steps or 0, 0)
         check_count("fedegg.batch_size", self.batch_size)
+        check_choice("fedegg.client_loss", self.client_loss, ("trained", "running"))
+        check_count("fedegg.client_samples", 1 if self.client_samples is None else self.client_samples)
+        check_count("fedegg.guiding_samples", 1 if self.guiding_samples is None else self.guiding_samples)
 
     def setup(self, server: Server) -> None:
         if {p for p in server.model.parameters() if p.requires_grad} <= set(server.head.parameters()):
@@ -63,9 +77,9 @@ class FedEGG(Method):
                 "FedEGG guides the layers before the head, and this model trains none. Unfreeze the backbone."
             )
         labels = Shard.of(self.dataset, "The guiding data").labels()
-        self.state["guide"] = Guide(
-            server.probe, server.batches(self.dataset, self.batch_size), labels, server.autocast
-        )
+        batches = server.batches(self.dataset, self.batch_size)
+        shared = server.share(self.dataset, self.guiding_samples) if self.guiding_samples and not self.offline else None
+        self.state["guide"] = Guide(server.probe, batches, labels, server.autocast, shared)
 
     def start(self, server: Server) -> None:
         guide = self.state["guide"]
@@ -79,20 +93,35 @@ class FedEGG(Method):
             guide.gate.tau = threshold([float(visit.sent["log_similarity"]) for visit in visits], self.rho, self.iota)
 
     def survey(self, client: Client) -> Reply:
-        total = torch.stack([features.double().sum(0) for features, _ in client.features()]).sum(0)
-        value = log_similarity(total / client.samples, client.message["feature"])
+        value = log_similarity(mean_feature(client.features(self.client_samples)), client.message["feature"])
         return Reply(individual={"log_similarity": torch.tensor(value, dtype=torch.float64)})
 
+    def reply(self, client: Client) -> Reply | None:
+        if self.offline or self.client_loss == "running":
+            return None
+        if (loss := client.task_loss(self.client_samples)) is None:
+            raise UserError(NO_LOSS)
+        # An infinite loss would shut the gate for good. As NaN it has the client left out, like any that diverges.
+        return Reply(individual={"loss": torch.tensor(math.nan if math.isinf(loss) else loss, dtype=torch.float64)})
+
     def refine(self, server: Server) -> None:
-        if not self.offline:
-            loss = math.fsum(visit.loss for visit in server.visits) / len(server.visits)
-            if math.isnan(loss):
-                raise UserError("FedEGG's gate needs the clients' loss, and a client's training_step gave none.")
-            for name, value in (
-                self.state["guide"].consider(loss, self.beta, server.lr, self.epochs, self.steps).items()
-            ):
-                server.log(name, value)
+        if self.offline:
+            return
+        losses = [visit.loss if self.client_loss == "running" else float(visit.sent["loss"]) for visit in server.visits]
+        if math.isnan(loss := math.fsum(losses) / len(losses)):
+            raise UserError(NO_LOSS)
+        for name, value in self.state["guide"].consider(loss, self.beta, server.lr, self.epochs, self.steps).items():
+            server.log(name, value)
 
     def finish(self, server: Server) -> None:
-        if server.folder and server.round and not self.offline:
+        if self.offline or not server.round:
+            return
+        if guided := int(sum(row.get("fedegg/guided", 0) for row in server.history)):
+            log.info(f"FedEGG guided in {guided} of {server.round} rounds.")
+        else:
+            log.warning(
+                f"Warning: FedEGG guided in 0 of {server.round} rounds, so this run was FedAvg, or whatever FedEGG "
+                "was stacked on. A higher fedegg.tau opens the gate."
+            )
+        if server.folder:
             draw_gate(server.folder / "figures" / "fedegg_gate.png", server.history)

@@ -4,5 +4,6 @@ CORRECTS_DRIFT = "keeps a correction for client drift, so the drift would be cor
 RESCALES_UPDATES = "sets its own scale for the clients' updates, which breaks the other's bookkeeping"
 SERVER_OPTIMISER = "is a server optimiser, and the update can pass through only one"
 GENERATES_FEATURES = "trains a feature generator, and the two would pull the head in different ways"
+FITS_LAST_HEAD = "fits the head that the run ends with"
 
-FIRST, CLIENT_RULE, MIXING, OPTIMISING, DISTILLING, GUIDING = -10, 0, 10, 20, 30, 40
+FIRST, CLIENT_RULE, MIXING, OPTIMISING, DISTILLING, GUIDING, LAST = -10, 0, 10, 20, 30, 40, 100

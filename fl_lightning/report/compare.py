@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fl_callbacks._helpers.errors import check_choice, check_count, check_range
 from fl_callbacks._helpers.files import write_text
+from fl_callbacks._helpers.landscape_plots import draw_side_by_side
 from fl_lightning.report import compare_figures, table
 from fl_lightning.report.runs import find_runs, sort_into_cases
 
@@ -18,7 +19,6 @@ table { border-collapse: collapse; width: 100%; border-block: 2px solid; font-va
 th { border-bottom: 1px solid } th, td { padding: .3em .6em; text-align: right; white-space: nowrap }
 th:first-child, td:first-child { text-align: left; white-space: normal }
 section { overflow-x: auto } img { max-width: 100% } figure { margin: 1em 0; text-align: center }
-.grid { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(460px, 100%), 1fr)); column-gap: 1em }
 figcaption { font-weight: 600 } .note { color: #555; font-size: 13px }
 .warning { background: #fff4e0; border-left: 4px solid #e69f00; padding: .4em .8em }
 """
@@ -73,11 +73,9 @@ def _section(own: table.Table, out: Path, suffix: str, paths: bool, trust_code: 
     if paths:
         compare_figures.draw_shared_plane(plane := out / f"paths{suffix}.png", own, trust_code)
         parts.append(_figure(plane, f"Paths on one plane, under {own.baseline}'s BatchNorm statistics", captioned=True))
-    pictures = {
-        label: run.folder / "figures" / "landscape.png" for label, run in compare_figures.first_seed(own).items()
-    }
-    if landscapes := [_figure(path, label, captioned=True) for label, path in pictures.items() if path.exists()]:
-        parts.append(f"<h3>Loss landscapes of the first seed</h3><div class=grid>{''.join(landscapes)}</div>")
+    if surfaces := {label: run.surface for label, run in compare_figures.first_seed(own).items() if run.surface}:
+        draw_side_by_side(landscapes := out / f"landscapes{suffix}.png", surfaces)
+        parts.append(_figure(landscapes, "Loss landscapes of the first seed", captioned=True))
     return f"<section>{''.join(parts)}</section>"
 
 

@@ -18,7 +18,7 @@ from fl_callbacks._helpers.loaders import spread
 from fl_callbacks.loss_landscape import load_path, measure_grid
 from fl_callbacks.maths import landscape
 from fl_callbacks.maths.landscape import Plane, Point
-from fl_lightning.core.charts import round_axes, series
+from fl_lightning.core.charts import as_trained, round_axes, series
 from fl_lightning.core.shard import Shard
 from fl_lightning.report.runs import Run
 from fl_lightning.report.table import Table
@@ -51,7 +51,7 @@ def draw_curves(path: Path, table: Table) -> None:
 
 
 def _curve(axes: Any, runs: Sequence[Run], name: str, style: dict[str, Any]) -> Any:
-    curves = [series(run.history, name) for run in runs]
+    curves = [series(as_trained(run.history), name) for run in runs]
     rounds = reduce(np.intersect1d, (curve[0] for curve in curves))
     if not len(rounds):
         return None
@@ -62,6 +62,10 @@ def _curve(axes: Any, runs: Sequence[Run], name: str, style: dict[str, Any]) -> 
     if len(values) > 1:
         deviation = values.std(0, ddof=1)
         axes.fill_between(rounds, mean - deviation, mean + deviation, color=style["color"], alpha=0.12, linewidth=0)
+    refitted = [run.history[-1].get("refit/accuracy_after") for run in runs]
+    if name == "test/accuracy" and None not in refitted:
+        axes.plot(rounds[-1], 100 * np.mean(np.array(refitted)), "*", markersize=11, color=style["color"])
+        axes.set_title("Stars: after Refit")
     return axes.plot(rounds, mean, marker="o" if len(rounds) == 1 else None, **style)[0]
 
 

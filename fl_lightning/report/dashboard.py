@@ -8,6 +8,7 @@ from fl_lightning.run.tracking import has_wandb_key
 CURVES = {
     "Accuracy and loss": {
         "Test accuracy": ["test/accuracy"],
+        "Best test accuracy": ["test/best_accuracy"],
         "Test loss": ["test/loss"],
         "Training loss": ["train/loss"],
     },
@@ -19,9 +20,11 @@ CURVES = {
     "Traffic and time": {
         "Bytes up": ["comm/bytes_up"],
         "Bytes down": ["comm/bytes_down"],
+        "Bytes so far": ["comm/total_bytes"],
         "Seconds a round": ["time/round_seconds"],
     },
     "FedEGG": {"Loss ratio against its threshold": ["fedegg/loss_ratio", "fedegg/tau"], "Guided": ["fedegg/guided"]},
+    "Refit": {"Accuracy before and after": ["refit/accuracy_before", "refit/accuracy_after"]},
     "FedCL": {
         "Phase": ["fedcl/phase"],
         "Frozen clients": ["fedcl/frozen"],

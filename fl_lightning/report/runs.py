@@ -15,7 +15,7 @@ from fl_callbacks._helpers.files import read_json
 from fl_callbacks._helpers.versions import check_version
 from fl_lightning.core.text import read_text
 from fl_lightning.experiment.yaml_files import parsed
-from fl_lightning.run.identity import UNSTATED, flattened
+from fl_lightning.run.identity import completed, flattened
 from fl_lightning.trainer import FREE_SETTINGS
 
 MAX_CONFIG_SIZE = 2_000_000  # a script's run may store long lists as its methods' arguments
@@ -33,6 +33,7 @@ FAIR_IN_ROUNDS = (
     "weighting",
     "batchnorm",
     "client_dropout",
+    "extra_methods",
 )
 
 
@@ -42,7 +43,7 @@ class Run:
     config: dict[str, Any]
     history: list[dict[str, float]]
     summary: dict[str, Any]  # empty if the run has not finished
-    sharpness: float
+    surface: dict[str, Any]  # of its loss landscape; empty if it has none
 
     @classmethod
     def read(cls, folder: Path) -> "Run":
@@ -56,12 +57,16 @@ class Run:
         except (OSError, ValueError, AttributeError, TypeError, csv.Error, yaml.YAMLError) as error:
             raise UserError(f"{folder} is not a readable run: {error}") from error
         check_version(config.pop("format_version", None), folder / "config.yaml")
-        config = dict.fromkeys(COLUMN_SETTINGS, "auto") | UNSTATED | config  # for runs that do not name them
+        config = dict.fromkeys(COLUMN_SETTINGS, "auto") | completed(config)  # for runs that do not name them
         summary, surface = (
             read_json(path) if path.exists() else {}
             for path in (folder / "summary.json", folder / "landscape" / "surface.json")
         )
-        return cls(folder, config, history, summary, surface.get("sharpness", math.nan))
+        return cls(folder, config, history, summary, surface)
+
+    @property
+    def sharpness(self) -> float:
+        return float(self.surface.get("sharpness", math.nan))
 
     @property
     def seed(self) -> int:

@@ -5,14 +5,15 @@ import io
 import math
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from html import escape
 
 import numpy as np
 from tabulate import tabulate as laid_out
 
-from fl_lightning.core.charts import series
+from fl_lightning.core.charts import as_trained, series
 from fl_lightning.report.runs import Case, Run
 from fl_lightning.run.folder import as_text
 
@@ -22,6 +23,9 @@ HEADINGS = (
     "Method",
     "Seeds",
     "Final (%)",
+    "Final difference",
+    "Before Refit (%)",
+    "Difference before Refit",
     "Last rounds (%)",
     "Difference",
     "Rounds to target",
@@ -42,6 +46,10 @@ class Line:
     rounds: list[float]
     traffic: list[float]
     sharpness: list[float]
+    # Only where runs end with Refit.
+    final_difference: list[float]
+    before_refit: list[float]
+    before_refit_difference: list[float]
 
     def cells(self) -> list[str]:
         reached = "" if len(self.rounds) in (0, self.seeds) else f" ({len(self.rounds)} of {self.seeds})"
@@ -49,6 +57,9 @@ class Line:
             self.label,
             str(self.seeds),
             _shown(self.final, 100, ".2f"),
+            _shown(self.final_difference, 100, "+.2f"),
+            _shown(self.before_refit, 100, ".2f"),
+            _shown(self.before_refit_difference, 100, "+.2f"),
             _shown(self.late, 100, ".2f"),
             _shown(self.difference, 100, "+.2f"),
             _shown(self.rounds, 1, ".1f") + reached if self.rounds else "not reached",
@@ -68,9 +79,10 @@ class Table:
     @property
     def caption(self) -> str:
         target = "" if math.isnan(self.target) else f" The target is {self.target:.1%}."
+        refit = " The last rounds count as they were before Refit." * any(line.before_refit for line in self.lines)
         return (
             f"Accuracy as mean ± standard deviation over seeds, at the end and over the last {self.last} rounds. "
-            f"The difference is of the latter from {self.baseline}, paired by seed.{target}"
+            f"The difference is of the latter from {self.baseline}, paired by seed.{refit}{target}"
         )
 
 
@@ -81,13 +93,22 @@ def _shown(values: Sequence[float], unit: float, form: str) -> str:
     return f"{unit * statistics.fmean(values):{form}}{spread}"
 
 
+def _final(run: Run) -> float:
+    accuracy = series(run.history, "test/accuracy")[1]
+    return float(accuracy[-1]) if len(accuracy) else math.nan
+
+
+def _before_refit(run: Run) -> float:
+    return run.history[-1].get("refit/accuracy_before", math.nan) if run.history else math.nan
+
+
 def _late(run: Run, last: int) -> float:
-    rounds, accuracy = series(run.history, "test/accuracy")
+    rounds, accuracy = series(as_trained(run.history), "test/accuracy")
     return float(accuracy[rounds > rounds[-1] - last].mean()) if len(rounds) else math.nan
 
 
 def _to_target(run: Run, target: float) -> tuple[float, float]:
-    traffic = 0.0
+    traffic = run.summary.get("traffic", {}).get("preparation", 0.0)
     for row in run.history:
         traffic += row["comm/bytes_up"] + row["comm/bytes_down"]
         if row.get("test/accuracy", -1) >= target:
@@ -98,20 +119,28 @@ def _to_target(run: Run, target: float) -> tuple[float, float]:
 def tabulate(case: Case, baseline: str | None, last: int, target: float | None) -> Table:
     by_name = {label.lower(): label for label in case.groups}
     baseline = by_name.get((baseline or "fedavg").lower(), next(iter(case.groups)))
-    reference = {run.seed: _late(run, last) for run in case.groups[baseline]}
-    target = TARGET_SHARE * float(np.mean(list(reference.values()))) if target is None else target
+    reference = {run.seed: run for run in case.groups[baseline]}
+    late = partial(_late, last=last)
+    target = TARGET_SHARE * float(np.mean(list(map(late, reference.values())))) if target is None else target
+    has_refit = any(not math.isnan(_before_refit(run)) for runs in case.groups.values() for run in runs)
+
+    def differences(label: str, figure: Callable[[Run], float]) -> list[float]:
+        paired = [run for run in case.groups[label] if run.seed in reference and label != baseline]
+        return [figure(run) - figure(reference[run.seed]) for run in paired]
+
     lines = []
     for label, runs in sorted(case.groups.items(), key=lambda item: item[0] != baseline):
         columns = (
-            [_late(run, 1) for run in runs],
-            [_late(run, last) for run in runs],
-            [_late(run, last) - reference.get(run.seed, math.nan) for run in runs if label != baseline],
+            map(_final, runs),
+            map(late, runs),
+            differences(label, late),
             *zip(*(_to_target(run, target) for run in runs), strict=True),
             [run.sharpness for run in runs],
+            differences(label, _final) if has_refit else [],
+            map(_before_refit, runs),
+            differences(label, _before_refit),
         )
-        lines.append(
-            Line(label, len(runs), *([value for value in column if math.isfinite(value)] for column in columns))
-        )
+        lines.append(Line(label, len(runs), *(list(filter(math.isfinite, column)) for column in columns)))
     return Table(case, baseline, target, last, lines)
 
 
@@ -162,6 +191,8 @@ def as_csv(tables: Sequence[Table]) -> str:
     """Numbers in full, with accuracies from 0 to 1."""
     names = {"final": "final_accuracy", "late": "last_rounds_accuracy", "difference": "difference"}
     names |= {"rounds": "rounds_to_target", "traffic": "bytes_to_target", "sharpness": "sharpness"}
+    if any(line.before_refit for table in tables for line in table.lines):
+        names |= {name: name for name in ("final_difference", "before_refit", "before_refit_difference")}
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     figures = [f"{name}_{kind}" for name in names.values() for kind in ("mean", "std")]

@@ -1,26 +1,38 @@
 """The pictures that every run draws."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from fl_callbacks._helpers.figures import drawing
-from fl_lightning.core.charts import History, round_axes, series
+from fl_lightning.core.charts import History, as_trained, round_axes, series
 
 
 def draw_curves(path: Path, history: History, title: str) -> None:
     marker = "o" if len(history) < 15 else None
-    rounds, accuracy = series(history, "test/accuracy")
+    rounds = series(history, "test/accuracy")[0]
     panels = 2 if len(rounds) else 1
     with drawing(path, 4.6 * panels, 3.6) as figure:
         if len(rounds):
-            round_axes(figure, 1, 2, 1, ylabel="test accuracy (%)").plot(rounds, 100 * accuracy, marker=marker)
+            _draw_accuracy(round_axes(figure, 1, 2, 1, ylabel="test accuracy (%)"), history, marker)
         axes = round_axes(figure, 1, panels, panels, ylabel="loss")
         for name, label in (("test/loss", "test (global model)"), ("train/loss", "training (clients)")):
-            if len((points := series(history, name))[0]):
+            if len((points := series(as_trained(history), name))[0]):
                 axes.plot(*points, label=label, marker=marker)
                 axes.legend()
         figure.suptitle(title)
+
+
+def _draw_accuracy(axes: Any, history: History, marker: str | None) -> None:
+    axes.plot(*_percent(series(as_trained(history), "test/accuracy")), marker=marker, label="as trained")
+    if len((refitted := series(history, "refit/accuracy_after"))[0]):
+        axes.plot(*_percent(refitted), "*", markersize=11, label="after Refit")
+        axes.legend()
+
+
+def _percent(points: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    return points[0], 100 * points[1]
 
 
 def draw_partition(path: Path, counts: np.ndarray) -> None:

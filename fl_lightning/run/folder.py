@@ -79,6 +79,7 @@ class RunFolder:
         self.saving_seconds = 0.0
         self._next_save = 0.0
         self._columns: list[str] = []
+        self._rows = 0
 
     @contextmanager
     def claimed(self, resume: bool) -> Iterator[dict[str, Any] | None]:
@@ -126,8 +127,9 @@ class RunFolder:
             (self.path / name).unlink(missing_ok=True)
 
     def write_metrics(self, history: Sequence[Row]) -> None:
-        """Append the last row; or write all, if the file is not ours yet or the row has new columns."""
-        if self._columns and set(history[-1]) <= set(self._columns):
+        """Append the last row; or write all, if the file is not ours yet or the row is amended or has new columns."""
+        written, self._rows = self._rows, len(history)
+        if self._columns and len(history) > written and set(history[-1]) <= set(self._columns):
             try:
                 with (self.path / "metrics.csv").open("a", encoding="utf-8", newline="") as file:
                     file.write(self._lines(history[-1:]))

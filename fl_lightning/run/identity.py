@@ -12,8 +12,30 @@ from fl_lightning.core.method import Method, arguments_of
 from fl_lightning.core.plan import Plan
 from fl_lightning.core.shard import Shard, fingerprint
 
-# What a checkpoint that does not name these settings was made with.
-UNSTATED = {"accumulate_grad_batches": 1, "gradient_clip_val": None}
+# What a stored run that does not name these settings was made with.
+UNSTATED = {"accumulate_grad_batches": 1, "gradient_clip_val": None, "extra_methods": None}
+# The same for arguments of methods, whose defaults are others today.
+FORMER_DEFAULTS = {"fedegg.client_loss": "running", "fedegg.client_samples": None, "fedegg.guiding_samples": None}
+
+
+def former_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that a stored run, given by its flattened settings, was made with and does not name."""
+    methods = {name.partition(".")[0] for name in stored if "." in name}
+    return {
+        name: value
+        for name, value in FORMER_DEFAULTS.items()
+        if name not in stored and name.partition(".")[0] in methods
+    }
+
+
+def completed(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored run's flattened settings, with what it was made with where it names nothing."""
+    return {**UNSTATED, **former_defaults(stored), **stored}
+
+
+def arguments_for(method: Method, settings: Mapping[str, Any]) -> dict[str, Any]:
+    prefix = f"{method.name}."
+    return {name.removeprefix(prefix): value for name, value in settings.items() if name.startswith(prefix)}
 
 
 def plain(value: Any) -> Any:

@@ -1,30 +1,31 @@
 """Rank 0's run from start to end: rounds, checkpoints, logs and callbacks."""
 
 import logging
-import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback
-from tqdm import tqdm
-from tqdm.contrib.logging import logging_redirect_tqdm
 
 from fl_callbacks._helpers.errors import UserError, check_range
-from fl_lightning.core.console import bar_interval
-from fl_lightning.core.federation import TIME_PARTS, Federation
+from fl_callbacks._helpers.isolation import do_nothing
+from fl_lightning.core.federation import Federation
 from fl_lightning.core.method import Method
 from fl_lightning.data import partition
 from fl_lightning.run import checkpoint, figures
 from fl_lightning.run.callbacks import RoundTrainer
+from fl_lightning.run.display import figures_in, showing_rounds
 from fl_lightning.run.folder import RunFolder, library_versions, weights_hash
+from fl_lightning.run.summary import figures_of, seconds_of
 from fl_lightning.run.tracking import Tracker
 from fl_lightning.runtime.executor import ProcessExecutor
 from fl_lightning.runtime.interrupts import Interrupts
+from fl_lightning.server.combining import check_finite
 from fl_lightning.server.hooks import ServerHooks
-from fl_lightning.server.metrics import close_row
+from fl_lightning.server.metrics import close_preparation, close_row
 from fl_lightning.server.round import evaluate, run_round
 
 log = logging.getLogger("fl_lightning")
@@ -65,7 +66,6 @@ class RunLoop:
         self.trainer = RoundTrainer(federation, executor, options.callbacks, options.loggers, options.eval_every)
         self.interrupts = Interrupts()
         self.finished_round = 0
-        self._preparation_seconds = 0.0  # counted in the next row
         self._unsaved = False  # whether the state is that of a finished round that the checkpoint lacks
         self._rest_of_round = ExitStack()
 
@@ -92,14 +92,19 @@ class RunLoop:
             self.finished_round = federation.round
             log.info(f"Resuming after round {self.finished_round}.")
         if self.folder:
+            if self.hooks.concludes:  # the checkpoint's last row is not the finished run's
+                self.folder.withdraw_results()
             self.folder.write_config(self.options.config)
             self.folder.write_metrics(federation.history)
             shards = federation.plan.clients
             if all(shard.source is shards[0].source for shard in shards):
                 partition.save([shard.indices for shard in shards], self.folder.path / "partition.json")
-        self.tracker.open(self.options.config, federation.history)
+        self.tracker.open(self.options.config)
         self.trainer.call("on_fit_start")
-        began = time.perf_counter()
+        self._prepare()
+
+    def _prepare(self) -> None:
+        federation, began = self.federation, time.perf_counter()
         if not self.saved:
             with federation.timed("server"):
                 self.hooks.call_each("start")
@@ -107,38 +112,39 @@ class RunLoop:
             with federation.timed("clients"):
                 self.executor.skip_frozen_backbone()
         self.trainer.call("on_train_start")
-        self._preparation_seconds = time.perf_counter() - began
-        if not self.saved:
-            with self.interrupts.deferred():
-                if federation.row or not federation.plan.rounds:  # a method has something to show before round 1
-                    began = time.perf_counter()
-                    if federation.plan.test:
-                        evaluate(federation)
-                    self._record(began)
-                self._unsaved = True
-                self._save()
+        # There is a row 0 if a method has something to show before round 1.
+        has_row = not self.saved and bool(federation.row or not federation.plan.rounds)
+        if not has_row:
+            close_preparation(federation, time.perf_counter() - began)
+        settled = federation.history[:-1] if self._awaits_conclusion else federation.history
+        self.tracker.catch_up(settled, federation.preparation_bytes)
+        with self.interrupts.deferred():
+            if has_row:
+                if federation.plan.test:
+                    evaluate(federation)
+                self._record(began, is_evaluated=True)
+                if self.options.enable_progress_bar and federation.plan.rounds and federation.plan.test:
+                    log.info(f"Before round 1: {figures_in(federation.history[-1])}")
+            self._unsaved = not self.saved
+            self._save()
+
+    @property
+    def _has_ended(self) -> bool:
+        return bool(self.trainer.should_stop or self.federation.round >= self.federation.plan.rounds)
+
+    @property
+    def _awaits_conclusion(self) -> bool:
+        """The last row is then amended, so the loggers get it afterwards."""
+        return self.hooks.concludes and self._has_ended
 
     def _rounds(self) -> None:
-        federation, rounds = self.federation, self.federation.plan.rounds
-        hidden = not self.options.enable_progress_bar or federation.round >= rounds
-        bar = tqdm(
-            desc=self.options.config.get("name") or self.options.config["method"],
-            total=rounds,
-            initial=federation.round,
-            unit="round",
-            disable=hidden,
-            mininterval=bar_interval(),
-        )
-        with bar, logging_redirect_tqdm([log] if log.handlers else []):
-            while federation.round < rounds and not self.trainer.should_stop:
+        federation, options = self.federation, self.options
+        label = options.config.get("name") or options.config["method"]
+        shown = showing_rounds(label, federation.round, federation.plan.rounds, options.eval_every)
+        with shown if options.enable_progress_bar else nullcontext(do_nothing) as show:
+            while not self._has_ended:
                 self._round()
-                if accuracy := [
-                    row["test/accuracy"]
-                    for row in federation.history[-self.options.eval_every :]
-                    if "test/accuracy" in row
-                ]:
-                    bar.set_postfix_str(f"accuracy {accuracy[-1]:.2%}", refresh=False)
-                bar.update()
+                show(federation.history[-1])
         with self.interrupts.deferred():
             self._save()
 
@@ -163,7 +169,7 @@ class RunLoop:
                 trainer.call(hook)
             trainer.call("on_train_epoch_end")
             trainer.should_stop = trainer.should_stop or federation.should_stop
-            self._record(began)
+            self._record(began, is_evaluated=evaluates)
             self.finished_round, self._unsaved = number, True
             # ModelCheckpoint has deleted its last best file, which an older checkpoint would still name.
             if self.folder and (self.folder.save_is_due or trainer.wrote_model):
@@ -177,16 +183,20 @@ class RunLoop:
         self.trainer.call("on_validation_start")
         self.trainer.call("on_validation_epoch_start")
 
-    def _record(self, began: float) -> None:
+    def _record(self, began: float, *, is_evaluated: bool = False, is_conclusion: bool = False) -> None:
         federation = self.federation
-        if federation.plan.test and (self.trainer.should_stop or federation.round == federation.plan.rounds):
-            with federation.timed("evaluation"):
-                federation.row |= self.executor.test_at_the_end(federation.round, federation.row)
-        row = close_row(federation, time.perf_counter() - began + self._preparation_seconds)
-        self._preparation_seconds = 0.0
+        is_settled = is_conclusion or not self._awaits_conclusion
+        if federation.plan.test and self._has_ended:
+            if not is_evaluated:  # a round that stops the run need not have been due for it
+                evaluate(federation)
+            if is_settled:
+                with federation.timed("evaluation"):
+                    federation.row |= self.executor.test_at_the_end(federation.round, federation.row)
+        close_row(federation, time.perf_counter() - began)
         if self.folder:
             self.folder.write_metrics(federation.history)
-        self.tracker.log_row(row)
+        if is_settled:
+            self.tracker.log_row(federation.history[-1])
 
     def _save(self) -> None:
         if not (self.folder and self._unsaved):
@@ -203,43 +213,45 @@ class RunLoop:
     def _finish(self) -> dict[str, Any]:
         federation = self.federation
         self.hooks.call_each("finish")
-        history = federation.history
-        if self.folder:
-            pictures = self.folder.path / "figures"
-            figures.draw_curves(pictures / "curves.png", history, self.options.config["method"])
-            if federation.plan.label_counts is not None:
-                figures.draw_partition(pictures / "partition.png", federation.plan.label_counts)
-            # LossLandscape logs its own.
-            self.tracker.log_figures(
-                sorted(set(pictures.glob("*.png")) - set(pictures.glob("landscape*"))), federation.round
-            )
         began = time.perf_counter()
         self.trainer.call("on_train_end")
+        callback_seconds = time.perf_counter() - began
+        if self.hooks.concludes:
+            self._conclude()
+        if self.folder:
+            self._draw(self.folder.path / "figures")
         self.trainer.call("on_fit_end")
         self.trainer.call("teardown", "fit")
         self.executor.publish()
-        seconds = {part: math.fsum(row[f"time/{part}_seconds"] for row in history) for part in ("round", *TIME_PARTS)}
-        last = next((row for row in reversed(history) if row.keys() & {"test/loss", "test/accuracy"}), {})
-        summary = {
-            "rounds": federation.round,
-            "test_accuracy": last.get("test/accuracy"),
-            "test_loss": last["test/loss"] if math.isfinite(last.get("test/loss", math.nan)) else None,
+        saving_seconds = self.folder.saving_seconds if self.folder else 0.0
+        summary = figures_of(federation) | {
             "weights_sha256": weights_hash(federation.module),
             "partition_fingerprint": self.options.identity["the partition"],
             "test_fingerprint": self.options.identity["the test data"],
             "fingerprints": self.options.fingerprints,
-            "upload_bytes": federation.reply_bytes,
-            "seconds": {
-                "rounds": seconds.pop("round"),
-                **seconds,
-                "saving": self.folder.saving_seconds if self.folder else 0.0,
-                "final_callbacks": time.perf_counter() - began,
-            },
+            "seconds": seconds_of(federation) | {"saving": saving_seconds, "final_callbacks": callback_seconds},
             "versions": library_versions(),
         }
         if self.folder:
             self.folder.write_results(federation.module, summary)
         return summary
+
+    def _conclude(self) -> None:
+        began = time.perf_counter()
+        with self.federation.timed("server"):
+            self.hooks.call_each("conclude")
+            check_finite(self.federation)
+        self._record(began, is_conclusion=True)
+        self.trainer.publish(self.federation.history[-1])
+
+    def _draw(self, pictures: Path) -> None:
+        federation = self.federation
+        figures.draw_curves(pictures / "curves.png", federation.history, self.options.config["method"])
+        if federation.plan.label_counts is not None:
+            figures.draw_partition(pictures / "partition.png", federation.plan.label_counts)
+        # LossLandscape logs its own.
+        own = sorted(set(pictures.glob("*.png")) - set(pictures.glob("landscape*")))
+        self.tracker.log_figures(own, federation.round)
 
     def _abandon(self, error: BaseException) -> None:
         try:

@@ -52,7 +52,7 @@ def check_resumable(
     saved: Mapping[str, Any], options: Options, plan: Plan, out: Path | None, allow_changes: bool
 ) -> None:
     cure = "Resume with the saved settings, or choose another --out."
-    before, now = identity.UNSTATED | saved["identity"], options.identity
+    before, now = identity.completed(saved["identity"]), options.identity
     contents = {*options.fingerprints, "the clients' data", "the test data"}
     if changed := identity.differences({name: before[name] for name in before if name not in contents}, now):
         raise UserError(f"Cannot resume {out}: the saved run differs from this one in {changed}. {cure}")

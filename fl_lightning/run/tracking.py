@@ -37,13 +37,12 @@ class Tracker:
         self._run: Any = None
         self._owns_run = False
         self._uploaded = -1  # the last round that W&B already has
+        self._so_far: dict[str, float] = {"comm/total_bytes": 0}
 
-    def open(self, config: Mapping[str, Any], history: Sequence[Mapping[str, float]]) -> None:
+    def open(self, config: Mapping[str, Any]) -> None:
         if self.wandb:
             self._open_wandb(self.wandb)
             self._run.config.update(dict(config), allow_val_change=True)
-            for row in history:
-                self._log_to_wandb(row)
         for logger in self.loggers:
             if logger is not self.wandb:
                 logger.log_hyperparams(dict(config))
@@ -83,16 +82,28 @@ class Tracker:
                 if earlier != folder:
                     shutil.rmtree(earlier)
 
+    def catch_up(self, history: Sequence[Mapping[str, float]], preparation_bytes: float) -> None:
+        """Take in what came before: W&B gets the rows that it lacks, and other loggers have theirs."""
+        self._so_far["comm/total_bytes"] += preparation_bytes
+        for row in history:
+            self._log_to_wandb(self._with_totals(row))
+
     def log_row(self, row: Mapping[str, float]) -> None:
+        self._log_to_wandb(row := self._with_totals(row))
         for logger in self.loggers:
-            if logger is self.wandb:
-                self._log_to_wandb(row)
-            else:
-                logger.log_metrics(_known(row), int(row["round"]))
+            if logger is not self.wandb:
+                logger.log_metrics(row, int(row["round"]))
+
+    def _with_totals(self, row: Mapping[str, float]) -> dict[str, float]:
+        so_far = self._so_far
+        so_far["comm/total_bytes"] += row["comm/bytes_up"] + row["comm/bytes_down"]
+        if "test/accuracy" in row:
+            so_far["test/best_accuracy"] = max(row["test/accuracy"], so_far.get("test/best_accuracy", 0))
+        return _known(row) | so_far
 
     def _log_to_wandb(self, row: Mapping[str, float]) -> None:
-        if row["round"] > self._uploaded:
-            self._run.log(_known(row))
+        if self.wandb and row["round"] > self._uploaded:
+            self._run.log(dict(row))
 
     def log_figures(self, pictures: Sequence[Path], round_number: int) -> None:
         for picture in pictures:

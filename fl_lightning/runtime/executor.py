@@ -2,11 +2,12 @@
 
 import heapq
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
+from torch import Tensor
 
 from fl_callbacks._helpers.attributes import Settings
 from fl_callbacks._helpers.steps import overrides
@@ -38,6 +39,7 @@ class ProcessExecutor:
     def __init__(self, worker: Worker) -> None:
         self._worker, self._team, self._working, self._plan = worker, worker.team, worker.working, worker.plan
         self._stages = [stage for stage in ("validation", "test") if overrides(worker.module, f"{stage}_step")]
+        self._latest: dict[int, Evaluation] = {}  # by round, until the model changes
         if self._stages and self._plan.test and self._plan.rounds:
             check_uses_no_stale_weights(worker.prepared, self._stages)
 
@@ -55,8 +57,10 @@ class ProcessExecutor:
         ):
             self._run(Worker.bypass_layers, [])  # the features no longer hold
         if has_changed:
+            self._latest = {}
             self._run(Worker.take_others, values, flags, settings or {})
         if start.read_shared():
+            self._latest = {}
             self._run(Worker.take_shared)
 
     def run_on_workers(self, function: Callable[Concatenate[Any, P], R], *args: P.args, **kwargs: P.kwargs) -> list[R]:
@@ -98,6 +102,15 @@ class ProcessExecutor:
                 self._run(Worker.compute_features, group)
                 self._run(Worker.exchange_features, group)
 
+    def share(self, key: str, batches: Iterable[Any]) -> None:
+        for index, batch in enumerate(batches):
+            self._run(Worker.keep_batch, key, index, batch)
+
+    def shared_features(self, key: str) -> list[tuple[Tensor, Tensor]]:
+        self.publish()
+        by_index = {index: part for own in self._run(Worker.features_of_kept, key) for index, part in own.items()}
+        return [by_index[index] for index in range(len(by_index))]
+
     def skip_frozen_backbone(self) -> None:
         self.publish()
         if self._worker.prepared.why_not_plain or not head_only.trains_only_the_head(self._working):
@@ -110,11 +123,17 @@ class ProcessExecutor:
             self._run(Worker.bypass_layers, layers)
 
     def evaluate_with(self, head: FeatureHead) -> None:
+        self._latest = {}
         self._run(Worker.take_feature_head, head)
 
     def evaluate(self, round_number: int, row: Mapping[str, float]) -> Evaluation:
-        """By the module's own step, if it has one; what that does not show comes from its training step."""
         self.publish()
+        if round_number not in self._latest:
+            self._latest = {round_number: self._evaluate(round_number, row)}
+        return self._latest[round_number]
+
+    def _evaluate(self, round_number: int, row: Mapping[str, float]) -> Evaluation:
+        """By the module's own step, if it has one; what that does not show comes from its training step."""
         own = self._run_own_steps(self._stages[0], round_number, row) if self._stages else Evaluation({})
         if "test/loss" not in own.figures or (self._working.probe.logit_source and "test/accuracy" not in own.figures):
             shared = evaluation.summarise(score for scores in self._run(Worker.score_batches) for score in scores)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,8 +19,9 @@ from fl_callbacks._helpers.files import atomic, load_tree, save_tree
 from fl_callbacks._helpers.isolation import own_randomness
 from fl_callbacks._helpers.loaders import spread
 from fl_lightning.client import evaluation, head_only, preparation
-from fl_lightning.client.features import Features
+from fl_lightning.client.features import Features, features_of
 from fl_lightning.client.visit import Outcome, States, blaming, survey_client, train_client
+from fl_lightning.core.console import progress
 from fl_lightning.core.executor import FeatureHead
 from fl_lightning.core.messages import FROZEN, MODEL, Change, Job, Key, Reply, Upload, sent_copy
 from fl_lightning.core.method import Method, uses
@@ -54,8 +55,10 @@ class Worker:
         self.module, self.plan, self.methods, self.team, self.folder = module, plan, methods, team, folder
         self.rank, self.world_size, self.device = team.rank, team.size, team.device
         self.hooks_done: list[str] = []
+        self.shows_progress = False
         self.feature_head: FeatureHead | None = None  # evaluation predicts with it
         self._sums = Sums(1, team.device)
+        self._kept: dict[str, dict[int, Any]] = {}  # its share of the server's batches, by owner and position
         self._sends_changes_whole = any(uses(method, "combine_uploads") for method in methods)
 
     def prepare_data(self) -> None:
@@ -109,9 +112,11 @@ class Worker:
 
     def train(self, jobs: Sequence[Sequence[Job]]) -> Work:
         shards = self.features.clients if self.working.trains_head_only else self.plan.clients
-        return self._work_through(
-            jobs, lambda job, load: train_client(self.prepared, self.methods, job, shards[job.client], load)
-        )
+
+        def visit(job: Job, load_states: Callable[[], States]) -> Outcome:
+            return train_client(self.prepared, self.methods, job, shards[job.client], load_states)
+
+        return self._work_through(jobs[self.rank], sum(map(len, jobs)), visit)
 
     def survey(self, jobs: Sequence[Sequence[Job]], embedded: bool) -> Work:
         def answer(job: Job, load_states: Callable[[], States]) -> Outcome:
@@ -119,13 +124,16 @@ class Worker:
             features = self.features.clients[job.client] if embedded else None
             return survey_client(self.working, method, job, self.plan.clients[job.client], features, load_states())
 
-        return self._work_through(jobs, answer)
+        own = progress(jobs[self.rank], "Surveying the clients", hidden=not self.shows_progress)
+        return self._work_through(own, sum(map(len, jobs)), answer)
 
-    def _work_through(self, jobs: Sequence[Sequence[Job]], do: Callable[[Job, Callable[[], States]], Outcome]) -> Work:
+    def _work_through(
+        self, own: Iterable[Job], cohort: int, do: Callable[[Job, Callable[[], States]], Outcome]
+    ) -> Work:
         began, uploads = time.perf_counter(), []
-        self._sums = Sums(sum(map(len, jobs)), self.device)
+        self._sums = Sums(cohort, self.device)
         with self.working.lent():
-            for job in jobs[self.rank]:
+            for job in own:
                 with blaming(job):
                     outcome = do(job, partial(self._load_states, job))
                     uploads.append(upload := self._submit(job, outcome.upload))
@@ -171,7 +179,7 @@ class Worker:
 
     def compute_features(self, group: int) -> None:
         with self.working.lent():
-            self.features.groups[group].compute_own_batches(self.rank, self.world_size)
+            self.features.groups[group].compute_own_batches(self.rank, self.world_size, self.shows_progress)
 
     def exchange_features(self, group: int) -> None:
         embedding = self.features.groups[group]
@@ -179,6 +187,14 @@ class Worker:
         self.team.add_up_everywhere(embedding.labels)
         if self.rank % self.team.local_size == 0:
             embedding.save()
+
+    def keep_batch(self, key: str, index: int, batch: Any) -> None:
+        if index % self.world_size == self.rank:
+            self._kept.setdefault(key, {})[index] = batch
+
+    def features_of_kept(self, key: str) -> dict[int, tuple[Tensor, Tensor]]:
+        with self.working.lent():
+            return {index: features_of(self.working, batch, index) for index, batch in self._kept.get(key, {}).items()}
 
     def bypass_layers(self, layers: list[str]) -> None:
         self.working.bypassed = layers

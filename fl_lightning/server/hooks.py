@@ -26,6 +26,7 @@ class ServerHooks:
         self._views = {method.name: Server(federation, method.name) for method in methods}
         self._rule = next((method for method in methods if uses(method, "combine_uploads")), None)
         self.has_own_rule = self._rule is not None
+        self.concludes = any(uses(method, "conclude") for method in methods)
 
     def _call(self, method: Method, hook: str, *arguments: Any) -> Any:
         federation = self.federation

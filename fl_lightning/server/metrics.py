@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 
 from fl_lightning.core.executor import Evaluation
-from fl_lightning.core.federation import TIME_PARTS, Federation
+from fl_lightning.core.federation import TIME_PARTS, TRAFFIC, Federation
 from fl_lightning.core.logged import Logged, reduced, weighted_mean
 from fl_lightning.core.messages import FROZEN, Uploads
 from fl_lightning.server.sampling import Invitation
@@ -51,12 +51,25 @@ def record_evaluation(federation: Federation, evaluation: Evaluation) -> None:
         federation.row["clients/accuracy_p10"] = float(np.quantile(scores, 0.1))
 
 
-def close_row(federation: Federation, seconds: float) -> dict[str, float]:
-    row = {"round": federation.round, "train/loss": math.nan, **federation.row}
-    for name in ("comm/bytes_up", "comm/bytes_down"):
-        row[name] = federation.traffic.pop(name, 0) * federation.plan.has_traffic
-    row["time/round_seconds"] = seconds
-    row |= {f"time/{part}_seconds": federation.seconds[part] for part in TIME_PARTS}
-    federation.row, federation.seconds = {}, dict.fromkeys(TIME_PARTS, 0.0)
-    federation.history.append(row)
-    return row
+def _take_costs(federation: Federation, seconds: float) -> dict[str, float]:
+    """The bytes and seconds since they were last taken."""
+    costs: dict[str, float] = {name: federation.traffic.pop(name, 0) * federation.plan.has_traffic for name in TRAFFIC}
+    costs["time/round_seconds"] = seconds
+    costs |= {f"time/{part}_seconds": federation.seconds[part] for part in TIME_PARTS}
+    federation.seconds = dict.fromkeys(TIME_PARTS, 0.0)
+    return costs
+
+
+def close_preparation(federation: Federation, seconds: float) -> None:
+    costs = _take_costs(federation, seconds) | {"seconds": seconds}
+    for name in federation.preparation:
+        federation.preparation[name] += costs[name]
+
+
+def close_row(federation: Federation, seconds: float) -> None:
+    """A round that has a row already is amended: new figures replace the old, and costs add up."""
+    history, costs = federation.history, _take_costs(federation, seconds)
+    if not history or history[-1]["round"] != federation.round:
+        history.append({"round": federation.round, "train/loss": math.nan})
+    history[-1] |= federation.row | {name: history[-1].get(name, 0) + cost for name, cost in costs.items()}
+    federation.row = {}

@@ -3,7 +3,7 @@
 import hashlib
 import pickle
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -109,11 +109,10 @@ def differentiable_in_eval_mode(module: nn.Module) -> Iterator[None]:
 
 
 class Values:
-    """A snapshot of a module's parameters and dense buffers."""
+    """A snapshot of the values of those of the tensors that are dense."""
 
-    def __init__(self, module: nn.Module) -> None:
-        tensors = [tensor for tensor in (*module.parameters(), *module.buffers()) if tensor.layout == torch.strided]
-        self._saved = [(tensor, tensor.detach().clone()) for tensor in tensors]
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._saved = [(tensor, tensor.detach().clone()) for tensor in tensors if tensor.layout == torch.strided]
 
     def restore(self) -> None:
         for tensor, value in self._saved:

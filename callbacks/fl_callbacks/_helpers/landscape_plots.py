@@ -1,5 +1,7 @@
 """Pictures of loss landscapes."""
 
+import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,31 +28,50 @@ def _smoothed(surface: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray, np.nd
     return x, y, np.clip(np.exp(fine) - offset, low, high)
 
 
-def _contours(figure: Any, axes: Any, surface: Mapping[str, Any], colours: Any, lines: str) -> Any:
+def _contours(
+    figure: Any, panels: Sequence[Any], surfaces: Sequence[Mapping[str, Any]], colours: Any, lines: str
+) -> Any:
+    """A surface in each panel, all on one colour scale."""
     from matplotlib.colors import LogNorm, Normalize
 
-    x, y, loss = _smoothed(surface)
-    low, high = loss.min(), max(loss.max(), loss.min() + 1e-6)
+    grids = [_smoothed(surface) for surface in surfaces]
+    low = min(loss.min() for _, _, loss in grids)
+    high = max(low + 1e-6, *(loss.max() for _, _, loss in grids))
     logarithmic = low > 0 and high > 3 * low
     levels = (np.geomspace if logarithmic else np.linspace)(low, high, 17)
     norm = (LogNorm if logarithmic else Normalize)(low, high)
-    filled = axes.contourf(x, y, loss, levels, cmap=colours, norm=norm)
-    axes.contour(x, y, loss, levels[1:-1], colors=lines, linewidths=0.4, alpha=0.6)
-    figure.colorbar(filled, ax=axes, label="training loss", ticks=levels[::4], format="%.3g").minorticks_off()
+    for axes, grid in zip(panels, grids, strict=True):
+        filled = axes.contourf(*grid, levels, cmap=colours, norm=norm)
+        axes.contour(*grid, levels[1:-1], colors=lines, linewidths=0.4, alpha=0.6)
+    figure.colorbar(filled, ax=panels, label="training loss", ticks=levels[::4], format="%.3g").minorticks_off()
     return norm
+
+
+def _random_plane_axes(figure: Any, *position: int) -> Any:
+    axes = figure.add_subplot(*position, aspect="equal", xlabel="direction 1", ylabel="direction 2")
+    axes.plot(0, 0, "w+", markersize=9, zorder=3)
+    return axes
 
 
 def draw_surface(path: Path, surface: Mapping[str, Any]) -> None:
     with drawing(path, 9.6, 4.0) as figure:
-        flat = figure.add_subplot(1, 2, 1, aspect="equal", xlabel="direction 1", ylabel="direction 2")
-        norm = _contours(figure, flat, surface, "viridis", "white")
-        flat.plot(0, 0, "w+", markersize=9)
+        norm = _contours(figure, [_random_plane_axes(figure, 1, 2, 1)], [surface], "viridis", "white")
         solid: Any = figure.add_subplot(1, 2, 2, projection="3d")
         solid.plot_surface(*_smoothed(surface), cmap="viridis", norm=norm, rcount=40, ccount=40, linewidth=0)
         solid.set(xlabel="direction 1", ylabel="direction 2", zlabel="training loss")
         solid.locator_params(nbins=4)
         solid.set_box_aspect(None, zoom=0.88)
-        figure.suptitle(f"Loss around the final model (filter-normalised); sharpness {surface['sharpness']:.3g}")
+        figure.suptitle(f"Loss around the trained model (filter-normalised); sharpness {surface['sharpness']:.3g}")
+
+
+def draw_side_by_side(path: Path, surfaces: Mapping[str, Mapping[str, Any]]) -> None:
+    columns = min(len(surfaces), 3)
+    rows = math.ceil(len(surfaces) / columns)
+    with drawing(path, 3.8 * columns + 1, 3.9 * rows) as figure:
+        panels = [_random_plane_axes(figure, rows, columns, index + 1) for index in range(len(surfaces))]
+        _contours(figure, panels, list(surfaces.values()), "viridis", "white")
+        for axes, (label, surface) in zip(panels, surfaces.items(), strict=True):
+            axes.set_title(f"{textwrap.fill(label, 36)}\nsharpness {surface['sharpness']:.3g}")
 
 
 def draw_paths(path: Path, surface: Mapping[str, Any], paths: Mapping[str, Sequence[Sequence[float]]]) -> None:
@@ -59,7 +80,7 @@ def draw_paths(path: Path, surface: Mapping[str, Any], paths: Mapping[str, Seque
     with drawing(path, 6.4, 4.6) as figure:
         first, second = surface["explained"]
         axes = figure.add_subplot(xlabel=f"main direction 1 ({first:.0%})", ylabel=f"main direction 2 ({second:.0%})")
-        _contours(figure, axes, surface, LinearSegmentedColormap.from_list("pale", ["white", "#A8A8A8"]), "grey")
+        _contours(figure, [axes], [surface], LinearSegmentedColormap.from_list("pale", ["white", "#A8A8A8"]), "grey")
         lines = []
         for index, points in enumerate(paths.values()):
             a, b = np.array(points).T

@@ -49,7 +49,7 @@ class Trials:
 
     def __init__(self, module: nn.Module, example: Any) -> None:
         self.module, self.example = module, example
-        self._attributes, self._values = Attributes(module), Values(module)
+        self._attributes, self._values = Attributes(module), Values([*module.parameters(), *module.buffers()])
         self.device = next(module.parameters()).device
         self.failure: Exception | None = None
         takes_inputs = overrides(module, "forward") and isinstance(example, Sequence) and len(example) == 2

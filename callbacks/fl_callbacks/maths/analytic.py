@@ -1,5 +1,6 @@
 """The mathematics of AFL (He et al.): least squares in closed form, exact under any split. All in float64."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 RIDGE = 0.01  # as a share of the mean eigenvalue
+MOST_CONFIDENCE = 0.999
 SCALES = torch.logspace(-1, 3, 81, dtype=torch.float64)
 
 
@@ -67,6 +69,18 @@ def losses_by_scale(outputs: Tensor, labels: Tensor) -> Tensor:
 
 def best_scale(losses: Tensor) -> float:
     return float(SCALES[int(losses.argmin())])
+
+
+def scale_from_moments(cross: Tensor, weight: Tensor, samples: int) -> float:
+    """A factor that turns least-squares scores into logits, found without another look at the data.
+
+    The scores estimate probabilities. The factor is the one under which the softmax gives them back for the mean
+    sample, which errs towards too little confidence.
+    """
+    classes = cross.shape[1]
+    right = min(float((weight * cross).sum()) / samples, MOST_CONFIDENCE)  # the mean score of the right class
+    other = (1 - right) / max(classes - 1, 1)
+    return math.log(right / other) / (right - other) if right > 1.001 * other else 1.0
 
 
 @torch.no_grad()

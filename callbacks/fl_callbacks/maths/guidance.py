@@ -30,13 +30,17 @@ def threshold(log_similarities: Sequence[float], rho: float, iota: float) -> flo
     return rho * math.fsum(log_similarities) / len(log_similarities) + iota
 
 
-@torch.no_grad()
-def mean_feature(probe: Probe, batches: Iterable[Any]) -> Tensor:
-    total, count = torch.zeros((), dtype=torch.float64), 0
-    with evaluating(probe.module):
-        for batch in batches:
+def labelled_features(probe: Probe, batches: Iterable[Any]) -> Iterator[tuple[Tensor, Tensor]]:
+    for batch in batches:
+        with torch.no_grad(), evaluating(probe.module):
             features = probe.features(batch)
-            total, count = total + features.double().sum(0), count + len(features)
+        yield features, labels_of(batch)
+
+
+def mean_feature(batches: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
+    total, count = torch.zeros((), dtype=torch.float64), 0
+    for features, _ in batches:
+        total, count = total + features.double().sum(0), count + len(features)
     return total / count
 
 
@@ -58,7 +62,10 @@ class Gate:
 
 
 class Guide:
-    """The guiding task's own linear head on a model's features, and its gate."""
+    """The guiding task's own linear head on a model's features, and its gate.
+
+    `measured` gives the features and labels on which the guiding loss is taken; by default those of all the data.
+    """
 
     def __init__(
         self,
@@ -66,7 +73,9 @@ class Guide:
         batches: Callable[[Sequence[int]], Iterator[Any]],
         labels: Tensor,
         autocast: Callable[[], AbstractContextManager[Any]],
+        measured: Callable[[], Iterable[tuple[Tensor, Tensor]]] | None = None,
     ) -> None:
+        self.measured = measured or (lambda: labelled_features(probe, batches(range(len(labels)))))
         self.probe, self.batches, self.size, self.autocast = probe, batches, len(labels), autocast
         self.classes = labels.unique().to(probe.head.weight.device)
         if len(self.classes) < 2:
@@ -75,12 +84,15 @@ class Guide:
         self.gate = Gate()
 
     def mean_feature(self) -> Tensor:
-        return mean_feature(self.probe, self.batches(range(self.size)))
+        return mean_feature(self.measured())
 
     def measure(self) -> None:
-        with torch.no_grad(), evaluating(self.probe.module):
-            losses = [self._loss(batch, "sum").double() for batch in self.batches(range(self.size))]
-        self.gate.guiding_loss = float(torch.stack(losses).sum()) / self.size
+        losses, count = [], 0
+        with torch.no_grad(), self.autocast():
+            for features, labels in self.measured():
+                losses.append(self._loss(features, labels, "sum").double())
+                count += len(labels)
+        self.gate.guiding_loss = float(torch.stack(losses).sum()) / count
         if not math.isfinite(self.gate.guiding_loss):
             raise UserError("The guiding loss is not finite. Lower the rate, or check the guiding data.")
 
@@ -93,8 +105,10 @@ class Guide:
                 for batch in self.batches(torch.randperm(self.size).tolist()):
                     if taken == steps:
                         return
+                    with self.autocast():
+                        loss = self._loss(self.probe.features(batch), labels_of(batch), "mean")
                     # autograd.grad leaves .grad, and with it DDP's hooks, untouched.
-                    gradients = torch.autograd.grad(self._loss(batch, "mean"), parameters, allow_unused=True)
+                    gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
                     for parameter, gradient in zip(parameters, gradients, strict=True):
                         if gradient is not None:
                             parameter.data.add_(gradient, alpha=-lr)
@@ -110,10 +124,8 @@ class Guide:
             self.measure()
         return {"loss_ratio": ratio, "guided": float(guided), **asdict(self.gate)}
 
-    def _loss(self, batch: Any, reduction: str) -> Tensor:
-        labels = torch.searchsorted(self.classes, labels_of(batch))
-        with self.autocast():
-            return F.cross_entropy(self.head(self.probe.features(batch)), labels, reduction=reduction)
+    def _loss(self, features: Tensor, labels: Tensor, reduction: str) -> Tensor:
+        return F.cross_entropy(self.head(features), torch.searchsorted(self.classes, labels), reduction=reduction)
 
     def state_dict(self) -> dict[str, Any]:
         return {"head": self.head.state_dict(), "gate": asdict(self.gate)}

@@ -102,7 +102,7 @@ def losses_on(
     plane = Plane(plane.origin.to(device), plane.u.to(device), plane.v.to(device))
     means = []
     with evaluating(module), unobserved(module):
-        attributes, values = Attributes(module), Values(module)
+        attributes, values = Attributes(module), Values([*module.parameters(), *module.buffers()])
         for point in points:
             try:
                 layout.write(plane.at(*point))

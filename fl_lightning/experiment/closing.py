@@ -1,0 +1,47 @@
+"""What the command line says at the end of a run: how it went, and what to do next."""
+
+import shlex
+from pathlib import Path
+
+from fl_lightning.core.console import in_bytes
+from fl_lightning.experiment.plugins import method_names
+from fl_lightning.experiment.resolve import HARDWARE
+from fl_lightning.experiment.settings import Settings
+from fl_lightning.trainer import FederatedTrainer
+
+
+def closing_lines(trainer: FederatedTrainer, settings: Settings, out: Path) -> list[str]:
+    summary, seconds, lines = trainer.summary, trainer.summary["seconds"], []
+    if summary["test_accuracy"] is not None:
+        before = trainer.history[-1].get("refit/accuracy_before")
+        refit = "" if before is None else f" ({before:.2%} before Refit)"
+        best = f"; the best was {summary['best_accuracy']:.2%}, in round {summary['best_round']}" * bool(
+            settings.rounds
+        )
+        lines.append(f"Accuracy {summary['test_accuracy']:.2%} at the end{refit}{best}.")
+    parts = ", ".join(f"{name} {seconds[name]:.1f}" for name in ("clients", "waiting", "server", "evaluation"))
+    lines += [
+        f"Traffic: {in_bytes(summary['traffic']['up'])} up and {in_bytes(summary['traffic']['down'])} down.",
+        f"Time: preparation {seconds['preparation']:.1f} s; rounds {seconds['rounds']:.1f} s ({parts}); "
+        f"saving {seconds['saving']:.1f} s; landscape {seconds['final_callbacks']:.1f} s.",
+        f"The run is in {out}, and its figures in {out / 'figures'}",
+    ]
+    if settings.rounds and (baseline := _baseline_of(settings.method)):
+        config, name = shlex.quote(str(out / "config.yaml")), " --name none" * bool(settings.name)
+        lines.append(
+            f"For the baseline, all else equal: fl-lightning train --config {config} --method {baseline}{name}"
+        )
+    return lines
+
+
+def _baseline_of(method: str) -> str | None:
+    """FedEGG is compared with what it is stacked on, and any other method with FedAvg."""
+    names = method_names(method)
+    if "fedegg" in names:
+        return shlex.quote("+".join(name for name in names if name != "fedegg") or "fedavg")
+    return None if "fedavg" in names else "fedavg"
+
+
+def resume_command(settings: Settings, out: Path) -> str:
+    flags = [f"--{name.replace('_', '-')} {getattr(settings, name)}" for name in HARDWARE if name in settings.given]
+    return " ".join(["fl-lightning train --out", shlex.quote(str(out)), "--resume", *flags])

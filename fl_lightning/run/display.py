@@ -1,0 +1,74 @@
+"""What a run tells the console: what it is about to do, and how the rounds go."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from fl_lightning.core.console import in_time, shows_bars
+from fl_lightning.core.plan import Plan
+
+log = logging.getLogger("fl_lightning")
+Row = Mapping[str, float]
+SHOWN = {
+    "test/accuracy": "accuracy {:.2%}",
+    "test/loss": "test loss {:.3f}",
+    "train/loss": "training loss {:.3f}",
+}
+
+
+def counted(count: float, noun: str) -> str:
+    plural = "es" if noun.endswith("s") else "s"
+    return f"{count:,.0f} {noun}{'' if round(count) == 1 else plural}"
+
+
+def describe_clients(plan: Plan) -> str:
+    sizes = [len(shard) for shard in plan.clients if len(shard)]
+    text = f"Clients hold {min(sizes):,} to {counted(max(sizes), 'sample')}, {np.median(sizes):,.0f} at the median."
+    if (counts := plan.label_counts) is None:
+        return text
+    held = counts[counts.any(1)]
+    classes, share = np.median((held > 0).sum(1)), np.median(held.max(1) / held.sum(1))
+    return (
+        f"{text} Label skew: the median client has {classes:,.0f} of {counted(held.any(0).sum(), 'class')}, "
+        f"and {share:.0%} of its samples in the largest."
+    )
+
+
+def describe_rounds(plan: Plan, lr: float) -> str:
+    work = counted(plan.local_steps, "step") if plan.local_steps else counted(plan.local_epochs, "epoch")
+    return (
+        f"{counted(plan.rounds, 'round')}, each with a cohort of {plan.clients_per_round:,} that trains for {work} "
+        f"in batches of {plan.batch_size:,}. The learning rate starts at {lr:g}."
+    )
+
+
+def figures_in(row: Row) -> str:
+    return ", ".join(form.format(row[name]) for name, form in SHOWN.items() if not math.isnan(row.get(name, math.nan)))
+
+
+@contextmanager
+def showing_rounds(label: str, done: int, rounds: int, eval_every: int) -> Iterator[Callable[[Row], None]]:
+    """Yields what to call with each round's row: it moves a bar, or else writes a line for each evaluation."""
+    began = time.perf_counter()
+
+    def write_line(row: Row) -> None:
+        if (number := int(row["round"])) % eval_every == 0 or number == rounds:
+            log.info(f"Round {number}/{rounds} [{in_time(time.perf_counter() - began)}] {figures_in(row)}")
+
+    def move_bar(row: Row) -> None:
+        if "test/accuracy" in row:
+            bar.set_postfix_str(f"accuracy {row['test/accuracy']:.2%}", refresh=False)
+        bar.update()
+
+    if not shows_bars() or done >= rounds:
+        yield write_line
+        return
+    bar = tqdm(desc=label, total=rounds, initial=done, unit="round")
+    with bar, logging_redirect_tqdm([log] if log.handlers else []):
+        yield move_bar
