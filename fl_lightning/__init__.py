@@ -1,7 +1,8 @@
 """Federated learning on PyTorch Lightning and Fabric."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from fl_callbacks._helpers.lazy import importing_lazily
 
 if TYPE_CHECKING:
     from fl_callbacks._helpers.errors import UserError
@@ -12,7 +13,6 @@ if TYPE_CHECKING:
 
 __all__ = ["FederatedTrainer", "UserError", "load_model", "partition", "trim_convolutions"]
 
-# Imported on first use, so that `fl-lightning --help` does not wait for torch.
 _HOMES = {
     "FederatedTrainer": "fl_lightning.trainer",
     "UserError": "fl_callbacks._helpers.errors",
@@ -20,9 +20,4 @@ _HOMES = {
     "partition": "fl_lightning.data",
     "trim_convolutions": "fl_lightning.trimming",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+__getattr__ = importing_lazily(__name__, _HOMES)

@@ -4,9 +4,11 @@ import argparse
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from fl_callbacks._helpers.errors import UserError
+from fl_callbacks._helpers.json_text import parsed_json
 from fl_lightning.core import limits
 from fl_lightning.core.errors import WorkerLost
 from fl_lightning.experiment import flags
@@ -58,19 +60,24 @@ def train(given: dict[str, Any], presets: Mapping[str, Any], by_dataset: Mapping
             if "preset" in settings.given
             else f" (the default {'with' if settings.preset == 'paper' else 'without'} a GPU)"
         )
-        print(
-            f"Preset: {settings.preset}{why}. {settings.method} on {settings.dataset} with {settings.model}.",
-            flush=True,
-        )
+        extra = f", stacked with {settings.extra_methods}," if settings.extra_methods and settings.rounds else ""
+        what = f"{settings.method}{extra} on {settings.dataset} with {settings.model}"
+        print(f"Preset: {settings.preset}{why}. {what}.", flush=True)
     run_experiment(settings)
 
 
 def _check_limits(given: Mapping[str, Any]) -> None:
     """Those that show before torch is imported, which takes seconds."""
+    from fl_lightning.core.text import read_text
     from fl_lightning.experiment.yaml_files import read_yaml
 
     if given["config"]:
         read_yaml(given["config"])
+    for path in (Path(given.get(name, "")).expanduser() for name in ("partition", "guide_source")):
+        if path.suffix.lower() == ".json" and path.is_file():
+            parsed_json(read_text(path), path)
+    if folder := given.get("dataset"):
+        limits.check_no_loop(Path(folder).expanduser())
     for name, check in (("devices", limits.check_workers), ("image_size", limits.check_image_size)):
         if str(given.get(name)).isdecimal():
             check(int(given[name]))

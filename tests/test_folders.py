@@ -137,3 +137,17 @@ def test_a_split_is_not_taken_for_a_class(names):
         load("./set")
     class_folders("things", ("bullet train", "test tube"))
     assert len(load("./things").train.classes) == 2
+
+
+def test_splits_that_were_unpacked_into_folders_of_their_own_name():
+    class_folders("intel/seg_train/seg_train", count=3)
+    class_folders("intel/seg_test/seg_test", count=1)
+    splits = load("intel")
+    assert (len(splits.train), len(splits.test), list(splits.test.classes)) == (6, 2, ["cat", "dog"])
+
+
+def test_bare_file_names_whose_images_lie_in_a_subfolder_are_pointed_there():
+    picture("scans/images/a.png", (1, 2, 3))
+    Path("scans/labels.csv").write_text("path,label\na.png,cat\n")
+    with pytest.raises(UserError, match=r"as in images/a\.png"):
+        load("scans/labels.csv")

@@ -1,7 +1,8 @@
 """Lightning callbacks that work in a stock `Trainer`, and the mathematics they share with fl_lightning."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from fl_callbacks._helpers.lazy import importing_lazily
 
 if TYPE_CHECKING:
     from fl_callbacks.analytic_head import AnalyticHead
@@ -22,7 +23,6 @@ __all__ = [
     "curriculum_loss",
 ]
 
-# Imported on first use, so that a mistake in the settings is refused without waiting for torch.
 _HOMES = {
     "AnalyticHead": "fl_callbacks.analytic_head",
     "DifficultyMonitor": "fl_callbacks.difficulty_monitor",
@@ -31,12 +31,6 @@ _HOMES = {
     "curriculum_loss": "fl_callbacks.maths.curriculum",
     "WideHead": "fl_callbacks.maths.wide_head",
     "ProximalTerm": "fl_callbacks.proximal_term",
-    "analytic": "fl_callbacks.analytic",
+    "analytic": "fl_callbacks",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = import_module(_HOMES[name])
-    return home if name == "analytic" else getattr(home, name)
+__getattr__ = importing_lazily(__name__, _HOMES)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fl_callbacks._helpers.errors import UserError
+from fl_lightning.core.limits import MAX_FOLDER_DEPTH
 from fl_lightning.core.text import read_text
 from fl_lightning.data import names
 from fl_lightning.data.names import HELD_OUT, canonical, split_of
@@ -20,7 +21,6 @@ SYSTEM_FOLDERS = (
     "__macosx", "__pycache__", "@eadir", "@__thumb", "@recycle", "#recycle", "#snapshot", "$recycle.bin", "lost+found",
     "system volume information",
 )  # fmt: skip
-MAX_DEPTH = 20
 
 
 @dataclass
@@ -63,8 +63,8 @@ def split_folders(folder: Path, split: str) -> list[Path]:
 
 
 def images_in(folder: Path, *, deep: bool = True, depth: int = 0) -> list[Path]:
-    if depth > MAX_DEPTH:
-        raise UserError(f"{folder} lies deeper than the limit of {MAX_DEPTH} folders. Does a link lead in a loop?")
+    if depth > MAX_FOLDER_DEPTH:
+        raise UserError(f"{folder} lies deeper than the limit of {MAX_FOLDER_DEPTH} folders. Is a link a loop?")
     files: list[Path] = []
     for name, is_folder in _entries(folder):
         if is_folder:
@@ -106,11 +106,21 @@ def _training_folders(folder: Path, found: Found, client: str | None = None, *, 
     train = [path for path in split_folders(folder, "train") if not (client and images_in(path, deep=False))]
     for split in HELD_OUT:
         for path in split_folders(folder, split):
-            if _add_held_out(path, found.splits[split], client, by_client):
+            if _add_held_out(_undoubled(path), found.splits[split], client, by_client):
                 break
             if not train and images_in(path):
                 raise UserError(f"{path} is named as a split but has no class folders. Rename or move it.")
-    return subfolders(train[0]) if train else [p for p in subfolders(folder) if split_of(p.name) not in HELD_OUT]
+    return (
+        subfolders(_undoubled(train[0]))
+        if train
+        else [p for p in subfolders(folder) if split_of(p.name) not in HELD_OUT]
+    )
+
+
+def _undoubled(split: Path) -> Path:
+    """Archives of single splits unpack as seg_train/seg_train/<class>."""
+    inner = split / split.name
+    return inner if subfolders(split) == [inner] and not images_in(inner, deep=False) else split
 
 
 def _add_held_out(folder: Path, listing: Listing, client: str | None, by_client: bool) -> bool:

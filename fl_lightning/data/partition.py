@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from fl_callbacks._helpers.errors import UserError, check_count, check_range
-from fl_callbacks._helpers.files import parsed_json, write_json
+from fl_callbacks._helpers.files import write_json
+from fl_callbacks._helpers.json_text import parsed_json
 from fl_callbacks._helpers.versions import FORMAT_VERSION, check_version
 from fl_lightning.core.text import read_text
 from fl_lightning.data.names import split_of

@@ -1,5 +1,6 @@
 """Datasets that tables list: a CSV or Parquet file, or a folder of them."""
 
+import glob
 import logging
 import os
 import re
@@ -129,7 +130,11 @@ def _file(folder: Path, written: str, where: str, listed: Callable[[Path], dict[
     if not matches and not written.lower().endswith(IMAGE_SUFFIXES):  # an id without its extension
         matches = [own for suffix in IMAGE_SUFFIXES if (own := file.with_name(file.name + suffix)).is_file()]
     if len(matches) != 1:
-        raise UserError(f"{where}: there is no file {file}. Paths count from the table's folder.")
+        elsewhere = next((own for own in folder.glob(f"*/**/{glob.escape(file.name)}")), None) if file.name else None
+        hint = (
+            f", as in {elsewhere.relative_to(folder).as_posix()}; write them so, or move the table" if elsewhere else ""
+        )
+        raise UserError(f"{where}: there is no file {file}. Paths count from the table's folder{hint}.")
     return matches[0]
 
 

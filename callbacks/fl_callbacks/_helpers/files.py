@@ -4,7 +4,6 @@ import json
 import os
 import sys
 import zlib
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,11 +15,15 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from fl_callbacks._helpers.errors import UserError
+from fl_callbacks._helpers.json_text import parsed_json
 from fl_callbacks._helpers.versions import FORMAT_VERSION, check_version
 
 
 def flush_to_disk(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    """Windows flushes only what is open for writing, and cannot open a folder."""
+    if path.is_dir() and sys.platform == "win32":
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         os.fsync(descriptor)
     finally:
@@ -58,23 +61,6 @@ def write_json(path: Path, content: Mapping[str, Any], *, indent: int | None = 2
     write_text(
         path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=indent, ensure_ascii=False) + "\n"
     )
-
-
-def parsed_json(text: str, path: Path) -> Any:
-    try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
-    except RecursionError:
-        raise UserError(
-            f"{path} is nested deeper than the limit of about {sys.getrecursionlimit():,} levels."
-        ) from None
-    except ValueError as error:
-        raise UserError(f"Could not read {path} as JSON: {error}") from error
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(content := dict(pairs)) < len(pairs):
-        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is given twice")
-    return content
 
 
 def read_json(path: Path) -> dict[str, Any]:
