@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark gpu-check test-lowest
 
 demo: $(VENV)/.installed
 	$(BIN)/fl-lightning demo
@@ -18,6 +18,20 @@ lint: $(VENV)/.installed-dev
 
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+gpu-check: $(VENV)/.installed-pfl
+	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
+
+# The tests with the oldest version that pyproject.toml allows of each dependency.
+test-lowest: $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv venv --clear --python $(PYTHON) .venv-lowest
+	$(BIN)/uv pip install --python .venv-lowest --resolution lowest-direct -e ".[dev]"
+	.venv-lowest/bin/pytest -q -n 2
+
+$(VENV)/.installed-pfl: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/peers.py pfl
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

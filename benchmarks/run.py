@@ -8,20 +8,16 @@ import argparse
 import csv
 import json
 import os
-import site
-import statistics
-import subprocess
 import sys
 import tempfile
-import venv
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from memory import run_measured
+from peers import python_for
 from safetensors.torch import load_file, save_file
 
 from fl_lightning import partition
@@ -34,7 +30,6 @@ from fl_lightning.experiment.models import Inputs, build_network
 from fl_lightning.experiment.settings import Settings
 
 HERE = Path(__file__).resolve().parent
-PEERS = ("pfl==0.6.0", "flwr[simulation]==1.42.0")
 WARM_UP_ROUNDS = 2
 ENVIRONMENT = {
     "FLWR_TELEMETRY_ENABLED": "0",
@@ -71,23 +66,23 @@ SIMULATORS = {
     "cpu": ("fl_lightning", "fl_lightning --no-trim", "fl_lightning --devices 1", "pfl", "flower"),
     "gpu": ("fl_lightning", "fl_lightning --no-trim", "pfl", "loop"),
 }
-PACKAGES = {"pfl": "pfl", "flower": "flwr"}
 # Trimming only changes the ResNet, and one worker is there to show how uneven clients scale.
 ONLY_FOR = {"fl_lightning --no-trim": "resnet", "fl_lightning --devices 1": "uneven"}
 
 
-def peers_python(simulators: list[str]) -> Path:
-    if all(find_spec(PACKAGES[simulator]) for simulator in simulators if simulator in PACKAGES):
-        return Path(sys.executable)
-    python = HERE / ".peers" / "bin" / "python"
-    if not python.exists():
-        venv.create(HERE / ".peers", with_pip=True)
-    next((HERE / ".peers").glob("lib/*/site-packages")).joinpath("project.pth").write_text(site.getsitepackages()[0])
-    subprocess.run([python, "-m", "pip", "install", "-qq", *PEERS], check=True)
-    return python
+def synthetic_data(path: Path) -> str:
+    """Noise in CIFAR-10's shape, brighter from class to class. It times the same, and needs no download."""
+    rng, arrays = np.random.default_rng(0), dict[str, Any]()
+    for split, count in (("train", 50_000), ("test", 500)):
+        labels = arrays[f"y_{split}"] = rng.integers(10, size=count, dtype=np.uint8)
+        arrays[f"x_{split}"] = (
+            rng.integers(128, size=(count, 32, 32, 3), dtype=np.uint8) + 12 * labels[:, None, None, None]
+        )
+    np.savez(path, **arrays)
+    return str(path)
 
 
-def prepare(load: Workload, splits: catalog.Splits, folder: Path) -> dict[str, Any]:
+def prepare(load: Workload, splits: catalog.Splits, folder: Path, *, pretrained: bool) -> dict[str, Any]:
     inputs = Inputs.choose(load.model, list(splits.train.classes), 32, 3)
     assert splits.test is not None
     (images, labels), test = (
@@ -116,7 +111,7 @@ def prepare(load: Workload, splits: catalog.Splits, folder: Path) -> dict[str, A
         0,
     )
     task = {
-        "network": build_network(Settings(model=load.model), inputs),
+        "network": build_network(Settings(model=load.model, pretrained=pretrained), inputs),
         "images": images,
         "labels": labels,
         "clients": [torch.from_numpy(part) for part in parts],
@@ -191,34 +186,41 @@ def main() -> None:
     parser.add_argument(
         "--simulators", nargs="+", help='pfl, flower, loop, or fl_lightning with any flags: "fl_lightning --no-trim"'
     )
-    parser.add_argument(
-        "--repeats", type=int, default=1, help="turns that each simulator gets; their rounds are pooled"
-    )
+    parser.add_argument("--repeats", type=int, default=3, help="turns that each simulator gets, in alternation")
     parser.add_argument("--rounds", type=int, help="instead of each workload's own")
+    parser.add_argument("--synthetic", action="store_true", help="random images and weights, which need no download")
+    parser.add_argument("--no-install", action="store_true", help="stop if a peer is missing")
     options = parser.parse_args()
     options.simulators = options.simulators or SIMULATORS[options.accelerator]
-    options.python = peers_python(options.simulators)
-    splits = catalog.load(options.dataset, options.data)
-    print(
-        "| Workload | Simulator | Seconds a round | Against the first | Peak memory (GB) | Accuracy (%) |\n"
-        + "|---" * 6
-        + "|"
-    )
-    for name in options.workloads:
-        load = replace(WORKLOADS[name], rounds=options.rounds or WORKLOADS[name].rounds)
-        chosen = [simulator for simulator in options.simulators if ONLY_FOR.get(simulator, name) == name]
-        results: dict[str, list[Any]] = {simulator: [] for simulator in chosen}
-        with tempfile.TemporaryDirectory() as folder:
-            task = prepare(load, splits, Path(folder))
-            for simulator in list(results) * options.repeats:
-                results[simulator].append(measure(simulator, load, task, Path(folder), options))
-        medians = {
-            simulator: statistics.median(s for turn in turns for s in turn[0]) for simulator, turns in results.items()
-        }
-        for simulator, turns in results.items():
-            ratio, peak = medians[simulator] / next(iter(medians.values())), max(turn[1] for turn in turns)
-            figures = f"{medians[simulator]:.3f} | {ratio:.2f} | {peak:.2f} | {100 * turns[-1][2]:.1f}"
-            print(f"| {name} | {simulator} | {figures} |", flush=True)
+    options.python = python_for(options.simulators, install=not options.no_install)
+    with tempfile.TemporaryDirectory() as folder:
+        if options.synthetic:
+            options.dataset = synthetic_data(Path(folder, "synthetic.npz"))
+        splits = catalog.load(options.dataset, options.data)
+        print("| Workload | Simulator | Seconds a round | Against the first | Peak memory (GB) | Accuracy (%) |")
+        print("|---" * 6 + "|")
+        for name in options.workloads:
+            run_workload(name, splits, Path(folder), options)
+
+
+def run_workload(name: str, splits: catalog.Splits, folder: Path, options: argparse.Namespace) -> None:
+    load = replace(WORKLOADS[name], rounds=options.rounds or WORKLOADS[name].rounds)
+    task = prepare(load, splits, folder, pretrained=not options.synthetic)
+    chosen = [simulator for simulator in options.simulators if ONLY_FOR.get(simulator, name) == name]
+    turns: dict[str, list[tuple[list[float], float, float]]] = {simulator: [] for simulator in chosen}
+    for simulator in chosen * options.repeats:
+        turns[simulator].append(measure(simulator, load, task, folder, options))
+    seconds = {simulator: np.array([np.median(turn[0]) for turn in own]) for simulator, own in turns.items()}
+    for simulator, own in turns.items():
+        ratios = seconds[simulator] / seconds[chosen[0]]  # turn by turn, since a machine's speed drifts
+        cells = [name, simulator, with_spread(seconds[simulator], 3), with_spread(ratios, 2) * (simulator != chosen[0])]
+        cells += [f"{max(turn[1] for turn in own):.2f}", f"{100 * own[-1][2]:.1f}"]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def with_spread(values: np.ndarray, digits: int) -> str:
+    spread = f" ({values.min():.{digits}f} to {values.max():.{digits}f})" * (len(values) > 1)
+    return f"{np.median(values):.{digits}f}{spread}"
 
 
 if __name__ == "__main__":

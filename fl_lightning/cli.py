@@ -24,6 +24,9 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--devices", type=int, default=2, help="CPU workers (default: 2)")
     flags.add_flags(command("train", "run one experiment", epilog=flags.EPILOG, usage="%(prog)s [flags]"))
     command("methods", "list the methods, their arguments and their papers")
+    doctor = command("doctor", "check this machine, or under torchrun or srun all of them; takes under a minute")
+    doctor.add_argument("--accelerator", choices=("auto", "cpu", "gpu"), default="auto")
+    doctor.add_argument("--devices", default="auto", help="GPUs on each node, or else CPU workers (default: all, or 2)")
     sweep = command(
         "sweep",
         "run methods by alphas by seeds; finished runs are skipped, broken ones resumed",
@@ -74,6 +77,10 @@ def main(argv: Sequence[str] | None = None) -> None:
                 run_demo(**given)
             case "methods":
                 print(_method_list())
+            case "doctor":
+                from fl_lightning.commands.doctor import run_doctor
+
+                run_doctor(**given)
             case "sweep":
                 from fl_lightning.commands.sweep import run_sweep
 

@@ -1,5 +1,6 @@
 """The federated trainer."""
 
+import copy
 import logging
 import sys
 import tempfile
@@ -173,15 +174,20 @@ class FederatedTrainer:
         if resume and self._out is None:
             raise UserError("resume=True needs out=, the folder of the run.")
         plan = self._plan(clients, test)
+        self._take_part(module, plan, arranged(plan, self._methods), resume, allow_changes)
+
+    def _take_part(
+        self, module: LightningModule, asked: Plan, plan: Plan, resume: bool = False, allow_changes: bool = False
+    ) -> None:
+        """Any rank's part of `fit`. `plan` is what the methods have made of the one that was `asked` for."""
         writes = self._out is not None and self.is_global_zero
-        contents = fingerprints(module, self._methods, plan.clients, plan.test) if writes else {}
-        asked, plan = plan, arranged(plan, self._methods)
+        contents = fingerprints(module, self._methods, asked.clients, asked.test) if writes else {}
         with ExitStack() as stack:
             stack.enter_context(own_randomness(plan.seed))
             folder = RunFolder(self._out) if self._out and writes else None
             saved = stack.enter_context(folder.claimed(resume)) if folder else None
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fl_lightning-")))
-            team = stack.enter_context(launched(self._hardware))
+            team = stack.enter_context(launched(self._hardware, _Follower(self, module, asked, plan)))
             stack.enter_context(without_lightnings_advice())
             stack.enter_context(borrowed(module))
             kept = team.announce(self._defaults_to_keep(saved))
@@ -265,6 +271,21 @@ class FederatedTrainer:
             self._lr_schedule, self._eval_every, [] if quiet else self._callbacks, [] if quiet else self._loggers,
             self._enable_progress_bar and not quiet, config, agreed | contents, contents,
         )  # fmt: skip
+
+
+class _Follower:
+    """What a worker that is a new process is sent: the run, without what only rank 0 needs."""
+
+    def __init__(self, trainer: FederatedTrainer, *arguments: Any) -> None:
+        self.trainer, self.arguments = trainer, arguments
+
+    def __getstate__(self) -> dict[str, Any]:
+        twin = copy.copy(self.trainer)
+        vars(twin).update(_methods=client_copies(vars(twin)["_methods"]), _callbacks=[], _loggers=[], _lr_schedule=None)
+        return {"trainer": twin, "arguments": self.arguments}
+
+    def __call__(self) -> None:
+        self.trainer._take_part(*self.arguments)  # noqa: SLF001
 
 
 @contextmanager

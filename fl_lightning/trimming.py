@@ -85,7 +85,8 @@ def _trim(layer: Any, size: tuple[int, ...]) -> int:
     if form == "two by two":
         kept = kept.permute(2, 3, 0, 1).contiguous().permute(2, 3, 0, 1)  # each tap's matrix in one piece
     layer.weight = nn.Parameter(kept, layer.weight.requires_grad)
-    vars(layer).update(_size=size, _window=tuple(window), _pads=pads, _form=form, _full=full.cpu())
+    vars(layer).update(_size=size, _window=tuple(window), _pads=pads, _form=form)
+    vars(layer)["_full"] = None if kept.shape == full.shape else full.cpu()
     layer.__class__ = {nn.Conv1d: TrimmedConv1d, nn.Conv2d: TrimmedConv2d, nn.Conv3d: TrimmedConv3d}[type(layer)]
     return int(full.numel() - kept.numel())
 
@@ -105,7 +106,7 @@ def _two_by_two(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class _Trimmed(ConvertsItsState):
-    """`weight` is the live window of the kernel; `_full` keeps the rest for saving and for inputs of other sizes."""
+    """`weight` is the live window of the kernel; `_full` keeps any rest, for saving and for inputs of other sizes."""
 
     def forward(self: Any, inputs: Tensor) -> Any:
         axes = len(self._size)
@@ -125,6 +126,8 @@ class _Trimmed(ConvertsItsState):
         return convolve(inputs, weight, bias, self.stride, padding, self.dilation, self.groups)
 
     def _whole_kernel(self: Any) -> Any:
+        if self._full is None:
+            return self.weight.contiguous()
         kernel = self._full.to(self.weight, copy=True)
         kernel[self._window] = self.weight
         return kernel
@@ -133,7 +136,8 @@ class _Trimmed(ConvertsItsState):
         state[f"{prefix}weight"] = self._whole_kernel().detach()
 
     def before_loading(self: Any, state: dict[str, Any], prefix: str) -> None:
-        if (kernel := state.get(f"{prefix}weight")) is not None and kernel.shape == self._full.shape:
+        kernel = state.get(f"{prefix}weight")
+        if self._full is not None and kernel is not None and kernel.shape == self._full.shape:
             self._full, state[f"{prefix}weight"] = kernel.detach().to("cpu", copy=True), kernel[self._window]
 
 

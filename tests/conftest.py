@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+import pretend_cuda
+
 # Tests fork workers after a backward pass, which autograd forbids where it sees a GPU. The GPU test gets it back.
 os.environ.setdefault("TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -29,6 +31,22 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setattr(logger, "propagate", True)
     monkeypatch.setattr(logger, "handlers", [])
     logger.setLevel(logging.INFO)
+
+
+@pytest.fixture
+def pretend():
+    """Runs a function on pretend GPUs and returns its result. They cannot be taken away again, so it is in a fork."""
+    from support import in_a_fork
+
+    def run(gpus, function, *arguments, quirks=()):
+        def work():
+            pretend_cuda.quirks.update(quirks)
+            pretend_cuda.install(gpus)
+            return function(*arguments)
+
+        return in_a_fork(work)
+
+    return run
 
 
 @pytest.fixture

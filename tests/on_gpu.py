@@ -90,15 +90,18 @@ CASES = {name: (Convolutional, name) for name in built_in()} | {
 }
 
 
-def outcome(kind, name, options):
+def outcome(kind, name, options, samples=400):
     digits = data.load("digits")
     train = digits.train.with_options(augment=True)
-    clients = [Subset(train, part) for part in partition.dirichlet(train.targets[:400], 6, 1.0)]
-    arguments = {"fedegg": {"dataset": rendered_digits(per_class=8), "tau": 9}, "fedftg": {"iterations": 1}}
+    clients = [Subset(train, part) for part in partition.dirichlet(train.targets[:samples], 6, 1.0)]
+    arguments = {"fedegg": {"dataset": rendered_digits(per_class=4), "iota": 9}, "fedftg": {"iterations": 1}}
+    arguments |= {"fedgen": {"generator_steps": 2}, "fedcl": {"generator_steps": 2}}
     torch.manual_seed(0)
     method = built_in()[name](**arguments.get(name, {}))
-    trainer = FederatedTrainer(3, clients_per_round=4, methods=[method], enable_progress_bar=False, **options)
-    trainer.fit(kind(), clients, digits.test)
+    trainer = FederatedTrainer(
+        **{"rounds": 3} | options, clients_per_round=4, methods=[method], enable_progress_bar=False
+    )
+    trainer.fit(kind(), clients, Subset(digits.test, range(samples // 2)))
     return trainer.is_global_zero, [trainer.summary["weights_sha256"], trainer.summary["test_loss"]]
 
 

@@ -2,9 +2,13 @@
 
 import csv
 import json
+import multiprocessing
+import os
+import signal
 import subprocess
 import sys
 import threading
+import traceback
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -90,6 +94,27 @@ def python(*arguments, check=True, **options):
         [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=240, **options
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def in_a_fork(function):
+    """For what changes the process for good. It costs no imports."""
+    receiving, sending = multiprocessing.Pipe(duplex=False)
+    if not (child := os.fork()):
+        try:
+            sending.send((function(), None))
+        except BaseException:
+            sending.send((None, traceback.format_exc()))
+        finally:
+            os._exit(0)
+    sending.close()
+    try:
+        assert receiving.poll(200), "the process hangs"
+        result, failure = receiving.recv()
+    finally:
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+    assert failure is None, failure
     return result
 
 

@@ -35,7 +35,7 @@ def trained(callbacks, module=None, data=None, epochs=3, batch_size=16, ckpt_pat
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
-    trainer = Trainer(accelerator="cpu", max_epochs=epochs, callbacks=callbacks, **quiet | options)
+    trainer = Trainer(max_epochs=epochs, callbacks=callbacks, **{"accelerator": "cpu"} | quiet | options)
     trainer.fit(module, DataLoader(data or blobs(64), batch_size), ckpt_path=ckpt_path)
     return trainer, module
 

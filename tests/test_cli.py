@@ -10,6 +10,9 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 from fl_lightning import cli
+from fl_lightning.commands.sweep import expand
+from fl_lightning.experiment.resolve import as_config
+from fl_lightning.experiment.yaml_files import read_yaml
 from fl_lightning.methods import built_in
 from support import DIGITS, QUIET, ROOT, python, rows, summary, train
 
@@ -51,11 +54,30 @@ def test_each_recipe_runs(name, recipe):
     assert any(column.startswith(name.split("_")[0] + "/") for column in rows("run")[-1])
 
 
-@pytest.mark.parametrize("preset", ["paper", "laptop"])
-def test_train_does_what_the_flagship_recipe_does(preset, recipe, resolved):
-    assert yaml.safe_load(recipe("fedegg_cifar100", "--print-config", "--preset", preset)) == resolved(
-        "--method", "fedegg", "--preset", preset
-    )
+def test_train_has_the_flagships_paper_preset_and_keeps_its_own_laptop_one(recipe, resolved):
+    flags = "--method", "fedegg", "--preset", "paper"
+    assert yaml.safe_load(recipe("fedegg_cifar100", "--print-config", *flags)) == resolved(*flags)
+    kept = {"rounds": 40, "clients_per_round": 10, "local_epochs": 1, "lr": 0.02, "image_size": 32, "eval_every": 1}
+    assert resolved("--preset", "laptop").items() >= (kept | {"extra_methods": None}).items()
+
+
+@pytest.mark.parametrize("name", ["fedegg_cifar10", "fedegg_cifar100"])
+def test_the_baseline_gets_all_that_fedegg_gets(name, recipe):
+    def config(*flags):
+        return yaml.safe_load(recipe(name, "--print-config", "--preset", "laptop", *flags))
+
+    guided, baseline = config(), config("--method", "fedavg")
+    assert {key for key in guided if guided[key] != baseline.get(key)} == {"method", "fedegg"}
+    assert baseline["extra_methods"] == "afl+refit" and config("--model", "cnn")["extra_methods"] == "refit"
+    assert "refit" not in config("--method", "afl")
+
+
+@pytest.mark.parametrize("dataset", ["cifar10", "cifar100"])
+def test_the_sweep_behind_fedeggs_results_is_the_laptop_preset(dataset, recipe):
+    preset = yaml.safe_load(recipe(f"fedegg_{dataset}", "--print-config", "--preset", "laptop"))
+    runs = map(as_config, expand(read_yaml(ROOT / "sweeps/fedegg_laptop.yaml"), {}, Path("runs")))
+    (run,) = (run for run in runs if (run["dataset"], run["method"], run["seed"]) == (dataset, "fedegg", 0))
+    assert {key for key in preset if preset[key] != run[key]} == {"name", "out"}
 
 
 def test_the_default_preset_and_the_share_of_emnist(recipe):
@@ -262,9 +284,14 @@ def test_yaml_beyond_a_limit_is_refused_wherever_it_is_read(kind, refused):
     assert kind == "aliases in a value" or "limit of" in refused("compare", "run")
 
 
-@pytest.mark.parametrize("flags", ["--devices 5000", "--image-size 100000", "--config deep.yaml"])
+@pytest.mark.parametrize(
+    "flags", ["--devices 5000", "--image-size 100000", "--config deep.yaml", "--partition deep.json", "--dataset loop"]
+)
 def test_a_limit_is_refused_before_torch_is_imported(flags):
     Path("deep.yaml").write_text("a: " + "[" * 5000 + "]" * 5000)
+    Path("deep.json").write_text("[" * 5000 + "]" * 5000)
+    Path("loop/cat").mkdir(parents=True)
+    Path("loop/cat/again").symlink_to("..")
     result = python("-X", "importtime", "-m", "fl_lightning", "train", *flags.split(), check=False)
     assert result.returncode == 2 and "limit of" in result.stderr and " torch\n" not in result.stderr
 

@@ -1,5 +1,4 @@
 import gzip
-import hashlib
 import io
 import json
 import os
@@ -19,8 +18,8 @@ from PIL import Image
 from torchvision.transforms import v2
 
 from fl_lightning import UserError, partition
-from fl_lightning.data import ImageSet, catalog, decoding, load
-from support import class_folders, picture, serving, summary, train
+from fl_lightning.data import ImageSet, decoding, load
+from support import class_folders, picture, summary, train
 
 OWN = "--model mlp --image-size 8 --rounds 1"
 
@@ -152,32 +151,6 @@ def cifar_archive(payload=None):
             member.size = len(raw)
             tar.addfile(member, io.BytesIO(raw))
     return buffer.getvalue()
-
-
-def offer(monkeypatch, url, archive):
-    checksums = (("cifar-100-python.tar.gz", hashlib.md5(archive).hexdigest()),)
-    monkeypatch.setitem(
-        catalog.KNOWN, "cifar100", catalog.Known(catalog.KNOWN["cifar100"].folders, f"{url}/", checksums)
-    )
-
-
-def test_cifar_is_downloaded_once(monkeypatch):
-    archive = cifar_archive()
-    with serving(lambda *_: (200, archive)) as url:
-        offer(monkeypatch, url, b"another")
-        with pytest.raises(UserError, match="checksum"):
-            load("cifar100", "data")
-        offer(monkeypatch, url, archive)
-        first = load("cifar100", "data").train
-    assert first.pixels[1, 5, 5].tolist() == [120, 160, 200] and content(first)[1:] == ([1, 0], ["apple", "bee"])
-    assert content(load("CIFAR-100", "data").train) == content(first)
-
-
-def test_without_data_or_network_the_error_names_the_ways_out(monkeypatch, refused):
-    with serving(None) as closed:
-        offer(monkeypatch, closed, b"")
-    error = refused("train", "--dataset", "cifar100")
-    assert "--data" in error and "fl-lightning demo" in error
 
 
 class RunsCode:

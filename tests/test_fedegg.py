@@ -122,6 +122,13 @@ def test_the_workers_share_a_fixed_sample_of_the_guiding_data():
     assert histories[0] == histories[1] and histories[0][-1] == pytest.approx(expected, rel=1e-5)
 
 
+def test_the_serial_share_by_count():
+    method = FedEGG(blobs(100), tau=50, steps=3, guiding_samples=40)
+    # In a round the clients train on two batches of 8, but the smallest on its 7 samples twice.
+    workers, alone = 3 * 16 + 2 * 7 + 40, 64 + 36 + 64
+    assert fit(Net(), local_steps=2, methods=[method]).summary["serial_share"] == alone / (alone + workers)
+
+
 @pytest.mark.parametrize("closed", [{"tau": -50}, {"tau": 50, "steps": 0}, {"iota": -50}])
 def test_a_closed_gate_is_the_base_method(closed):
     assert torch.equal(

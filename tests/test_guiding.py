@@ -2,6 +2,7 @@ import base64
 import io
 import json
 import os
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 from PIL import Image
 
 from fl_lightning import UserError, guiding
-from fl_lightning.guiding import Selection, generated, generated_images, select
+from fl_lightning.guiding import Selection, generated_images, llm, public, select
 from fl_lightning.guiding.public import imagenet_descriptions
 from fl_lightning.guiding.selection import Match
 from support import class_folders, rows, serving, train
@@ -115,7 +116,6 @@ def test_failures_are_bounded_and_keep_what_was_paid_for(failure, message, monke
 
 def test_generation_states_its_count_and_resumes(monkeypatch, caplog, tmp_path):
     Image.new("RGB", (128, 128), "red").save(png := io.BytesIO(), "PNG")
-    monkeypatch.setattr(generated.time, "sleep", lambda _: None)
     budget = [10]
 
     def answer(body):
@@ -136,6 +136,42 @@ def test_generation_states_its_count_and_resumes(monkeypatch, caplog, tmp_path):
     assert sum("messages" in body for _, body in requests) == 2 and "dog" in requests[-1][1]["prompt"]
     assert images.pixels.shape == (20, 64, 64, 3) and images.pixels[-1, 0, 0].tolist() == [255, 0, 0]
     assert len(list(tmp_path.glob(".fl_lightning_cache/generated/*/*/*.png"))) == 20
+
+
+def image_answer(body):
+    if "messages" in body:
+        return completion({"prompt": "a photo"})
+    Image.new("RGB", (64, 64), "red").save(png := io.BytesIO(), "PNG")
+    return 200, {"created": 0, "data": [{"b64_json": base64.b64encode(png.getvalue()).decode()}] * body["n"]}
+
+
+def test_generation_waits_out_a_rate_limit_of_five_images(monkeypatch):
+    refusals = [429] * 8
+
+    def answer(body):
+        if body.get("n", 0) > 5 or ("n" in body and refusals and refusals.pop()):
+            return 429, {"error": {"message": "slow down"}}
+        return image_answer(body)
+
+    with openai_server(monkeypatch, answer):
+        assert len(generated_images(["cat"], 9)) == 9 and not refusals
+
+
+def test_a_request_for_images_that_timed_out_is_not_sent_again(monkeypatch):
+    monkeypatch.setattr(llm, "TIMEOUT_SECONDS", 1)
+    server = openai_server(monkeypatch, lambda body: time.sleep(2 * ("n" in body)) or image_answer(body))
+    with server as requests, pytest.raises(UserError, match="no answer"):
+        generated_images(["cat"], 2)
+    assert sum("n" in body for _, body in requests) == 1
+
+
+def test_hugging_faces_spelling_of_crab_keeps_the_shipped_selection():
+    shipped = Selection.load(Path(public.__file__).with_name("tiny-imagenet.json"))
+    ids = sorted({match.id for found in shipped.matches.values() for match in found})
+    classes = list(shipped.matches)[:100]
+    spelt = select(["cra" if name == "crab" else name for name in classes], ids)
+    assert "crab" in classes and spelt.choose(40, ids) == select(classes, ids).choose(40, ids)
+    assert "text match" in select(["cra", "cat"], ids).source
 
 
 def test_a_run_guides_with_selected_public_classes_or_the_users_own(caplog):

@@ -2,13 +2,16 @@
 
 import csv
 import json
+import os
 from pathlib import Path
 
 import pytest
+import wandb
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
 
 from fl_lightning import cli
-from support import Net, blobs, fit, rows, serving, train, wandb_history, wandb_records
+from fl_lightning.run.tracking import has_wandb_key
+from support import Net, blobs, fit, in_a_fork, rows, serving, train, wandb_history, wandb_records
 
 
 def test_a_resumed_run_has_each_round_once_on_the_round_axis(caplog):
@@ -63,8 +66,6 @@ def test_seeds_share_a_group_and_settings_do_not():
 
 
 def test_a_key_that_the_server_refuses_falls_back_to_offline(monkeypatch, caplog):
-    import wandb
-
     with serving(lambda *_: (401, {"errors": [{"message": "unauthorised"}]})) as url:
         monkeypatch.setenv("WANDB_BASE_URL", url)
         monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
@@ -72,6 +73,18 @@ def test_a_key_that_the_server_refuses_falls_back_to_offline(monkeypatch, caplog
         train("--wandb", "auto", "--out", "run")
     wandb.teardown()
     assert "logged offline" in caplog.text and list(Path("run/wandb").glob("offline-run-*"))
+
+
+def test_a_login_to_a_self_hosted_server_is_found():
+    def has_key():
+        wandb.teardown()
+        return has_wandb_key()
+
+    Path(os.environ["WANDB_CONFIG_DIR"]).mkdir()
+    Path(os.environ["WANDB_CONFIG_DIR"], "settings").write_text("[default]\nbase_url = http://127.0.0.1:9\n")
+    assert not in_a_fork(has_key)
+    Path(os.environ["NETRC"]).write_text(f"machine 127.0.0.1:9\n  login user\n  password {'0' * 40}\n")
+    assert in_a_fork(has_key)
 
 
 def test_the_users_own_loggers():

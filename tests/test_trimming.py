@@ -50,6 +50,13 @@ def test_full_kernels_load_into_a_trimmed_layer():
     torch.testing.assert_close(trimmed.state_dict(), other.state_dict(), atol=0, rtol=0)
 
 
+def test_a_kernel_that_is_whole_is_held_once():
+    trimmed, other = nn.Conv2d(2, 3, 3, padding=1), nn.Conv2d(2, 3, 3, padding=1)
+    trim_convolutions(trimmed, torch.zeros(1, 2, 2, 2))
+    trimmed.load_state_dict(other.state_dict())
+    assert trimmed._full is None and torch.equal(trimmed.state_dict()["weight"], other.weight)
+
+
 def test_tied_kernels_and_other_paddings_are_left_alone():
     model = nn.Sequential(
         nn.Conv2d(2, 2, 3, padding=1), nn.Conv2d(2, 2, 3, padding=1), nn.Conv2d(2, 2, 3, 1, 1, padding_mode="replicate")

@@ -34,6 +34,7 @@ class Federation:
         self.seconds: dict[str, float] = dict.fromkeys(TIME_PARTS, 0.0)  # since the last row
         # The seconds and bytes of work before round 1, where that has no row of its own.
         self.preparation: dict[str, float] = dict.fromkeys(("seconds", *TRAFFIC), 0)
+        self.samples: Counter[str] = Counter()  # run through the model in rounds, on the "workers" or "rank 0" alone
         self.reply_bytes: dict[str, int] = {}  # of each entry that a client has sent beside its model
         self.left_out: set[int] = set()  # the clients whose last upload was not accepted
         self._noticed: set[str] = set()

@@ -68,6 +68,11 @@ class Plan:
     def _steps_an_epoch(self, samples: int) -> int:
         return math.ceil(samples / (self.batch_size * self.accumulate_grad_batches))
 
+    def samples_for(self, samples: int) -> int:
+        """The samples that a visit trains on, each as often as it comes."""
+        epochs, steps = divmod(self.steps_for(samples), self._steps_an_epoch(samples))
+        return epochs * samples + steps * self.batch_size * self.accumulate_grad_batches
+
     def cost_of(self, samples: int) -> float:
         """A visit's work in samples, where a step's fixed cost counts as half a batch and a visit's as two."""
         batches = self.steps_for(samples) * self.accumulate_grad_batches

@@ -114,7 +114,17 @@ class Server:
     def batches(self, dataset: Any, size: int) -> Callable[[Sequence[int]], Iterator[Any]]:
         """A function from indices to batches of a dataset of the server's own."""
         shard = Shard.of(dataset, "The server's dataset")
-        return lambda order: self._federation.working.batches(shard, size, order)
+
+        def counted(order: Sequence[int]) -> Iterator[Any]:
+            for index, batch in enumerate(self._federation.working.batches(shard, size, order)):
+                self._count("rank 0", min(size, len(order) - index * size))
+                yield batch
+
+        return counted
+
+    def _count(self, where: str, samples: int) -> None:
+        if self.round:
+            self._federation.samples[where] += samples
 
     def frozen_model(self, weights: Tensor, statistics: Tensor) -> Probe:
         """A new copy of the model with these values, in eval mode."""
@@ -144,7 +154,12 @@ class Server:
         executor, order = self._federation.executor, sorted(spread(len(shard), samples))
         with own_randomness(0):
             executor.share(self._method, shard.batches(SHARED_BATCH_SIZE, CPU, order))
-        return lambda: move_data_to_device(executor.shared_features(self._method), self.device)
+
+        def features() -> list[tuple[Tensor, Tensor]]:
+            self._count("workers", len(order))
+            return list(move_data_to_device(executor.shared_features(self._method), self.device))
+
+        return features
 
     def embed(self, wide: FeatureHead | None = None) -> None:
         """Have the features of all data computed in one pass, or read from the cache."""

@@ -1,46 +1,18 @@
-"""Downloading and unpacking, without trusting the files."""
+"""Unpacking, without trusting the files."""
 
-import hashlib
 import lzma
 import shutil
-import sys
 import tarfile
 import tempfile
-import urllib.request
 import zipfile
 import zlib
 from collections.abc import Iterable
-from http.client import HTTPException
 from pathlib import Path, PureWindowsPath
 
-from tqdm import tqdm
-
 from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.files import atomic
 
-TIMEOUT_SECONDS = 5
 SUFFIXES = tuple(suffix for _, suffixes, _ in shutil.get_unpack_formats() for suffix in suffixes)
 DAMAGE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
-
-
-def download(url: str, md5: str, path: Path) -> None:
-    digest = hashlib.md5(usedforsecurity=False)
-    try:
-        response = urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS)
-    except (OSError, HTTPException) as error:
-        raise ConnectionError(f"{url}: {getattr(error, 'reason', error)}") from error
-    with response, atomic(path) as partial, partial.open("wb") as file:
-        hidden = not sys.stderr.isatty()
-        with tqdm(desc=path.name, total=response.length, unit="B", unit_scale=True, leave=False, disable=hidden) as bar:
-            try:
-                while chunk := response.read(1 << 20):
-                    file.write(chunk)
-                    digest.update(chunk)
-                    bar.update(len(chunk))
-            except (ConnectionError, TimeoutError, HTTPException) as error:
-                raise UserError(f"The download of {url} broke off: {error}. Try again, or use --data.") from error
-        if digest.hexdigest() != md5:
-            raise UserError(f"The download of {url} is damaged: its checksum is wrong. Try again, or use --data.")
 
 
 def unpack(archive: Path, destination: Path) -> None:
@@ -56,7 +28,10 @@ def unpack(archive: Path, destination: Path) -> None:
             else:
                 with tarfile.open(archive) as tar:
                     _check_members(archive, staging, ((m.name, m.size, m.isfile() or m.isdir()) for m in tar))
-                    tar.extractall(staging, filter="data")
+                    for member in tar:  # as the filter "data" does, which Python has only from 3.11.4
+                        member.mode = 0o755 if member.isdir() else 0o644
+                    tar.extraction_filter = getattr(tarfile, "data_filter", None)  # type: ignore[assignment]
+                    tar.extractall(staging)
             Path(staging).rename(destination)
     except DAMAGE as error:
         raise UserError(f"Cannot unpack {archive}: {error}. If it is truncated or damaged, fetch it again.") from error

@@ -15,6 +15,7 @@ from filelock import FileLock
 from fl_callbacks._helpers.errors import UserError, suggestion
 from fl_lightning.data import archives, csv_file, decoding, formats, listing, npz, parquet, tables
 from fl_lightning.data.columns import NotAList
+from fl_lightning.data.downloads import download_dataset
 from fl_lightning.data.images import ImageSet, Splits
 from fl_lightning.data.names import HELD_OUT, plain, split_of
 
@@ -28,6 +29,7 @@ class Known:
     folders: tuple[str, ...]  # its usual folder names, without case or punctuation
     url: str = ""
     checksums: tuple[tuple[str, str], ...] = ()  # file name, MD5
+    hub: str = ""  # its Parquet copy on the Hugging Face hub
 
 
 KNOWN = {
@@ -35,11 +37,13 @@ KNOWN = {
         ("cifar10", "cifar10batchespy", "cifar10dataset"),
         "https://www.cs.toronto.edu/~kriz/",
         (("cifar-10-python.tar.gz", "c58f30108f718f92721af3b95e74349a"),),
+        "uoft-cs/cifar10/plain_text",
     ),
     "cifar100": Known(
         ("cifar100", "cifar100python", "cifar100dataset"),
         "https://www.cs.toronto.edu/~kriz/",
         (("cifar-100-python.tar.gz", "eb9058c3a382ffc7106e4002c42a8d85"),),
+        "uoft-cs/cifar100/cifar100",
     ),
     "tiny-imagenet": Known(
         ("tinyimagenet200", "tinyimagenet"),
@@ -224,12 +228,10 @@ def locate(name: str, data: str | Path | None, *, own_folder: bool = True) -> Pa
         raise UserError(f"{name} is not in {root}, and has no public download. {cure}")
     target = root / name
     try:
-        for file, md5 in known.checksums:
-            if not (target / file).exists():
-                archives.download(known.url + file, md5, target / file)
+        files = download_dataset(known.url, known.checksums, known.hub, target)
     except ConnectionError as error:
         raise UserError(f"{name} is not in {root} and could not be downloaded ({error}). {cure}") from error
-    return target if len(known.checksums) > 1 else _descended(_unpacked(target / known.checksums[0][0]))
+    return _descended(_unpacked(files[0]) if len(files) == 1 else target)
 
 
 def _holds_images(folder: Path) -> bool:

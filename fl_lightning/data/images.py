@@ -55,6 +55,9 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
         images, labels = self.batch(np.array([index]), CPU, training=True)
         return images[0], int(labels[0])
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_on_device": {}}
+
     def with_options(self, **changes: Any) -> "ImageSet":
         """The same pixels under another `size`, `mean`, `std` or `augment`."""
         return replace(self, **changes)

@@ -19,6 +19,8 @@ def closing_lines(trainer: FederatedTrainer, settings: Settings, out: Path) -> l
             settings.rounds
         )
         lines.append(f"Accuracy {summary['test_accuracy']:.2%} at the end{refit}{best}.")
+    if share := summary["serial_share"]:
+        lines.append(f"Serial share: rank 0 alone ran {share:.0%} of the rounds' samples, while the others waited.")
     parts = ", ".join(f"{name} {seconds[name]:.1f}" for name in ("clients", "waiting", "server", "evaluation"))
     lines += [
         f"Traffic: {in_bytes(summary['traffic']['up'])} up and {in_bytes(summary['traffic']['down'])} down.",

@@ -16,6 +16,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from fl_callbacks._helpers.errors import UserError, check_choice, suggestion
 from fl_lightning.core.method import Method
 from fl_lightning.data import catalog
+from fl_lightning.experiment.networks import SMALL
 from fl_lightning.experiment.plugins import admit, check_reference, method_classes, method_names
 from fl_lightning.experiment.settings import Settings
 from fl_lightning.experiment.yaml_files import parsed, read_yaml, spelt
@@ -230,9 +231,19 @@ def _settled(settings: Settings) -> Settings:
         changes["method"] = "+".join(names)
     if names == ["afl"]:
         changes["rounds"] = 0  # to train on from its head, the method is afl+fedavg
+    if settings.extra_methods and "extra_methods" not in settings.given:
+        changes["extra_methods"] = _suiting_the_model(settings.extra_methods, settings)
     if "clients_per_round" not in settings.given:
         changes["clients_per_round"] = max(1, min(settings.clients_per_round, settings.clients))
     return replace(settings, **changes)
+
+
+def _suiting_the_model(extra_methods: str, settings: Settings) -> str | None:
+    """Of a preset's. A user's own module may be no classifier, and a warm start needs a pretrained backbone."""
+    if ":" in settings.model:
+        return None
+    is_pretrained = settings.weights or (settings.pretrained and settings.model not in SMALL)
+    return "+".join(name for name in method_names(extra_methods) if name != "afl" or is_pretrained) or None
 
 
 def as_config(settings: Settings) -> dict[str, Any]:

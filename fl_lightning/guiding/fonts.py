@@ -20,7 +20,7 @@ def rendered_digits(per_class: int = 32, side: int = 8, seed: int = 0) -> ImageS
     import matplotlib
 
     folder = Path(matplotlib.get_data_path()) / "fonts" / "ttf"
-    fonts = [ImageFont.truetype(folder / f"{name}.ttf", CANVAS // 2) for name in FONTS]
+    fonts = [ImageFont.truetype(str(folder / f"{name}.ttf"), CANVAS // 2) for name in FONTS]
     rng, images = np.random.default_rng(seed), []
     for digit in string.digits:
         for index in range(per_class):

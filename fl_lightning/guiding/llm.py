@@ -32,7 +32,7 @@ def redacted(text: str) -> str:
 
 
 @contextmanager
-def connection(purpose: str, cure: str, retries: int = ATTEMPTS - 1) -> Iterator[Any]:
+def connection(purpose: str, cure: str) -> Iterator[Any]:
     import openai
 
     if not is_configured():
@@ -41,7 +41,7 @@ def connection(purpose: str, cure: str, retries: int = ATTEMPTS - 1) -> Iterator
     key = os.environ.get("OPENAI_API_KEY") or "none"
     try:
         with openai.OpenAI(
-            api_key=key, max_retries=retries, timeout=openai.Timeout(TIMEOUT_SECONDS, connect=5)
+            api_key=key, max_retries=ATTEMPTS - 1, timeout=openai.Timeout(TIMEOUT_SECONDS, connect=5)
         ) as client:
             yield client
     except openai.OpenAIError as error:

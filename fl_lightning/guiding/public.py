@@ -1,5 +1,6 @@
 """A public image set, and the choice of its classes for a guiding task."""
 
+import difflib
 import hashlib
 import json
 import logging
@@ -22,6 +23,7 @@ log = logging.getLogger("fl_lightning")
 SOURCES = ("auto", "llm", "shipped", "text")
 CLASSES_PER_REQUEST = 10
 WEAK_MATCH = 0.1
+MISSPELT_SHARE = 0.05
 
 
 @cache
@@ -100,7 +102,15 @@ def _shipped(classes: Sequence[str], public_ids: Sequence[str]) -> Selection | N
         whole = Selection.load(Path(__file__).with_name(f"{name}.json"))
         by_words = {words(key): found for key, found in whole.matches.items()}
         matches = {key: by_words.get(words(key), []) for key in classes}
+        unknown = [key for key in classes if not matches[key]]
+        if len(unknown) <= MISSPELT_SHARE * len(classes):  # as Hugging Face's CIFAR-100 has "cra" for "crab"
+            unclaimed = by_words.keys() - set(map(words, classes))
+            for key in unknown:
+                for meant in difflib.get_close_matches(words(key), sorted(unclaimed), n=1, cutoff=0.8):
+                    matches[key] = by_words[meant]
         if all(matches.values()) and {match.id for found in matches.values() for match in found} <= set(public_ids):
+            for key in unknown:
+                log.info(f"The class {key!r} is taken as a misspelt name of the shipped selection.")
             return Selection(whole.source, matches)
     return None
 

@@ -23,6 +23,7 @@ def state_of(federation: Federation, methods: Sequence[Method], trainer: RoundTr
         "left_out": sorted(federation.left_out),
         "history": federation.history,
         "preparation": federation.preparation,
+        "samples": federation.samples,
         "uploads": federation.reply_bytes,
     }
 
@@ -43,6 +44,7 @@ def restore(saved: Mapping[str, Any], federation: Federation, methods: Sequence[
             callback.load_state_dict(state)
     federation.round = trainer.current_epoch = trainer.global_step = saved["round"]
     federation.history, trainer.should_stop = saved["history"], saved["stopped"]
+    federation.samples.update(saved.get("samples", {}))
     federation.preparation |= saved.get("preparation", saved.get("survey_bytes", {}))
     federation.reply_bytes, federation.left_out = saved["uploads"], set(saved.get("left_out", ()))
     trainer.publish(federation.history[-1] if federation.history else {})

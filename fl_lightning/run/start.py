@@ -6,9 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from fl_callbacks._helpers.errors import UserError
+from fl_callbacks._helpers.isolation import do_nothing
+from fl_lightning.client.evaluation import score_batches
 from fl_lightning.core.plan import Plan
+from fl_lightning.core.shard import Shard
 from fl_lightning.run import identity
 from fl_lightning.run.loop import Options
+from fl_lightning.runtime import spawning
 from fl_lightning.runtime.worker import Worker
 
 log = logging.getLogger("fl_lightning")
@@ -25,6 +29,16 @@ class RunWorker(Worker):
     def optimiser(self) -> dict[str, Any]:
         return {"the optimiser": self.prepared.optimiser}
 
+    def trial_loss(self) -> dict[str, Any]:
+        """A worker that is a new process has imported the module's code anew, without what was changed in it since."""
+        largest = max(self.plan.clients, key=len)
+        with self.working.lent():
+            (score,) = score_batches(self.working, Shard(largest.source, largest.indices[:8]), 8, 0, 1, do_nothing)
+        return {"the loss of a trial step": repr(score.loss)}
+
+    def is_new_process(self) -> bool:
+        return spawning.own_place() is not None
+
 
 def prepare_workers(worker: RunWorker) -> dict[str, Any]:
     """Returns the run's identity."""
@@ -34,6 +48,8 @@ def prepare_workers(worker: RunWorker) -> dict[str, Any]:
     agreed = _agreed(run(worker, RunWorker.identity))
     run(worker, Worker.take_initial_values)
     run(worker, Worker.prepare)
+    if any(run(worker, RunWorker.is_new_process)):
+        _agreed(run(worker, RunWorker.trial_loss))
     del agreed["rounds"]  # a resumed run may have more
     return agreed | _agreed(run(worker, RunWorker.optimiser))
 
@@ -43,7 +59,7 @@ def _agreed(ranks: list[dict[str, Any]]) -> dict[str, Any]:
         if changed := identity.differences(ranks[0], other):
             raise UserError(
                 f"Rank 0 and rank {rank} differ in {changed}. "
-                "Every rank needs the same settings and data; seed whatever builds them."
+                "Every rank needs the same settings, code and data; seed whatever builds them."
             )
     return ranks[0]
 

@@ -21,6 +21,7 @@ def figures_of(federation: Federation) -> dict[str, Any]:
         "best_accuracy": best.get("test/accuracy"),
         "best_round": best.get("round"),
         "traffic": traffic | {"preparation": federation.preparation_bytes},
+        "serial_share": federation.samples["rank 0"] / (federation.samples.total() or 1),
         "upload_bytes": federation.reply_bytes,
     }
 

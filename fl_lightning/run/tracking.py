@@ -17,15 +17,12 @@ log = logging.getLogger("fl_lightning")
 
 
 def has_wandb_key() -> bool:
-    import netrc
-    from urllib.parse import urlsplit
+    import wandb
 
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    host = urlsplit(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
     try:
-        return netrc.netrc(os.environ.get("NETRC")).authenticators(host) is not None
-    except (OSError, netrc.NetrcParseError):
+        return wandb.login(prompt=False, verify=False)
+    except wandb.errors.Error as error:
+        log.warning(f"W&B does not take its key: {error}")
         return False
 
 

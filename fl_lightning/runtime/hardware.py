@@ -4,12 +4,13 @@ import os
 import sys
 from dataclasses import dataclass
 
-import torch
+import torch.distributed as dist
 from lightning.fabric.accelerators.cuda import num_cuda_devices
 from lightning.fabric.plugins.environments import SLURMEnvironment
 
 from fl_callbacks._helpers.errors import UserError, check_choice, check_count
 from fl_lightning.core.limits import check_workers, core_count
+from fl_lightning.runtime.gpus import check_gpu, forks_work
 
 PARENT_VARIABLE = "FL_LIGHTNING_PARENT"  # the process that had Fabric start the others
 PRECISIONS = {"32-true": "32-true", "32": "32-true", "bf16-mixed": "bf16-mixed", "bf16": "bf16-mixed"}
@@ -34,6 +35,10 @@ def is_follower() -> bool:
     return any(int(os.environ.get(name, 0)) > 0 for name in ("LOCAL_RANK", "NODE_RANK"))
 
 
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
+
+
 def _can_rerun_script() -> bool:
     main = sys.modules["__main__"]
     path = getattr(main, "__file__", "")
@@ -48,7 +53,7 @@ class Hardware:
     workers_per_device: int
     num_nodes: int
     precision: str
-    start: str  # "single", "external", "rerun" or "fork"
+    start: str  # "single", "external", "rerun", or "fork", which falls back on new processes
 
     @classmethod
     def choose(
@@ -93,15 +98,21 @@ class Hardware:
         else:
             forks = strategy == "ddp_fork" or (strategy == "auto" and not _can_rerun_script())
             start = "fork" if forks and num_nodes == 1 else "rerun"
-        if start == "fork" and torch.cuda.is_initialized():
-            raise UserError(
-                "Workers cannot be forked once CUDA is in use. Restart the kernel, or run this as a script."
-            )
+        if start == "fork" and not hasattr(os, "fork"):
+            raise UserError("On this system only a script can have several workers. Run it as one, or use devices=1.")
+        if gpus and not (start == "fork" and forks_work("cuda")):
+            check_gpu(local_rank() % devices)
         return cls("cuda" if gpus else "cpu", devices, workers_per_device, num_nodes, PRECISIONS[str(precision)], start)
 
     @property
     def local_workers(self) -> int:
         return self.devices * self.workers_per_device
+
+    @property
+    def backend(self) -> str:
+        """NCCL refuses two ranks on one GPU, and Windows has none."""
+        takes_nccl = self.accelerator == "cuda" and self.workers_per_device == 1 and dist.is_nccl_available()
+        return "nccl" if takes_nccl else "gloo"
 
     def describe(self) -> str:
         count = self.local_workers * self.num_nodes

@@ -20,6 +20,9 @@ from fl_lightning.core.errors import ClientError, WorkerLost
 
 # Workers wait for their next call for as long as the server may work.
 CALL_TIMEOUT = timedelta(days=7)
+SIGNS_OF_DEATH = ("closed by peer", "reset by peer", "broken pipe", "connection closed", "remote process exited")
+DIED = "A process of this run has died or cannot be reached: it was killed, ran out of memory or lost its link."
+LINK_FAILED = "The run's processes failed to communicate. `fl-lightning doctor` checks NCCL and gloo."
 P = ParamSpec("P")
 R = TypeVar("R")
 W = TypeVar("W")
@@ -52,6 +55,7 @@ class Team:
     def __init__(self, fabric: Fabric) -> None:
         self.device, self.rank, self.size = fabric.device, fabric.global_rank, fabric.world_size
         self.local_size = self.size // getattr(fabric.strategy, "num_nodes", 1)
+        self.backend = getattr(fabric.strategy, "process_group_backend", None)
         self._world = dist.group.WORLD
         self._control: Any = None
         self._in_step = True  # whether the other ranks are waiting for a call
@@ -72,10 +76,8 @@ class Team:
         except WorkerLost:
             raise
         except RuntimeError as error:
-            raise WorkerLost(
-                "A process of this run has died or cannot be reached: it was killed, ran out of memory or lost its "
-                f"link. torch.distributed says: {error}"
-            ) from error
+            cause = DIED if any(sign in str(error).lower() for sign in SIGNS_OF_DEATH) else LINK_FAILED
+            raise WorkerLost(f"{cause} torch.distributed says: {error}") from error
 
     def is_on_first_node(self, rank: int) -> bool:
         """Such a rank reads and writes rank 0's disk."""

@@ -21,6 +21,8 @@ def record_cohort(federation: Federation, invited: Invitation, uploads: Uploads)
     row, accepted, tensors = federation.row, uploads.accepted, federation.working.tensors
     model_bytes = tensors.shared_bytes + sum(tensors[name].nbytes for name in uploads.sums_of(FROZEN))
     federation.traffic["comm/bytes_down"] += invited.clients * (model_bytes + invited.message_bytes)
+    for upload in uploads.each:
+        federation.samples["workers"] += federation.plan.samples_for(federation.sizes[upload.client])
     row |= {"clients/trained": len(accepted), "clients/left_out": len(uploads.each) - len(accepted)}
     if not accepted:
         return

@@ -250,14 +250,16 @@ class Trials:
 
 
 def _equal(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and torch.allclose(first.double(), second.double(), 1e-4, 1e-6, equal_nan=True)
+    return first.shape == second.shape and torch.allclose(
+        first.cpu().double(), second.cpu().double(), 1e-4, 1e-6, equal_nan=True
+    )
 
 
 def _on_one_scale(plain: Any, augmented: Any) -> bool:
     """Mixing, cropping and noise keep the inputs' mean and spread roughly; normalising them does not."""
     if not (isinstance(plain, Tensor) and isinstance(augmented, Tensor)) or plain.dtype != augmented.dtype:
         return plain is None
-    (spread, mean), (new_spread, new_mean) = (torch.std_mean(x.detach().double()) for x in (plain, augmented))
+    (spread, mean), (new_spread, new_mean) = (torch.std_mean(x.detach().cpu().double()) for x in (plain, augmented))
     return bool(0.5 * spread <= new_spread <= 1.6 * spread and abs(new_mean - mean) <= 0.5 * spread)
 
 
@@ -265,5 +267,5 @@ def _alike(first: Tensor, second: Tensor) -> bool:
     """Equal up to a positive factor, and a constant in each row."""
     if first.shape != second.shape:
         return False
-    centred = [(logits - logits.mean(1, keepdim=True)).detach().flatten().double() for logits in (first, second)]
+    centred = [(logits - logits.mean(1, keepdim=True)).detach().flatten().cpu().double() for logits in (first, second)]
     return bool(F.cosine_similarity(centred[0], centred[1], dim=0) > 1 - 1e-5) or torch.equal(*centred)

@@ -85,6 +85,6 @@ def scale_from_moments(cross: Tensor, weight: Tensor, samples: int) -> float:
 
 @torch.no_grad()
 def write_head(head: nn.Linear, weight: Tensor) -> None:
-    head.weight.copy_(weight.T)
+    head.weight.copy_(weight.T.to(head.weight.dtype))
     if head.bias is not None:
         head.bias.zero_()

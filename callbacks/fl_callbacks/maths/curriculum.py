@@ -30,7 +30,8 @@ def default_lambda(classes: int) -> float:
 
 def _score_and_sigma(logits: Tensor, labels: Tensor, lam: float, tau: float | None) -> tuple[Tensor, Tensor]:
     excess = F.cross_entropy(logits, labels, reduction="none") - (math.log(logits.shape[1]) if tau is None else tau)
-    sigma = torch.exp(-lambert_w(excess.detach().double() / (2 * lam))).to(excess.dtype)
+    fixed = excess.detach().cpu() if excess.is_mps else excess.detach()  # Apple's GPUs have no float64
+    sigma = torch.exp(-lambert_w(fixed.double() / (2 * lam))).to(excess.dtype).to(excess.device)
     return excess * sigma, sigma
 
 
@@ -54,7 +55,7 @@ def fit_mixture(scores: Tensor, components: int = 3) -> Tensor:
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.mixture import GaussianMixture
 
-    values = scores.detach().double().cpu()
+    values = scores.detach().cpu().double()
     # With a component for each score, the means would give the scores away.
     components = max(1, min(components, len(values.unique()) // 2))
     if components == 1:

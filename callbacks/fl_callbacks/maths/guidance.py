@@ -1,4 +1,7 @@
-"""The mathematics of FedEGG (Zhai et al.): the threshold, the gate, and training on the guiding task."""
+"""The mathematics of FedEGG (Zhai et al.): the threshold, the gate, and training on the guiding task.
+
+What is in float64 is on the CPU, since Apple's GPUs have none.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,7 +24,7 @@ SMALLEST_LOSS = 1e-30
 
 def log_similarity(feature: Tensor, guiding_feature: Tensor) -> float:
     """Eq. 3: log2 of the cosine between two mean features."""
-    cosine = F.cosine_similarity(feature.double(), guiding_feature.to(feature.device).double(), dim=0)
+    cosine = F.cosine_similarity(feature.cpu().double(), guiding_feature.cpu().double(), dim=0)
     return math.log2(max(float(cosine), SMALLEST_COSINE))
 
 
@@ -40,7 +43,7 @@ def labelled_features(probe: Probe, batches: Iterable[Any]) -> Iterator[tuple[Te
 def mean_feature(batches: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
     total, count = torch.zeros((), dtype=torch.float64), 0
     for features, _ in batches:
-        total, count = total + features.double().sum(0), count + len(features)
+        total, count = total + features.cpu().double().sum(0), count + len(features)
     return total / count
 
 
@@ -90,9 +93,9 @@ class Guide:
         losses, count = [], 0
         with torch.no_grad(), self.autocast():
             for features, labels in self.measured():
-                losses.append(self._loss(features, labels, "sum").double())
+                losses.append(self._loss(features, labels, "sum"))
                 count += len(labels)
-        self.gate.guiding_loss = float(torch.stack(losses).sum()) / count
+        self.gate.guiding_loss = float(torch.stack(losses).cpu().double().sum()) / count
         if not math.isfinite(self.gate.guiding_loss):
             raise UserError("The guiding loss is not finite. Lower the rate, or check the guiding data.")
 

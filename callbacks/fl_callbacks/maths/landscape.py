@@ -114,5 +114,5 @@ def losses_on(
                 values.restore()
             if all(loss is None for loss in losses):
                 raise UserError("A loss landscape needs training_step to return its loss.")
-            means.append(float(torch.stack([loss.double() for loss in losses if loss is not None]).mean()))
+            means.append(float(torch.stack([loss for loss in losses if loss is not None]).cpu().double().mean()))
     return means
