@@ -21,16 +21,24 @@ PAPER = BOTH | {
     "batchnorm": "average",
     "guide_images": None,
 }
+# Chosen on held-out training data. All but the guiding goes to --method fedavg too.
 LAPTOP = BOTH | {
     "model": "resnet18.a1_in1k",
-    "image_size": 32,
-    "rounds": 40,
-    "clients_per_round": 10,
-    "local_epochs": 1,
-    "lr": 0.02,
+    "image_size": 64,
+    "extra_methods": "afl+refit",  # a closed-form head before the rounds, and another after them
+    "rounds": 20,
+    "clients_per_round": 4,
+    "local_steps": 8,
+    "batch_size": 16,
+    "lr": 0.04,
+    "lr_decay": 0.93,
     "batchnorm": "frozen",
-    "guide_images": 32,
-    "fedegg.steps": 3,  # a whole pass would shut the gate for many rounds
+    "eval_every": 10,
+    "guide_images": 250,
+    "fedegg.steps": 8,
+    "fedegg.batch_size": 32,
+    "fedegg.client_samples": 16,
+    "fedegg.guiding_samples": 128,
 }
 
 if __name__ == "__main__":

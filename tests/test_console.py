@@ -13,6 +13,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 from fl_lightning import cli
 from fl_lightning.core import console
+from fl_lightning.experiment.closing import _baseline_of
 from fl_lightning.methods import FedEGG
 from support import Net, blobs, federation, fit, rows, summary, train
 
@@ -52,6 +53,19 @@ def test_a_gate_that_never_opens_is_a_warning_and_the_baselines_command_gives_th
     assert any(record.levelname == "WARNING" and "was FedAvg" in record.message for record in caplog.records)
     cli.main([*shlex.split(re.search(r"baseline.*: fl-lightning (.*)", caplog.text)[1])])
     assert summary("runs/fedavg-digits-seed0")["weights_sha256"] == summary("my run")["weights_sha256"]
+
+
+@pytest.mark.parametrize(
+    ("method", "baseline"),
+    [
+        ("afl+fedegg", "fedavg+afl"),
+        ("fedprox+refit", "fedavg+refit"),
+        ("scaffold+fedegg+refit", "scaffold+refit"),
+        ("fedavg+refit", None),
+    ],
+)
+def test_the_baseline_keeps_the_closed_form_heads(method, baseline):
+    assert _baseline_of(method) == baseline
 
 
 def test_long_work_shows_its_progress(caplog, monkeypatch):

@@ -18,7 +18,7 @@ import pytest
 from huggingface_hub import constants, file_download
 
 from fl_lightning import UserError
-from fl_lightning.data import archives, catalog, load
+from fl_lightning.data import archives, catalog, downloads, load
 from support import picture
 from test_data import cifar_archive, content
 
@@ -27,7 +27,7 @@ ARCHIVE = cifar_archive()
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 16)
+    monkeypatch.setattr(downloads, "CHUNK_BYTES", 16)
     monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 1)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(file_download, "time", SimpleNamespace(sleep=lambda _: None))
@@ -110,13 +110,15 @@ def parquet_of(labels):
     return file.getvalue()
 
 
-@pytest.mark.parametrize("why", ["the publisher fails", "it is asked for"])
+@pytest.mark.parametrize("why", ["the publisher fails", "it sends a page instead", "it is asked for"])
 def test_the_hubs_copy(monkeypatch, caplog, why):
     splits = {"train": [1, 0, 1], "test": [0]}
     files = {f"cifar100/{split}-00000-of-00001.parquet": parquet_of(labels) for split, labels in splits.items()}
     if why == "it is asked for":
         monkeypatch.setenv("FL_LIGHTNING_DOWNLOAD_FROM", "hub")
         files[".tar.gz"] = ARCHIVE
+    if why == "it sends a page instead":
+        files[".tar.gz"] = b"<html>Blocked</html>"
     with host(monkeypatch, files, hub="uoft-cs/cifar100/cifar100"):
         load("cifar100", "data")
     again = load("cifar100", "data")

@@ -112,6 +112,38 @@ def test_the_clients_loss_is_the_trained_models_in_eval_mode(kind, samples):
     assert row.get("train/size") == plain.get("train/size") and row["train/loss"] == plain["train/loss"]
 
 
+def test_under_manual_optimisation_the_gate_reads_the_loss_that_the_step_returns(caplog):
+    class Halves(Net):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.optimizers().zero_grad()
+            self.manual_backward((loss := super().training_step(batch, batch_idx)) / 2)
+            self.optimizers().step()
+            return loss
+
+    (row,) = fit(Halves(), [blobs(30)], rounds=1, methods=[FedEGG(blobs(20))]).history
+    assert row["fedegg/task_loss"] == pytest.approx(row["train/loss"]) and "reads the running loss" in caplog.text
+
+
+def test_measuring_steps_no_scheduler():
+    class StepsItself(Net):
+        def training_step(self, batch, batch_idx):
+            self.lr_schedulers().step()
+            return super().training_step(batch, batch_idx)
+
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=5)
+            return [optimizer], [{"scheduler": scheduler, "frequency": 99}]
+
+    options = {"clients": [blobs(32)], "test": blobs(9), "rounds": 8}
+    guided = weights_after(StepsItself(), methods=[FedEGG(blobs(20), tau=-50)], **options)
+    assert torch.equal(guided, weights_after(StepsItself(), **options))
+
+
 def test_the_workers_share_a_fixed_sample_of_the_guiding_data():
     guiding, histories = blobs(300, 9), []
     for devices in (1, 3):

@@ -16,7 +16,7 @@ from fl_callbacks._helpers import files
 from fl_lightning import UserError
 from fl_lightning.core.errors import WorkerLost
 from fl_lightning.methods import FedEGG, Scaffold
-from fl_lightning.runtime import gpus, launch, network
+from fl_lightning.runtime import gpus, kernels, launch, network
 from fl_lightning.runtime.hardware import Hardware
 from fl_lightning.runtime.team import Team
 from support import Net, blobs, fit, in_a_fork
@@ -86,6 +86,20 @@ def test_code_that_a_new_process_would_not_see_is_refused(no_forks, monkeypatch)
     monkeypatch.setattr(support.Net, "forward", lambda self, x: 2 * self.head(self.body(x)))
     with pytest.raises(UserError, match="differ in the loss of a trial step"):
         fit(Net(), devices=2)
+
+
+@pytest.mark.parametrize("interface", ["older", "newer"])
+def test_tf32_reaches_a_new_process(interface):
+    def chosen():
+        if interface == "older":
+            torch.set_float32_matmul_precision("high")
+        else:
+            torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision = "tf32", "ieee"
+        return kernels.read_switches()
+
+    switches = in_a_fork(chosen)
+    assert in_a_fork(lambda: kernels.write_switches(switches) or kernels.read_switches()) == switches
+    assert switches != kernels.read_switches()
 
 
 def test_a_module_that_cannot_be_sent_is_refused(no_forks):

@@ -1,13 +1,19 @@
 import copy
 import math
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from lightning.pytorch import Callback
 from safetensors.torch import load_file
 from sklearn.linear_model import Ridge
+from torch import nn
+from torch.nn.utils import prune
+from torch.nn.utils.parametrizations import spectral_norm, weight_norm
+from torch.utils.data import TensorDataset
 
 from fl_callbacks.maths import analytic
 from fl_lightning import UserError, cli, load_model
@@ -62,8 +68,8 @@ def test_every_so_many_rounds_and_after_the_last():
 
 
 def test_training_goes_on_from_the_refitted_head():
-    fit(expected := Net(), rounds=1, batch_size=64, methods=[Refit()])
-    fit(expected, rounds=1, batch_size=64, methods=[Refit()])
+    fit(expected := Net(), rounds=1, batch_size=64, methods=[Refit(ridge=0.01)])
+    fit(expected, rounds=1, batch_size=64, methods=[Refit(ridge=0.01)])
     fit(module := Net(), rounds=2, batch_size=64, methods=[Refit(every=1)])
     torch.testing.assert_close(flat(module), flat(expected), atol=1e-4, rtol=1e-3)
 
@@ -147,3 +153,79 @@ def test_on_the_command_line_it_outlives_a_change_of_method(capsys):
     assert table["final_difference_mean"][1] == pytest.approx(a[-1] - b[-1])
     assert table["before_refit_mean"].tolist() == [before_b, before_a]
     assert table["last_rounds_accuracy_mean"][1] == pytest.approx((a[-2] + before_a) / 2)
+
+
+class Cosine(nn.Linear):
+    def forward(self, x):
+        return F.linear(x, F.normalize(self.weight))
+
+
+class Tempered(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) / 2
+
+
+@pytest.mark.parametrize("method", [Refit, AFL])
+@pytest.mark.parametrize(
+    "change",
+    [weight_norm, spectral_norm, partial(prune.random_unstructured, name="weight", amount=0.5), lambda _: Cosine(8, 3)],
+)
+def test_a_head_that_would_not_use_the_solution_is_refused(method, change):
+    module = Net()
+    module.head = change(module.head)
+    with pytest.raises(UserError, match="computes with others"):
+        fit(module, methods=[method()])
+
+
+def test_a_temperature_and_ignored_labels_do_no_harm():
+    (module := Net(lr=0)).head = Tempered(8, 3)
+    clients = federation()
+    x, y = blobs(9, seed=7).tensors
+    with_ignored = TensorDataset(torch.cat([clients[0].tensors[0], x]), torch.cat([clients[0].tensors[1], 0 * y - 100]))
+    fit(module, [with_ignored, *clients[1:]], batch_size=64, methods=[Refit()])
+    torch.testing.assert_close(direction(module.head.weight), direction(ridge_head(module, clients, 1e-3)))
+
+
+class MixesDicts(Net):
+    only_in_training = False
+
+    def training_step(self, batch, batch_idx):
+        x, y, other = batch["x"], batch["y"], torch.randperm(len(batch["y"]))
+        share = 1.0 if self.only_in_training and not self.training else 0.6
+        logits = self(share * x + (1 - share) * x[other])
+        return share * F.cross_entropy(logits, y) + (1 - share) * F.cross_entropy(logits, y[other])
+
+
+def test_mixed_features_are_never_paired_with_unmixed_labels():
+    clients = [[{"x": x, "y": y} for x, y in client] for client in federation()]
+    with pytest.raises(UserError, match="mixup"):
+        fit(MixesDicts(), clients, methods=[Refit()])
+    (module := MixesDicts()).only_in_training = True
+    fit(module, clients, methods=[Refit()])
+    torch.testing.assert_close(direction(module.head.weight), direction(ridge_head(module, federation(), 1e-3)))
+
+
+class AugmentsInAHook(Net):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return [batch[0] + 3 * torch.randn_like(batch[0]), batch[1]] if self.training else batch
+
+
+def test_a_transfer_hook_does_not_augment_features_or_test_data():
+    trainer = fit(module := AugmentsInAHook(), test=TEST, methods=[Refit()])
+    torch.testing.assert_close(direction(module.head.weight), direction(ridge_head(module, federation(), 1e-3)))
+    assert trainer.summary["test_accuracy"] == accuracy(module)
+
+
+def test_a_module_that_evaluates_a_copy_is_told(caplog):
+    class WithTeacher(Net):
+        def __init__(self):
+            super().__init__()
+            self.teacher = nn.Linear(6, 3).requires_grad_(False)
+
+        def validation_step(self, batch, batch_idx):
+            return F.cross_entropy(self.teacher(batch[0]), batch[1])
+
+    fit(Net(), test=TEST, methods=[Refit()])
+    assert "evaluate a copy" not in caplog.text
+    fit(WithTeacher(), test=TEST, methods=[Refit()])
+    assert "evaluate a copy" in caplog.text

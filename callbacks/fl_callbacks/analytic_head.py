@@ -44,7 +44,9 @@ class AnalyticHead(Callback):
     def _probe(self, data: TrainingData) -> Probe:
         with own_randomness(0, data.module.device):
             probe = Probe(data.module, data.example(), self.head)
-        probe.require_classifier("AnalyticHead")
+            probe.require_classifier("AnalyticHead")
+            probe.require_plain_head("AnalyticHead")
+            probe.require_unmixed_features("AnalyticHead", data.example())
         return probe
 
     @torch.no_grad()

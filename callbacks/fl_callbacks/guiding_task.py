@@ -58,6 +58,7 @@ class GuidingTask(Callback):
         data = TrainingData(trainer, pl_module, "GuidingTask")
         with own_randomness(self.seed, pl_module.device):
             probe = Probe(pl_module, data.example(), self.head)
+            probe.require_unmixed_features("GuidingTask", data.example())
             labels = torch.cat([labels_of(batch) for batch in guiding_batches(range(self._size))])
             guide = self._guide = Guide(probe, guiding_batches, labels, trainer.precision_plugin.forward_context)
             if self._restored:

@@ -152,6 +152,8 @@ def _check_automatic(name: str, working: WorkingModel, trainer: Any) -> None:
 
 NEEDS = {
     needs.CLASSIFIER: _check_classifier,
+    needs.PLAIN_HEAD: lambda name, working, _: working.probe.require_plain_head(name),
+    needs.OWN_FEATURES: lambda name, working, _: working.probe.require_unmixed_features(name, working.example),
     needs.FEATURES: _check_features,
     needs.COPY: _check_copy,
     needs.ONE_OPTIMISER: _check_one_optimiser,

@@ -19,8 +19,10 @@ def for_inference(working: WorkingModel) -> Probe:
     convolutions, cannot be copied, or would give other features."""
     if not any(isinstance(layer, nn.Conv2d) for layer in working.module.modules()):
         return working.probe
-    # cuDNN's default, TF32, rounds too coarsely for the comparison.
-    with suppress(UserError), torch.backends.cudnn.flags(enabled=False):
+    with ExitStack() as stack, suppress(UserError):
+        # cuDNN's default, TF32, rounds too coarsely for the comparison.
+        stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+        torch.backends.cudnn.enabled = False
         if _fold(fast := working.copied(), working.example):
             return fast
     return working.probe

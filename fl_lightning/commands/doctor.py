@@ -153,8 +153,9 @@ def _wandb() -> Finding:
 def _workers(layout: dict[str, Any]) -> Iterator[Finding]:
     from fl_lightning.commands import trial_run
 
-    # Other nodes may start late.
-    answers, fault = _apart(partial(trial_run.on_all_workers, layout), RUN_SECONDS * min(layout["num_nodes"], 2))
+    # Many GPUs, and other nodes, take longer to join.
+    is_large = layout["num_nodes"] > 1 or layout["accelerator"] == "gpu"
+    answers, fault = _apart(partial(trial_run.on_all_workers, layout), RUN_SECONDS * (3 if is_large else 1))
     done = dict(answers)
     for subject in ("gloo", "NCCL"):
         if done.get(subject):

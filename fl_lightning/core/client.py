@@ -106,6 +106,8 @@ class Client:
             stack.enter_context(torch.set_grad_enabled(working.probe.step_needs_gradients))
             if working.probe.step_runs:
                 stack.enter_context(evaluating(self.model))
+            elif len(order) % size == 1 < len(order):
+                order.pop()  # BatchNorm cannot train on one sample
             for index, batch in enumerate(working.batches(self._shard, size, order)):
                 if (loss := step_loss(self.model, batch)) is not None:
                     losses.append((loss.detach(), min(size, len(order) - index * size)))

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fl_callbacks._helpers.attributes import Attributes, restoring_attributes
 from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.isolation import CPU, own_randomness
+from fl_callbacks._helpers.isolation import CPU, evaluating, own_randomness
 from fl_callbacks._helpers.probe import Probe
 from fl_callbacks._helpers.steps import overrides, tensors_in
 from fl_lightning.core.plan import Plan
@@ -96,10 +96,12 @@ class WorkingModel:
             return Probe(self.module, self.example, self.plan.head)
 
     def prepared(self, batch: Any) -> Any:
+        """For work outside local training, so in eval mode: a transfer hook may augment `if self.training`."""
         if not self.transfer_hooks:
             return batch
-        batch = self.module.transfer_batch_to_device(self.module.on_before_batch_transfer(batch, 0), self.device, 0)
-        return self.module.on_after_batch_transfer(move_data_to_device(batch, self.device), 0)
+        with evaluating(module := self.module):
+            batch = module.transfer_batch_to_device(module.on_before_batch_transfer(batch, 0), self.device, 0)
+            return module.on_after_batch_transfer(move_data_to_device(batch, self.device), 0)
 
     def batches(self, shard: Shard, size: int, order: Any = None) -> Iterator[Any]:
         return map(self.prepared, shard.batches(size, self.batch_device, order))

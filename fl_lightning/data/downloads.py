@@ -12,11 +12,14 @@ from typing import Any
 from filelock import FileLock
 
 from fl_callbacks._helpers.errors import UserError, check_choice
+from fl_callbacks._helpers.isolation import patched
 from fl_lightning.core import console
 
 log = logging.getLogger("fl_lightning")
 SOURCE_VARIABLE = "FL_LIGHTNING_DOWNLOAD_FROM"
-HEADERS = {"User-Agent": "Mozilla/5.0 (compatible; fl-lightning)"}  # some hosts refuse a library's own
+CHUNK_BYTES = 1 << 16  # what a broken connection loses; the client's own is 10 MiB
+# Some hosts refuse a library's own name.
+HEADERS = {"User-Agent": "Mozilla/5.0 (compatible; fl-lightning)", "Accept-Encoding": "identity"}
 
 
 def download_dataset(url: str, checksums: Sequence[tuple[str, str]], hub: str, folder: Path) -> list[Path]:
@@ -54,6 +57,7 @@ class _ReportingFile(io.BufferedWriter):
 
 
 def _from_publisher(url: str, md5: str, path: Path, has_copy: bool) -> Path:
+    from huggingface_hub import constants
     from huggingface_hub.file_download import http_get
 
     if path.exists():
@@ -61,7 +65,7 @@ def _from_publisher(url: str, md5: str, path: Path, has_copy: bool) -> Path:
     part = path.with_name(f".{path.name}.incomplete")  # it stays after a failure, and the next try goes on from it
     if not (part.exists() and _md5(part) == md5):
         log.info(f"Downloading {url}" + f" (if that is slow, set {SOURCE_VARIABLE}=hub)" * has_copy)
-        with _ReportingFile(io.FileIO(part, "a")) as file:
+        with _ReportingFile(io.FileIO(part, "a")) as file, patched(constants, DOWNLOAD_CHUNK_SIZE=CHUNK_BYTES):
             try:
                 http_get(url, file, resume_size=part.stat().st_size, headers=HEADERS, displayed_filename=path.name)
             except Exception as error:  # of whichever HTTP library the client has
@@ -70,7 +74,7 @@ def _from_publisher(url: str, md5: str, path: Path, has_copy: bool) -> Path:
                     raise ConnectionError(f"{url}: {_first_line(error)}") from error
         if _md5(part) != md5:
             part.unlink()
-            raise UserError(f"The download of {url} is damaged: its checksum is wrong. Try again, or use --data.")
+            raise ConnectionError(f"{url}: what came has a wrong checksum")
     return part.rename(path)
 
 

@@ -20,7 +20,7 @@ def closing_lines(trainer: FederatedTrainer, settings: Settings, out: Path) -> l
         )
         lines.append(f"Accuracy {summary['test_accuracy']:.2%} at the end{refit}{best}.")
     if share := summary["serial_share"]:
-        lines.append(f"Serial share: rank 0 alone ran {share:.0%} of the rounds' samples, while the others waited.")
+        lines.append(f"Serial share: rank 0 alone ran {share:.0%} of the rounds' samples.")
     parts = ", ".join(f"{name} {seconds[name]:.1f}" for name in ("clients", "waiting", "server", "evaluation"))
     lines += [
         f"Traffic: {in_bytes(summary['traffic']['up'])} up and {in_bytes(summary['traffic']['down'])} down.",
@@ -37,11 +37,12 @@ def closing_lines(trainer: FederatedTrainer, settings: Settings, out: Path) -> l
 
 
 def _baseline_of(method: str) -> str | None:
-    """FedEGG is compared with what it is stacked on, and any other method with FedAvg."""
+    """FedEGG is compared with what it is stacked on, and any other method with FedAvg. Closed-form heads stay."""
     names = method_names(method)
-    if "fedegg" in names:
-        return shlex.quote("+".join(name for name in names if name != "fedegg") or "fedavg")
-    return None if "fedavg" in names else "fedavg"
+    heads = [name for name in names if name in ("afl", "refit")]
+    rules = [name for name in names if name not in (*heads, "fedavg")]
+    base = [name for name in rules if name != "fedegg"] if "fedegg" in rules else []
+    return shlex.quote("+".join([*(base or ["fedavg"]), *heads])) if rules else None
 
 
 def resume_command(settings: Settings, out: Path) -> str:

@@ -18,7 +18,7 @@ from fl_callbacks.maths import analytic
 from fl_callbacks.maths.wide_head import WideHead
 from fl_lightning.core.client import Client
 from fl_lightning.core.messages import GRAM_MAX_ROWS, Gram, Reply
-from fl_lightning.core.method import CLASSIFIER, Method
+from fl_lightning.core.method import CLASSIFIER, OWN_FEATURES, PLAIN_HEAD, Method
 from fl_lightning.core.plan import Plan
 from fl_lightning.core.server import Server
 from fl_lightning.core.shard import Shard
@@ -41,7 +41,7 @@ class AFL(Method):
     """
 
     paper = "He et al., A Single-Round Analytic Approach for Federated Learning with Pre-trained Models"
-    needs = (CLASSIFIER,)
+    needs = (CLASSIFIER, PLAIN_HEAD, OWN_FEATURES)
     order = roles.FIRST
 
     width: int = 0
@@ -146,6 +146,7 @@ class AFL(Method):
         with torch.no_grad(), evaluating(module):
             probe = Probe(module, shard.batch([0, -1], device), head)
             probe.require_classifier("AFL")
+            probe.require_plain_head("AFL")
             parts = [(probe.features(batch).cpu(), labels_of(batch).cpu()) for batch in shard.batches(32, device)]
         features, labels = (torch.cat(column) for column in zip(*parts, strict=True))
         solution = analytic.merge(solution, analytic.local_solution(features, labels, probe.head.out_features))

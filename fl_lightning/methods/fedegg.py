@@ -6,13 +6,14 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 import torch
+from lightning.pytorch import LightningModule
 from torch.utils.data import Dataset
 
 from fl_callbacks._helpers.errors import UserError, check_choice, check_count, check_range
 from fl_callbacks.maths.guidance import Guide, log_similarity, mean_feature, threshold
 from fl_lightning.core.client import Client
 from fl_lightning.core.messages import Reply
-from fl_lightning.core.method import FEATURES, Method
+from fl_lightning.core.method import FEATURES, OWN_FEATURES, Method
 from fl_lightning.core.server import Server
 from fl_lightning.core.shard import Shard
 from fl_lightning.methods import roles
@@ -39,7 +40,7 @@ class FedEGG(Method):
     """
 
     paper = "Zhai et al., Federated Learning with Explicit Global Guidance"
-    needs = (FEATURES,)
+    needs = (FEATURES, OWN_FEATURES)
     order = roles.GUIDING
 
     dataset: Dataset[Any] | None
@@ -76,10 +77,16 @@ class FedEGG(Method):
             raise UserError(
                 "FedEGG guides the layers before the head, and this model trains none. Unfreeze the backbone."
             )
+        if self.client_loss == "trained" and self._takes_running_loss(server.model) and not self.offline:
+            log.warning('Under manual optimisation, FedEGG\'s gate reads the running loss (client_loss="running").')
         labels = Shard.of(self.dataset, "The guiding data").labels()
         batches = server.batches(self.dataset, self.batch_size)
         shared = server.share(self.dataset, self.guiding_samples) if self.guiding_samples and not self.offline else None
         self.state["guide"] = Guide(server.probe, batches, labels, server.autocast, shared)
+
+    def _takes_running_loss(self, module: LightningModule) -> bool:
+        """Under manual optimisation, the step cannot be run to the loss that it returns without training."""
+        return self.client_loss == "running" or not module.automatic_optimization
 
     def start(self, server: Server) -> None:
         guide = self.state["guide"]
@@ -97,7 +104,7 @@ class FedEGG(Method):
         return Reply(individual={"log_similarity": torch.tensor(value, dtype=torch.float64)})
 
     def reply(self, client: Client) -> Reply | None:
-        if self.offline or self.client_loss == "running":
+        if self.offline or self._takes_running_loss(client.model):
             return None
         if (loss := client.task_loss(self.client_samples)) is None:
             raise UserError(NO_LOSS)
@@ -107,7 +114,8 @@ class FedEGG(Method):
     def refine(self, server: Server) -> None:
         if self.offline:
             return
-        losses = [visit.loss if self.client_loss == "running" else float(visit.sent["loss"]) for visit in server.visits]
+        is_running = self._takes_running_loss(server.model)
+        losses = [visit.loss if is_running else float(visit.sent["loss"]) for visit in server.visits]
         if math.isnan(loss := math.fsum(losses) / len(losses)):
             raise UserError(NO_LOSS)
         for name, value in self.state["guide"].consider(loss, self.beta, server.lr, self.epochs, self.steps).items():

@@ -1,15 +1,19 @@
 """Refit: AFL's closed-form head on a backbone that another method has trained."""
 
+import logging
 from dataclasses import dataclass
 
 from fl_callbacks._helpers.errors import check_count, check_range
 from fl_callbacks.maths import analytic
 from fl_lightning.core.client import Client
 from fl_lightning.core.messages import Reply
-from fl_lightning.core.method import CLASSIFIER, Method
+from fl_lightning.core.method import CLASSIFIER, OWN_FEATURES, PLAIN_HEAD, Method
 from fl_lightning.core.server import Server
 from fl_lightning.methods import roles
 from fl_lightning.methods.least_squares import client_sums, pooled_moments
+
+log = logging.getLogger("fl_lightning")
+FINAL_RIDGE = 1e-3
 
 
 @dataclass
@@ -18,20 +22,21 @@ class Refit(Method):
 
     Args:
         every: Also refit after every so many rounds, and train on from that head.
-        ridge: As a share of the features' mean eigenvalue.
+        ridge: As a share of the features' mean eigenvalue. By default 0.001, or 0.01 with `every`: SGD diverges
+            from large weights on faint features.
     """
 
     paper = "AFL's head (He et al.), on the trained backbone"
-    needs = (CLASSIFIER,)
+    needs = (CLASSIFIER, PLAIN_HEAD, OWN_FEATURES)
     order = roles.LAST
     roles = (roles.FITS_LAST_HEAD,)
 
     every: int | None = None
-    ridge: float = 1e-3
+    ridge: float | None = None
 
     def __post_init__(self) -> None:
         check_count("refit.every", 1 if self.every is None else self.every)
-        check_range("refit.ridge", self.ridge, exclusive=True)
+        check_range("refit.ridge", 1 if self.ridge is None else self.ridge, exclusive=True)
 
     def refine(self, server: Server) -> None:
         # A round in which no client answers has no `refine`, so the next one makes up for it.
@@ -44,20 +49,25 @@ class Refit(Method):
 
     def _refit(self, server: Server) -> None:
         self.state["round"] = server.round
-        _log_figures(server, "before")
+        before, old_weight = _log_figures(server, "before"), server.head.weight.detach().clone()
         answers = server.survey()
         gram, cross = pooled_moments(answers.summed)
-        weight = analytic.solve_for_training(gram, cross, self.ridge)
+        weight = analytic.solve_for_training(gram, cross, self.ridge or (analytic.RIDGE if self.every else FINAL_RIDGE))
         scale = analytic.scale_from_moments(cross, weight, sum(visit.samples for visit in answers.visits))
         analytic.write_head(server.head, weight * scale)
-        _log_figures(server, "after")
+        after = _log_figures(server, "after")
+        if before and after == before and not server.head.weight.allclose(old_weight):
+            log.warning(
+                "Refit has changed the head and no test figure. Does the module evaluate a copy, such as an EMA?"
+            )
 
     def survey(self, client: Client) -> Reply:
         return Reply(summed=client_sums(client.features(), client.head))
 
 
-def _log_figures(server: Server, when: str) -> None:
+def _log_figures(server: Server, when: str) -> dict[str, float]:
     figures = server.evaluate()
-    for name in ("accuracy", "loss"):
-        if f"test/{name}" in figures:
-            server.log(f"{name}_{when}", figures[f"test/{name}"])
+    own = {name: figures[f"test/{name}"] for name in ("accuracy", "loss") if f"test/{name}" in figures}
+    for name, value in own.items():
+        server.log(f"{name}_{when}", value)
+    return own

@@ -145,6 +145,8 @@ def _warnings(groups: dict[str, list[Run]]) -> list[str]:
         for name, values in differing.items()
     ]
     finished = [run for run in runs if run.summary]
+    if len({"refit" in str(run.config["method"]).split("+") for run in with_rounds}) > 1:
+        found.append("Only some of the runs end with Refit, so their final accuracies also differ by what it gains.")
     if len({run.summary["test_fingerprint"] for run in finished}) > 1:
         found.append("The runs are not comparable: they were scored on different test data.")
     if len({(run.seed, run.summary["partition_fingerprint"]) for run in finished}) > len(

@@ -118,7 +118,8 @@ def _to_target(run: Run, target: float) -> tuple[float, float]:
 
 def tabulate(case: Case, baseline: str | None, last: int, target: float | None) -> Table:
     by_name = {label.lower(): label for label in case.groups}
-    baseline = by_name.get((baseline or "fedavg").lower(), next(iter(case.groups)))
+    plain = [label for label, runs in case.groups.items() if "fedavg" in str(runs[0].config["method"]).split("+")]
+    baseline = by_name.get((baseline or "fedavg").lower(), next(iter(plain or case.groups)))
     reference = {run.seed: run for run in case.groups[baseline]}
     late = partial(_late, last=last)
     target = TARGET_SHARE * float(np.mean(list(map(late, reference.values())))) if target is None else target

@@ -11,7 +11,13 @@ from fl_callbacks._helpers.errors import UserError
 PATIENCE_SECONDS = 60
 OTHER_BUILD = "Install a build of torch for an older CUDA (see pytorch.org/get-started)"
 CURES = {
-    "no kernel image": f"This build of torch has no kernels for so old a GPU. {OTHER_BUILD}",
+    "no kernel image": (
+        "This build of torch has no kernels for it. Install one for an older CUDA if the GPU is old, as a V100 is, "
+        "or the newest if it is new (see pytorch.org/get-started)"
+    ),
+    "Error 802": "Install and start nvidia-fabricmanager, in the driver's version",
+    "Error 803": "The driver's parts do not match: restart the machine, or install the driver again",
+    "Error 804": "Update the NVIDIA driver",
     "too old": f"{OTHER_BUILD}, or update the NVIDIA driver",
     "insufficient": f"{OTHER_BUILD}, or update the NVIDIA driver",
     "not compiled": "Install a CUDA build of torch",

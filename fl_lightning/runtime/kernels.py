@@ -4,7 +4,7 @@ import ctypes
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -46,3 +46,35 @@ def keep_freed_memory() -> None:
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(mmap_threshold, 64 << 20)
         mallopt(trim_threshold, 256 << 20)
+
+
+def _precision_owners() -> list[Any]:
+    backends: Any = torch.backends
+    return [backends, backends.cuda.matmul, backends.cudnn, backends.cudnn.conv, backends.cudnn.rnn]
+
+
+def read_switches() -> dict[str, Any]:
+    """torch's global settings on which the bits depend, for `write_switches` in a new process."""
+    is_strict = (
+        torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
+    )
+    switches: dict[str, Any] = {"dtype": torch.get_default_dtype(), "deterministic": is_strict}
+    switches["precisions"] = [owner.fp32_precision for owner in _precision_owners()]
+    with suppress(RuntimeError):  # the older switches refuse to be read once the newer have been set apart from them
+        switches["matmul"] = torch.get_float32_matmul_precision()
+    with suppress(RuntimeError):
+        switches["cudnn"] = torch.backends.cudnn.allow_tf32
+    return switches
+
+
+def write_switches(switches: dict[str, Any]) -> None:
+    torch.set_default_dtype(switches["dtype"])
+    if switches["deterministic"]:
+        torch.use_deterministic_algorithms(True)
+    if "matmul" in switches:
+        torch.set_float32_matmul_precision(switches["matmul"])
+    if "cudnn" in switches:
+        torch.backends.cudnn.allow_tf32 = switches["cudnn"]
+    for owner, precision in zip(_precision_owners(), switches["precisions"], strict=True):
+        if owner.fp32_precision != precision:
+            owner.fp32_precision = precision

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import cloudpickle
-import torch
 
 from fl_callbacks._helpers.errors import UserError
+from fl_lightning.runtime.kernels import read_switches, write_switches
 
 PLACE_VARIABLE = "FL_LIGHTNING_WORKER"  # its rank, the port and its parent
 READY = "ready"
@@ -54,15 +54,9 @@ def start_workers(join: Callable[[], None], size: int, port: int) -> list[int]:
 
 def _pack(join: Callable[[], None], path: Path) -> None:
     """With torch's global switches, on which the bits depend. cloudpickle also takes a notebook's classes."""
-    switches = (
-        torch.get_default_dtype(),
-        torch.get_float32_matmul_precision(),
-        torch.backends.cudnn.allow_tf32,
-        torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled(),
-    )
     try:
         with path.open("wb") as file:
-            cloudpickle.dump((switches, join), file)
+            cloudpickle.dump((read_switches(), join), file)
     except Exception as error:
         raise UserError(f"{WHY}. The module or the data cannot be pickled ({error}). {CURE}") from error
 
@@ -71,16 +65,12 @@ def _work(path: str, descriptor: str) -> None:
     with open(int(descriptor), "w", encoding="utf-8") as pipe:
         try:
             with open(path, "rb") as file:
-                (dtype, matmul_precision, allow_tf32, is_deterministic), join = pickle.load(file)
+                switches, join = pickle.load(file)
         except Exception as error:
             pipe.write(f"{type(error).__name__}: {error}")
             return
         pipe.write(READY)
-    torch.set_default_dtype(dtype)
-    torch.set_float32_matmul_precision(matmul_precision)
-    torch.backends.cudnn.allow_tf32 = allow_tf32
-    if is_deterministic:
-        torch.use_deterministic_algorithms(True)
+    write_switches(switches)
     join()
 
 

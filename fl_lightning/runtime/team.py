@@ -22,7 +22,7 @@ from fl_lightning.core.errors import ClientError, WorkerLost
 CALL_TIMEOUT = timedelta(days=7)
 SIGNS_OF_DEATH = ("closed by peer", "reset by peer", "broken pipe", "connection closed", "remote process exited")
 DIED = "A process of this run has died or cannot be reached: it was killed, ran out of memory or lost its link."
-LINK_FAILED = "The run's processes failed to communicate. `fl-lightning doctor` checks NCCL and gloo."
+LINK_FAILED = "The run's processes failed to communicate."
 P = ParamSpec("P")
 R = TypeVar("R")
 W = TypeVar("W")
@@ -77,7 +77,7 @@ class Team:
             raise
         except RuntimeError as error:
             cause = DIED if any(sign in str(error).lower() for sign in SIGNS_OF_DEATH) else LINK_FAILED
-            raise WorkerLost(f"{cause} torch.distributed says: {error}") from error
+            raise WorkerLost(f"{cause} `fl-lightning doctor` checks NCCL and gloo. torch says: {error}") from error
 
     def is_on_first_node(self, rank: int) -> bool:
         """Such a rank reads and writes rank 0's disk."""

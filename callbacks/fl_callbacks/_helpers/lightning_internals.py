@@ -17,6 +17,12 @@ def trainer_of(module: Any) -> Any:
     return module._trainer
 
 
+def schedulers_of(module: Any) -> list[Any]:
+    trainer: Any = getattr(module, "_trainer", None)
+    is_real = hasattr(type(trainer), "lr_scheduler_configs")
+    return [config.scheduler for config in trainer.lr_scheduler_configs] if is_real else []
+
+
 def leave_signals_alone(trainer: Any) -> None:
     trainer._signal_connector.register_signal_handlers = do_nothing
 

@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from fl_callbacks._helpers.errors import UserError
+from fl_callbacks._helpers.isolation import evaluating
 
 
 def batches(
@@ -15,8 +16,10 @@ def batches(
 ) -> Iterator[Any]:
     for batch in DataLoader(dataset, batch_size, sampler=indices, collate_fn=collate, generator=torch.Generator()):
         batch = module.trainer.precision_plugin.convert_input(batch)
-        batch = module.transfer_batch_to_device(module.on_before_batch_transfer(batch, 0), module.device, 0)
-        yield module.on_after_batch_transfer(batch, 0)
+        with evaluating(module):  # a transfer hook may augment `if self.training`
+            batch = module.transfer_batch_to_device(module.on_before_batch_transfer(batch, 0), module.device, 0)
+            batch = module.on_after_batch_transfer(batch, 0)
+        yield batch
 
 
 def spread(size: int, most: int | None) -> list[int]:

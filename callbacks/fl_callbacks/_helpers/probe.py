@@ -6,15 +6,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
+from fl_callbacks._helpers.attributes import restoring_attributes
 from fl_callbacks._helpers.errors import UserError, suggestion
-from fl_callbacks._helpers.isolation import unobserved
+from fl_callbacks._helpers.isolation import Values, evaluating, own_randomness, unobserved
 from fl_callbacks._helpers.logits import logits_of
 from fl_callbacks._helpers.steps import copy_of, step_loss
 from fl_callbacks._helpers.trials import Trials
 
 LIKELY_HEADS = 8  # of the last Linear layers to run; each costs a trial step
+MIXING_TRIALS = 16  # mixup may skip a batch, or leave a sample in its place
 
 
 @dataclass
@@ -34,6 +38,22 @@ def watching(head: nn.Module) -> Iterator[HeadActivity]:
 
     with head.register_forward_hook(record):
         yield seen
+
+
+def _computes_with_its_weight(head: nn.Linear) -> bool:
+    values = Values([*head.parameters(), *head.buffers()])
+    with own_randomness(0), evaluating(head):
+        weight = torch.randn(head.weight.shape) * torch.linspace(0.1, 2, head.out_features)[:, None]
+        inputs = torch.randn(8, head.in_features).to(head.weight)
+        head.weight.copy_(weight)
+        outputs = head(inputs) - head(torch.zeros_like(inputs))
+        agreement = torch.cosine_similarity(outputs.flatten(), (inputs @ head.weight.T).flatten(), dim=0)
+    values.restore()
+    return bool(agreement > 0.99)  # a temperature does no harm
+
+
+def _first_twice(tensor: Tensor) -> Tensor:
+    return tensor[[0, 0]] if tensor.shape[:1] == (2,) else tensor
 
 
 class _HeadReached(BaseException):
@@ -91,6 +111,38 @@ class Probe:
         else:
             reason = f"{name}'s logits are not just the output of {self.head_name!r}"
         raise UserError(f"{user} needs a classifier whose logits come from one Linear layer, and {reason}.")
+
+    @torch.no_grad()
+    def require_plain_head(self, user: str) -> None:
+        """Refuse a head that would not compute with the weights that are written into it."""
+        head = self.head
+        uses = sum(weight is head.weight for _, weight in self.module.named_parameters(remove_duplicate=False))
+        aliases = sum(layer is head for _, layer in self.module.named_modules(remove_duplicate=False))
+        if uses > aliases:
+            raise UserError(f"{user} replaces the weights of {self.head_name!r}, and another layer shares them.")
+        if not (uses and _computes_with_its_weight(head)):
+            raise UserError(
+                f"{user} writes the weights of {self.head_name!r}, and that layer computes with others, as under "
+                "weight normalisation or pruning. End the model in a plain Linear."
+            )
+
+    @torch.no_grad()
+    def require_unmixed_features(self, user: str, example: Any) -> None:
+        """Refuse a step that mixes its samples at random even in eval mode, if the features can be had no other way."""
+        if self.uses_forward or not self.step_is_random:
+            return
+        twice = apply_to_collection(example, Tensor, _first_twice, allow_frozen=True)
+        device = self.head.weight.device
+        for seed in range(MIXING_TRIALS):
+            firsts = []
+            for batch in (example, twice):
+                with own_randomness(seed, device), restoring_attributes(self.module), evaluating(self.module):
+                    firsts.append(self.features(batch)[0])
+            if not torch.allclose(*firsts, rtol=1e-3, atol=1e-5):
+                raise UserError(
+                    f"{user} needs each sample's own features, and {type(self.module).__name__}'s training_step mixes "
+                    "samples, as mixup does. Mix them only `if self.training`."
+                )
 
     def on(self, twin: nn.Module) -> "Probe":
         """The same probe on a copy of the module."""

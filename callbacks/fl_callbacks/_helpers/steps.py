@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache, wraps
 from typing import Any
 
@@ -10,7 +10,8 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
 from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.isolation import patched
+from fl_callbacks._helpers.isolation import do_nothing, patched
+from fl_callbacks._helpers.lightning_internals import schedulers_of
 
 LABEL_KEYS = ("label", "labels", "y", "target", "targets")
 LIGHTNING_PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
@@ -92,7 +93,10 @@ def step_loss(module: Any, batch: Any) -> Tensor | None:
         raise _BackwardReached(loss)
 
     try:
-        with patched(module, manual_backward=end, toggle_optimizer=lambda _: None):
+        with ExitStack() as stack:
+            stack.enter_context(patched(module, manual_backward=end, toggle_optimizer=do_nothing))
+            for scheduler in schedulers_of(module):
+                stack.enter_context(patched(scheduler, step=do_nothing))
             return loss_of(run_step(module, batch))
     except _BackwardReached as ended:
         return loss_of(ended.args[0])

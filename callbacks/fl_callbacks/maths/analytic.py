@@ -8,13 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 RIDGE = 0.01  # as a share of the mean eigenvalue
+IGNORED_LABEL = -100
 MOST_CONFIDENCE = 0.999
 SCALES = torch.logspace(-1, 3, 81, dtype=torch.float64)
 
 
 def moments(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """X'X and X'Y for one-hot Y."""
-    x = features.double()
+    """X'X and X'Y for one-hot Y, without the samples that cross-entropy ignores."""
+    counted = labels != IGNORED_LABEL
+    x, labels = features.double()[counted], labels[counted]
     return x.T @ x, x.T @ F.one_hot(labels, classes).double()
 
 

@@ -106,8 +106,6 @@ class Guide:
         with torch.enable_grad(), differentiable_in_eval_mode(self.probe.module):
             for _ in range(epochs if steps is None else steps):
                 for batch in self.batches(torch.randperm(self.size).tolist()):
-                    if taken == steps:
-                        return
                     with self.autocast():
                         loss = self._loss(self.probe.features(batch), labels_of(batch), "mean")
                     # autograd.grad leaves .grad, and with it DDP's hooks, untouched.
@@ -115,7 +113,8 @@ class Guide:
                     for parameter, gradient in zip(parameters, gradients, strict=True):
                         if gradient is not None:
                             parameter.data.add_(gradient, alpha=-lr)
-                    taken += 1
+                    if (taken := taken + 1) == steps:
+                        return
 
     def consider(self, loss: float, beta: float, lr: float, epochs: int, steps: int | None) -> dict[str, float]:
         """Take in the main task's loss and guide if the gate is open. Returns the figures to log."""
