@@ -4,6 +4,8 @@ import os
 import pytest
 import torch
 from hypothesis import settings
+from matplotlib.figure import Figure
+from PIL import Image
 
 import pretend_cuda
 
@@ -31,6 +33,13 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setattr(logger, "propagate", True)
     monkeypatch.setattr(logger, "handlers", [])
     logger.setLevel(logging.INFO)
+
+
+@pytest.fixture(autouse=True)
+def blank_figures(request, monkeypatch):
+    """Rendering takes longer than a small run. Figures are built in every test, and rendered in those marked so."""
+    if not request.node.get_closest_marker("renders"):
+        monkeypatch.setattr(Figure, "savefig", lambda _, path, **__: Image.new("RGB", (1, 1)).save(path, "PNG"))
 
 
 @pytest.fixture

@@ -88,11 +88,15 @@ def trial(seed, folder):
     assert rows(out, timed=False) == rows(folder / "whole", timed=False), "the rows differ"
     assert not list(out.rglob("*.partial"))
     print(f"trial {seed}: killed {victim} of {devices} near round {moment}; resumed to the same bits", flush=True)
+    return victim
+
+
+def run_trials(count, folder):
+    run(folder / "whole", 1)
+    return [trial(seed, folder) for seed in range(count)]
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
-        run(Path(folder, "whole"), 1)
-        for seed in range(int(sys.argv[1]) if sys.argv[1:] else 50):
-            trial(seed, Path(folder))
+        run_trials(int(sys.argv[1]) if sys.argv[1:] else 50, Path(folder))

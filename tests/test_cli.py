@@ -241,6 +241,7 @@ def test_methods_are_listed_with_their_papers(capsys):
     assert all(f"{name:<12} {kind.paper}" in output for name, kind in built_in().items()) and "mu=0.01" in output
 
 
+@pytest.mark.renders
 def test_the_demo_ends_in_a_table_and_a_plot(capsys):
     cli.main(["demo"])
     assert "Final (%)" in capsys.readouterr().out and Path("runs/demo/curves.png").exists()

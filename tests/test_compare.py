@@ -111,6 +111,7 @@ def test_one_failure_does_not_end_a_sweep(refused):
     assert summary("runs/s/fedavg/seed0")["rounds"] == 2
 
 
+@pytest.mark.renders
 def test_the_page_is_self_contained_with_landscapes_and_paths_on_one_plane():
     cli.main(["sweep", "--methods", "fedavg", "fedavgm", *SMALL.split(), "--rounds", "3", "--landscape"])
     cli.main(["compare", "runs", "--paths"])

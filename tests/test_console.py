@@ -73,7 +73,7 @@ def test_long_work_shows_its_progress(caplog, monkeypatch):
     fit(Net(), methods=[FedEGG(blobs(20))])
     assert "Surveying" not in caplog.text
     fit(Net(), methods=[FedEGG(blobs(20))], enable_progress_bar=True)
-    assert caplog.text.count("Surveying the clients: 0%") == 1
+    assert caplog.text.count("Surveying the clients for fedegg: 0%") == 1
 
 
 class StartsLate(Callback):

@@ -17,8 +17,8 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 from fl_callbacks._helpers.files import load_tree
 from fl_lightning.methods import Method, Scaffold
 from fl_lightning.runtime import launch
-from kill_trials import alive, logged, wait_until
-from support import DIGITS, QUIET, ROOT, Net, federation, fit, python, rows, summary, train
+from kill_trials import alive, logged, run_trials, wait_until
+from support import DIGITS, QUIET, ROOT, Net, federation, fit, in_a_fork, rows, summary, train
 
 SCRIPT = """
 import json, os, sys
@@ -91,7 +91,7 @@ def test_a_rerun_script_leaves_no_orphan(start, victim):
 
 
 def test_kills_at_random_moments_and_during_a_save():
-    assert python(ROOT / "tests/kill_trials.py", 6).stdout.count("resumed to the same bits") == 6
+    assert in_a_fork(lambda: run_trials(3, Path())) == ["rank 0", "a worker", "a save"]
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])

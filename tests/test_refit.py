@@ -122,6 +122,7 @@ def test_what_cannot_work_is_refused():
             Refit(**arguments)
 
 
+@pytest.mark.renders
 def test_on_the_command_line_it_outlives_a_change_of_method(capsys):
     train(
         "--extra-methods",

@@ -74,6 +74,7 @@ def test_only_models_and_methods_are_called(reference, ran, refused):
         ("shared/run/net.py", "method", "fedavgm+net.py:Own"),
     ],
 )
+@pytest.mark.renders
 def test_a_file_that_came_with_the_run_needs_trust(file, setting, reference, ran, refused, capsys):
     write_code(file)
     name_in_run(**{setting: reference})

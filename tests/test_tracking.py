@@ -28,6 +28,7 @@ def test_a_resumed_run_has_each_round_once_on_the_round_axis(caplog):
     assert '"step_metric": "round"' in text and '"clients_per_round"' in text
 
 
+@pytest.mark.renders
 def test_the_dashboard_shows_only_what_runs_log(capsys, refused):
     train(
         "--method",

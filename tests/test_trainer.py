@@ -76,6 +76,7 @@ def test_seed_and_precision_change_the_result():
     assert len({tuple(result.tolist()) for result in results}) == 3
 
 
+@pytest.mark.renders
 def test_the_run_folder_holds_what_is_promised(tmp_path):
     module, test = Net(), blobs(300)
     fit(module, test=test, out="run")

@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 
 from fl_lightning.core.console import in_bytes
+from fl_lightning.core.federation import TIME_PARTS
 from fl_lightning.experiment.plugins import method_names
 from fl_lightning.experiment.resolve import HARDWARE
 from fl_lightning.experiment.settings import Settings
@@ -11,7 +12,7 @@ from fl_lightning.trainer import FederatedTrainer
 
 
 def closing_lines(trainer: FederatedTrainer, settings: Settings, out: Path) -> list[str]:
-    summary, seconds, lines = trainer.summary, trainer.summary["seconds"], []
+    summary, lines = trainer.summary, []
     if summary["test_accuracy"] is not None:
         before = trainer.history[-1].get("refit/accuracy_before")
         refit = "" if before is None else f" ({before:.2%} before Refit)"
@@ -21,11 +22,9 @@ def closing_lines(trainer: FederatedTrainer, settings: Settings, out: Path) -> l
         lines.append(f"Accuracy {summary['test_accuracy']:.2%} at the end{refit}{best}.")
     if share := summary["serial_share"]:
         lines.append(f"Serial share: rank 0 alone ran {share:.0%} of the rounds' samples.")
-    parts = ", ".join(f"{name} {seconds[name]:.1f}" for name in ("clients", "waiting", "server", "evaluation"))
     lines += [
         f"Traffic: {in_bytes(summary['traffic']['up'])} up and {in_bytes(summary['traffic']['down'])} down.",
-        f"Time: preparation {seconds['preparation']:.1f} s; rounds {seconds['rounds']:.1f} s ({parts}); "
-        f"saving {seconds['saving']:.1f} s; landscape {seconds['final_callbacks']:.1f} s.",
+        _time_line(trainer),
         f"The run is in {out}, and its figures in {out / 'figures'}",
     ]
     if settings.rounds and (baseline := _baseline_of(settings.method)):
@@ -34,6 +33,17 @@ def closing_lines(trainer: FederatedTrainer, settings: Settings, out: Path) -> l
             f"For the baseline, all else equal: fl-lightning train --config {config} --method {baseline}{name}"
         )
     return lines
+
+
+def _time_line(trainer: FederatedTrainer) -> str:
+    seconds = trainer.summary["seconds"]
+    before = next((row for row in trainer.history if row["round"] == 0), {})
+    own = {part: seconds[part] - before.get(f"time/{part}_seconds", 0) for part in TIME_PARTS}
+    early, parts = before.get("time/round_seconds", 0), ", ".join(f"{part} {own[part]:.1f}" for part in own)
+    return (
+        f"Time: {seconds['preparation'] + early:.1f} s before round 1; {seconds['rounds'] - early:.1f} s from then on "
+        f"({parts}); saving {seconds['saving']:.1f} s; landscape {seconds['final_callbacks']:.1f} s."
+    )
 
 
 def _baseline_of(method: str) -> str | None:

@@ -8,31 +8,31 @@ import numpy as np
 from fl_callbacks._helpers.figures import drawing
 from fl_lightning.core.charts import History, as_trained, round_axes, series
 
+ABOVE: dict[str, Any] = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "ncols": 2}  # a legend, clear of the curves
+
 
 def draw_curves(path: Path, history: History, title: str) -> None:
-    marker = "o" if len(history) < 15 else None
-    rounds = series(history, "test/accuracy")[0]
-    panels = 2 if len(rounds) else 1
-    with drawing(path, 4.6 * panels, 3.6) as figure:
-        if len(rounds):
-            _draw_accuracy(round_axes(figure, 1, 2, 1, ylabel="test accuracy (%)"), history, marker)
+    trained = as_trained(history)
+    panels = 2 if len(series(history, "test/accuracy")[0]) else 1
+    with drawing(path, 4.6 * panels, 3.8) as figure:
+        if panels == 2:
+            axes = round_axes(figure, 1, 2, 1, ylabel="test accuracy (%)")
+            _plot(axes, trained, "test/accuracy", "as trained", unit=100)
+            if any("refit/accuracy_after" in row for row in history):
+                _plot(axes, history, "refit/accuracy_after", "after Refit", unit=100, marker="*", ms=11, ls="")
+                axes.legend(**ABOVE)
         axes = round_axes(figure, 1, panels, panels, ylabel="loss")
-        for name, label in (("test/loss", "test (global model)"), ("train/loss", "training (clients)")):
-            if len((points := series(as_trained(history), name))[0]):
-                axes.plot(*points, label=label, marker=marker)
-                axes.legend()
+        _plot(axes, trained, "test/loss", "test (global model)")
+        _plot(axes, trained, "train/loss", "training (clients)")
+        if axes.lines:
+            axes.legend(**ABOVE)
         figure.suptitle(title)
 
 
-def _draw_accuracy(axes: Any, history: History, marker: str | None) -> None:
-    axes.plot(*_percent(series(as_trained(history), "test/accuracy")), marker=marker, label="as trained")
-    if len((refitted := series(history, "refit/accuracy_after"))[0]):
-        axes.plot(*_percent(refitted), "*", markersize=11, label="after Refit")
-        axes.legend()
-
-
-def _percent(points: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    return points[0], 100 * points[1]
+def _plot(axes: Any, history: History, name: str, label: str, unit: float = 1, **style: Any) -> None:
+    rounds, values = series(history, name)
+    if len(rounds):
+        axes.plot(rounds, unit * values, label=label, **{"marker": "o" if len(rounds) < 15 else None} | style)
 
 
 def draw_partition(path: Path, counts: np.ndarray) -> None:

@@ -119,12 +119,13 @@ class Worker:
         return self._work_through(jobs[self.rank], sum(map(len, jobs)), visit)
 
     def survey(self, jobs: Sequence[Sequence[Job]], embedded: bool) -> Work:
+        method = next(method for method in self.methods if method.name in jobs[0][0].messages)
+
         def answer(job: Job, load_states: Callable[[], States]) -> Outcome:
-            method = next(method for method in self.methods if method.name in job.messages)
             features = self.features.clients[job.client] if embedded else None
             return survey_client(self.working, method, job, self.plan.clients[job.client], features, load_states())
 
-        own = progress(jobs[self.rank], "Surveying the clients", hidden=not self.shows_progress)
+        own = progress(jobs[self.rank], f"Surveying the clients for {method.name}", hidden=not self.shows_progress)
         return self._work_through(own, sum(map(len, jobs)), answer)
 
     def _work_through(
