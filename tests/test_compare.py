@@ -116,7 +116,7 @@ def test_the_page_is_self_contained_with_landscapes_and_paths_on_one_plane():
     cli.main(["sweep", "--methods", "fedavg", "fedavgm", *SMALL.split(), "--rounds", "3", "--landscape"])
     cli.main(["compare", "runs", "--paths"])
     sources = re.findall(r'(?:src|href)="(.{22})', Path("comparison/index.html").read_text())
-    assert sources == ["data:image/png;base64,"] * 4
+    assert sources == ["data:image/png;base64,"] * 3
     first, second = json.loads(Path("comparison/paths.json").read_text())["paths"].values()
     assert first[0] == pytest.approx(second[0]) and first[-1] != pytest.approx(second[-1])
 

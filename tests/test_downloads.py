@@ -89,11 +89,12 @@ def test_a_stall_and_a_cut_lose_nothing(monkeypatch):
 
 
 def test_the_next_run_goes_on_from_a_download_that_failed(monkeypatch, refused):
-    with host(monkeypatch, {".tar.gz": ARCHIVE}, ["cut", "gone"]) as starts:
+    with host(monkeypatch, {".tar.gz": ARCHIVE}, ["cut", "gone", "gone"]) as starts:
         error = refused("train", "--dataset", "cifar100", "--data", "data")
-        assert "403" in error and "--data" in error and "fl-lightning demo" in error
+    assert "403" in error and "--data" in error and "fl-lightning demo" in error
+    with host(monkeypatch, {".tar.gz": ARCHIVE}) as later:
         assert len(load("cifar100", "data").train) == 2
-    assert starts == [0, 64]
+    assert (starts, later) == ([0], [64])
 
 
 def test_a_wrong_checksum_leaves_nothing_behind(monkeypatch):

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def shows_bars() -> bool:
-    return sys.stderr.isatty() or "ipykernel" in sys.modules
+    return sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
 
 
 def progress(items: Iterable[T], doing: str, total: int | None = None, *, hidden: bool = False) -> Iterator[T]:

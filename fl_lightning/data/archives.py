@@ -28,8 +28,8 @@ def unpack(archive: Path, destination: Path) -> None:
             else:
                 with tarfile.open(archive) as tar:
                     _check_members(archive, staging, ((m.name, m.size, m.isfile() or m.isdir()) for m in tar))
-                    for member in tar:  # as the filter "data" does, which Python has only from 3.11.4
-                        member.mode = 0o755 if member.isdir() else 0o644
+                    for entry in tar:  # as the filter "data" does, which Python has only from 3.11.4
+                        entry.mode = 0o755 if entry.isdir() else 0o644
                     tar.extraction_filter = getattr(tarfile, "data_filter", None)  # type: ignore[assignment]
                     tar.extractall(staging)
             Path(staging).rename(destination)

@@ -57,25 +57,32 @@ class _ReportingFile(io.BufferedWriter):
 
 
 def _from_publisher(url: str, md5: str, path: Path, has_copy: bool) -> Path:
-    from huggingface_hub import constants
-    from huggingface_hub.file_download import http_get
-
     if path.exists():
         return path
     part = path.with_name(f".{path.name}.incomplete")  # it stays after a failure, and the next try goes on from it
     if not (part.exists() and _md5(part) == md5):
         log.info(f"Downloading {url}" + f" (if that is slow, set {SOURCE_VARIABLE}=hub)" * has_copy)
-        with _ReportingFile(io.FileIO(part, "a")) as file, patched(constants, DOWNLOAD_CHUNK_SIZE=CHUNK_BYTES):
-            try:
-                http_get(url, file, resume_size=part.stat().st_size, headers=HEADERS, displayed_filename=path.name)
-            except Exception as error:  # of whichever HTTP library the client has
-                # 416: the part is as long as the file. Its checksum then shows the damage.
-                if getattr(getattr(error, "response", None), "status_code", None) != 416:
-                    raise ConnectionError(f"{url}: {_first_line(error)}") from error
+        _complete(part, url)
         if _md5(part) != md5:
             part.unlink()
             raise ConnectionError(f"{url}: what came has a wrong checksum")
     return part.rename(path)
+
+
+def _complete(part: Path, url: str) -> None:
+    from huggingface_hub import constants
+    from huggingface_hub.file_download import http_get
+
+    with _ReportingFile(io.FileIO(part, "a")) as file, patched(constants, DOWNLOAD_CHUNK_SIZE=CHUNK_BYTES):
+        while True:
+            size = file.tell()
+            try:
+                return http_get(url, file, resume_size=size, headers=HEADERS, displayed_filename=Path(url).name)
+            except Exception as error:  # of whichever HTTP library the client has
+                if getattr(getattr(error, "response", None), "status_code", None) == 416:
+                    return None  # the part is as long as the file; its checksum will show the damage
+                if file.tell() <= size:  # older clients give up at a cut, though data came
+                    raise ConnectionError(f"{url}: {_first_line(error)}") from error
 
 
 def _md5(path: Path) -> str:

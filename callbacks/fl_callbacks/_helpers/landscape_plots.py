@@ -71,7 +71,8 @@ def draw_side_by_side(path: Path, surfaces: Mapping[str, Mapping[str, Any]]) -> 
         panels = [_random_plane_axes(figure, rows, columns, index + 1) for index in range(len(surfaces))]
         _contours(figure, panels, list(surfaces.values()), "viridis", "white")
         for axes, (label, surface) in zip(panels, surfaces.items(), strict=True):
-            axes.set_title(f"{textwrap.fill(label, 36)}\nsharpness {surface['sharpness']:.3g}")
+            details = f"sharpness {surface['sharpness']:.3g}; grid on {surface['samples']} samples"
+            axes.set_title(f"{textwrap.fill(label, 36)}\n{details}")
 
 
 def draw_paths(path: Path, surface: Mapping[str, Any], paths: Mapping[str, Sequence[Sequence[float]]]) -> None:

@@ -138,7 +138,7 @@ class Probe:
             for batch in (example, twice):
                 with own_randomness(seed, device), restoring_attributes(self.module), evaluating(self.module):
                     firsts.append(self.features(batch)[0])
-            if not torch.allclose(*firsts, rtol=1e-3, atol=1e-5):
+            if not torch.allclose(firsts[0], firsts[1], rtol=1e-3, atol=1e-5):
                 raise UserError(
                     f"{user} needs each sample's own features, and {type(self.module).__name__}'s training_step mixes "
                     "samples, as mixup does. Mix them only `if self.training`."
