@@ -55,6 +55,7 @@ def steps(accelerator: str, folder: str) -> list[tuple[str, list[str], float]]:
     small = ["--image-size", "32", "--no-landscape"] * (accelerator == "cpu")
     for recipe in sorted(ROOT.glob("recipes/*.py")):
         flags = [*BRIEFLY.split(), *small, "--accelerator", accelerator, "--out", f"{folder}/{recipe.stem}"]
+        flags += ["--fedegg.iota", "9"] * recipe.stem.startswith("fedegg")  # so that it guides
         found.append((f"Recipe {recipe.stem}", [f"recipes/{recipe.name}", *flags], 120.0))
     benchmark = f"benchmarks/run.py --synthetic --no-install --accelerator {accelerator} --repeats 1 --rounds 5"
     choice = "--workloads lenet resnet --simulators fl_lightning pfl loop"
