@@ -16,10 +16,8 @@ def closing_lines(trainer: FederatedTrainer, settings: Settings, out: Path) -> l
     if summary["test_accuracy"] is not None:
         before = trainer.history[-1].get("refit/accuracy_before")
         refit = "" if before is None else f" ({before:.2%} before Refit)"
-        best = f"; the best was {summary['best_accuracy']:.2%}, in round {summary['best_round']}" * bool(
-            settings.rounds
-        )
-        lines.append(f"Accuracy {summary['test_accuracy']:.2%} at the end{refit}{best}.")
+        best = f"; the best was {summary['best_accuracy']:.2%}, in round {summary['best_round']}"
+        lines.append(f"Accuracy {summary['test_accuracy']:.2%} at the end{refit}{best if settings.rounds else ''}.")
     if share := summary["serial_share"]:
         lines.append(f"Serial share: rank 0 alone ran {share:.0%} of the rounds' samples.")
     lines += [
