@@ -8,7 +8,7 @@ demo: $(VENV)/.installed
 	$(BIN)/fl-lightning demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -27,7 +27,7 @@ test-lowest: $(BIN)/python
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv venv --clear --python $(PYTHON) .venv-lowest
 	$(BIN)/uv pip install --python .venv-lowest --resolution lowest-direct -e ".[dev]"
-	.venv-lowest/bin/pytest -q -n 2
+	.venv-lowest/bin/pytest -q -n 2 --dist worksteal
 
 $(VENV)/.installed-pfl: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/peers.py pfl
@@ -41,5 +41,5 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile -e ".[dev]"
+	$(BIN)/python -m pip install --quiet -e ".[dev]"
 	touch $@ $(VENV)/.installed
