@@ -142,6 +142,26 @@ def test_features_are_cached_by_backbone_and_data(monkeypatch):
     assert [passes(Net(seed=1), data, 2), passes(other_code, data, 2), passes(Net(), blobs(600, 1), 2)] == [1, 1, 1]
 
 
+@pytest.mark.parametrize("options", [{"rounds": 0, "methods": [AFL()]}, {"rounds": 2}], ids=["afl", "frozen"])
+def test_a_holdout_takes_its_features_from_the_cache_of_the_whole_dataset(options, monkeypatch):
+    data, computed, original = blobs(600), [], features.Embedding.compute_own_batches
+    monkeypatch.setattr(features, "WORTH_CACHING_SECONDS", 0)
+    monkeypatch.setattr(features.Embedding, "compute_own_batches", lambda *args: computed.append(1) or original(*args))
+
+    def run(parts, test):
+        (module := Net()).body.requires_grad_(False)
+        return module, fit(module, parts, test, **options).history[-1]
+
+    run([data], None)
+    *clients, held_out = (Subset(data, part) for part in partition.iid(data, 4))
+    module, row = run(clients, held_out)
+    assert len(computed) == 1
+    *apart, held_out_apart = (TensorDataset(*data[part.indices]) for part in (*clients, held_out))
+    expected_module, expected = run(apart, held_out_apart)
+    torch.testing.assert_close(flat(module), flat(expected_module))
+    assert row["test/loss"] == pytest.approx(expected["test/loss"])
+
+
 def test_folding_batchnorm_keeps_the_features():
     from fl_lightning.experiment.models import Classifier
 

@@ -129,28 +129,44 @@ class Embedding:
         ]
 
 
+def _grouped(clients: Sequence[Shard], test: Shard | None) -> list[list[Shard]]:
+    """The clients come first and the test set last. One that was held out of the clients' dataset joins their group,
+    whose features are then those of the whole dataset: tuning finds them in the cache of the final runs."""
+    if test is None or test.loader is not None:
+        return [list(clients)]
+    first = clients[0]
+    if test.is_repeatable and all(_origin(shard) == _origin(first) for shard in clients):
+        rows = np.unique(np.concatenate([shard.indices for shard in (*clients, test)]))
+        if len(test) < len(rows) == len(first.source) and test.content_hash() == first.content_hash():
+            return [[*clients, replace(test, source=first.source)]]
+    return [list(clients), [test]]
+
+
 class Features:
     """A worker's features of the clients' data and of the test set, for as long as the backbone stays the same."""
 
     def __init__(self, working: WorkingModel) -> None:
         self.working = working
-        self.groups: list[Embedding] = []  # the clients', then the test set's
+        self.groups: list[Embedding] = []
         self.backbone = ""
 
     def look_up(self, head: FeatureHead | None) -> list[bool]:
         """For each group: whether this worker has it, or found it on disk."""
         plan, backbone = self.working.plan, backbone_hash(self.working)
         if head or not self.groups or self.groups[0].head or backbone != self.backbone:
-            groups = [plan.clients, *([[plan.test]] if plan.test and plan.test.loader is None else [])]
+            groups = _grouped(plan.clients, plan.test or None)
             self.groups, self.backbone = [Embedding(self.working, shards, head) for shards in groups], backbone
         return [len(group.labels) > 0 or group.load() for group in self.groups]
 
-    @property
-    def clients(self) -> list[Shard]:
-        return self.groups[0].shards
+    def of_client(self, client: int) -> Shard:
+        return self.groups[0].shards[client]
+
+    def of_all_clients(self) -> list[Shard]:
+        return self.groups[0].shards[: len(self.working.plan.clients)]
 
     def of_test_set(self, head: FeatureHead | None) -> Shard | None:
         """None unless they were taken for this head, and the backbone has not trained since."""
         if self.groups and not self.working.trains_head_only and backbone_hash(self.working) != self.backbone:
             self.groups = []
-        return self.groups[1].shards[0] if self.groups[1:] and type(self.groups[1].head) is type(head) else None
+        has_test_set = sum(len(group.shards) for group in self.groups) > len(self.working.plan.clients)
+        return self.groups[-1].shards[-1] if has_test_set and type(self.groups[-1].head) is type(head) else None

@@ -118,8 +118,8 @@ class Worker:
                 partial_path.write_bytes(content)
 
     def _turn(self, job: Job, load_states: Callable[[], States], lean: bool) -> Turn:
-        shards = self.features.clients if self.working.trains_head_only else self.plan.clients
-        return Turn(self.prepared, job, shards[job.client], load_states(), lean=lean)
+        shard = self.features.of_client(job.client) if self.working.trains_head_only else self.plan.clients[job.client]
+        return Turn(self.prepared, job, shard, load_states(), lean=lean)
 
     def train(self, jobs: Sequence[Sequence[Job]]) -> Work:
         def visit(job: Job, load_states: Callable[[], States]) -> Outcome:
@@ -133,7 +133,7 @@ class Worker:
         method = next(method for method in self.methods if method.name in jobs[0][0].messages)
 
         def answer(job: Job, load_states: Callable[[], States]) -> Outcome:
-            features = self.features.clients[job.client] if embedded else None
+            features = self.features.of_client(job.client) if embedded else None
             return survey_client(
                 Turn(self.prepared, job, self.plan.clients[job.client], load_states()), method, features
             )
@@ -259,7 +259,7 @@ class Worker:
     def training_batches(self, samples: int) -> Iterator[list[Any]]:
         working = self.working
         working.reset(working.ready, head_only=working.trains_head_only)
-        pool = Shard.union(self.features.clients if working.trains_head_only else self.plan.clients)
+        pool = Shard.union(self.features.of_all_clients() if working.trains_head_only else self.plan.clients)
         order = spread(len(pool), samples)
         size = math.ceil(len(order) / math.ceil(len(order) / working.inference_batch_size))  # their means are averaged
         with own_randomness(0, self.device):
