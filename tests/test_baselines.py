@@ -171,6 +171,16 @@ def test_feddiscos_weights_by_hand():
     assert seen.state["weights"] == pytest.approx([0.5, 0.5])
 
 
+def test_moon_says_that_it_is_fedavg_on_a_frozen_backbone(caplog):
+    weights_after(methods=[m.MOON()])
+    assert "no effect" not in caplog.text
+    with_moon, without = Net(), Net()
+    for module in (with_moon, without):
+        module.body.requires_grad_(False)
+    assert torch.equal(weights_after(with_moon, methods=[m.MOON(5)]), weights_after(without))
+    assert "has no effect while those are frozen" in caplog.text
+
+
 def test_moons_term_vanishes_when_both_models_agree():
     features, other = torch.randn(5, 4, requires_grad=True), torch.randn(5, 4)
     (loss := moon.contrast(features, other, other, 0.5)).backward()

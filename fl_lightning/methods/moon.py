@@ -1,5 +1,6 @@
 """MOON: Li, He and Song, CVPR 2021."""
 
+import logging
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,9 @@ from fl_callbacks._helpers.errors import check_range
 from fl_lightning.core.client import Client
 from fl_lightning.core.method import COPY, FEATURES, SHARED_WEIGHTS, Method
 from fl_lightning.core.progress import Step
+from fl_lightning.core.server import Server
+
+log = logging.getLogger("fl_lightning")
 
 
 def contrast(features: Tensor, received: Tensor, previous: Tensor, temperature: float) -> Tensor:
@@ -30,6 +34,11 @@ class MOON(Method):
     def __post_init__(self) -> None:
         check_range("moon.mu", self.mu)
         check_range("moon.temperature", self.temperature, exclusive=True)
+
+    def setup(self, server: Server) -> None:
+        head = set(server.head.parameters())
+        if all(parameter in head for parameter in server.model.parameters() if parameter.requires_grad):
+            log.warning("MOON acts on the layers before the head, and has no effect while those are frozen.")
 
     def prepare(self, client: Client) -> None:
         self._models = [client.frozen_model(), client.frozen_model(**client.state)] if client.state and self.mu else []
