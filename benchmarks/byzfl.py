@@ -1,7 +1,6 @@
 """ByzFL's MNIST figures: the accuracy of clipping, NNM and the trimmed mean under the worst of three faults."""
 
 import argparse
-import statistics
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +15,7 @@ from fl_lightning.data.images import ImageSet
 from fl_lightning.experiment.models import Classifier
 from fl_lightning.methods import NNM, Client, Method, Server, TrimmedMean, roles
 from fl_lightning.methods.robust.rule import changes_of, trimmed_mean
+from fl_lightning.report.metric import mean_and_deviation
 
 HONEST, ROUNDS, BATCH_SIZE, TRAINING_SAMPLES = 10, 800, 25, 48_000
 LR, MOMENTUM, WEIGHT_DECAY = 0.1, 0.9, 1e-4
@@ -136,7 +136,7 @@ def main() -> None:
         runs = [accuracies(train, test, options.similarity, fault, seed) for seed in range(3)]
         for when in runs[0]:
             scores = [run[when] for run in runs]
-            print(f"{kind}, {when}: {statistics.mean(scores):.3f} ± {statistics.stdev(scores):.3f}", flush=True)
+            print(f"{kind}, {when}: {mean_and_deviation(scores, 1, '.3f')}", flush=True)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from fl_lightning.data.images import ImageSet
 from fl_lightning.experiment.models import Classifier
 from fl_lightning.experiment.networks import cnn
 from fl_lightning.methods import FedGen, Method
+from fl_lightning.report.metric import mean_and_deviation
 
 CLIENTS, ALPHA, ROUNDS, BATCH_SIZE, LR = 20, 0.1, 200, 32, 0.01
 BEST_ROUNDS = 5
@@ -81,8 +82,7 @@ def main() -> None:
     for setting in (as_coded, as_described):
         for name in ("FedAvg", "FedGen"):
             scores = [100 * setting(train, test, [FedGen()] if name == "FedGen" else [], seed) for seed in range(3)]
-            mean, deviation = statistics.mean(scores), statistics.stdev(scores)
-            print(f"{name}, {setting.__name__.replace('_', ' ')}: {mean:.2f} ± {deviation:.2f}", flush=True)
+            print(f"{name}, {setting.__name__.replace('_', ' ')}: {mean_and_deviation(scores, 1, '.2f')}", flush=True)
 
 
 if __name__ == "__main__":

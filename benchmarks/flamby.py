@@ -5,7 +5,6 @@ It needs Opacus, which the extra [dev] installs.
 
 import argparse
 import math
-import statistics
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -28,6 +27,7 @@ from fl_lightning.data.catalog import data_folder
 from fl_lightning.data.heart import HOSPITALS, read_heart
 from fl_lightning.data.records import Records
 from fl_lightning.methods import Centralised, Client, FedYogi, Method
+from fl_lightning.report.metric import mean_and_deviation
 
 ROUNDS, STEPS, BATCH_SIZE, LR = 15, 100, 4, 0.001
 POOLED_EPOCHS = 50
@@ -82,7 +82,7 @@ def report(name: str, module: Callable[[], OneLogit], clients: Any, rounds: int 
         )
         trainer.fit(module(), clients)
         scores.append(trainer.history[-1]["clients/test/accuracy"])
-    print(f"{name}: {statistics.mean(scores):.3f} ± {statistics.stdev(scores):.3f}", flush=True)
+    print(f"{name}: {mean_and_deviation(scores, 1, '.3f')}", flush=True)
 
 
 def standardised_together(records: Records) -> dict[str, ClientData]:

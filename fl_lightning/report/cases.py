@@ -132,13 +132,13 @@ def _warnings(groups: dict[str, list[Run]]) -> list[str]:
     ]
     if differing(with_rounds, ["eval_every"]):
         found.append("The runs differ in eval_every, so only their final values are comparable.")
-    finished = [run for run in runs if run.summary]
+    summarised = [run for run in runs if run.summary]
     if len({"refit" in str(run.config["method"]).split("+") for run in with_rounds}) > 1:
         found.append("Only some of the runs end with Refit, so their final accuracies also differ by what it gains.")
-    if len({run.summary.get("test_fingerprint") for run in finished} - {None}) > 1:
+    if len({run.summary.get("test_fingerprint") for run in summarised} - {None}) > 1:
         found.append("The runs are not comparable: they were scored on different test data.")
     # A private run does not tell its split, and pooled training has none.
-    federated = [run for run in finished if "centralised" not in str(run.config["method"]).split("+")]
+    federated = [run for run in summarised if "centralised" not in str(run.config["method"]).split("+")]
     splits = {(run.seed, split) for run in federated if (split := run.summary.get("partition_fingerprint"))}
     if len(splits) > len({seed for seed, _ in splits}):
         found.append("The runs are not comparable: some with the same seed had different splits.")

@@ -16,39 +16,40 @@ ACCURACIES = (ACCURACY, "clients/test/accuracy")  # personal methods have only t
 # Whole names only: more of `accuracy_std` or `neg_loss` is not what it is of `accuracy` or `loss`.
 _BEFORE = r"((val|test|train|mean|balanced|macro|micro|binary|multiclass|top\d+)_?)*"
 _AFTER = r"(_(macro|micro|top\d+))?(_(weighted|min|max|p10))?"
+_BYTES = r"(total_)?bytes(_up|_down)?"
 _PLAIN = {
     "max": r"accuracy|acc|auc|auroc|roc_auc|auprc|average_precision|f1|f1_?score|precision|recall|r2|dice|iou",
-    "min": r"loss|error|mse|rmse|mae|nll|perplexity|epsilon|(total_)?bytes(_up|_down)?|\w+_seconds",
+    "min": rf"loss|error|mse|rmse|mae|nll|perplexity|epsilon|{_BYTES}|\w+_seconds",
 }
+UNITS = {"": 1, "%": 100, "MB": 1e-6}  # by symbol: what a value is multiplied by to be shown
 
 
 @dataclass(frozen=True)
 class Metric:
     name: str
     mode: str | None  # min or max; None for an extra column whose direction is not known
-    percent: bool
+    symbol: str
     decimals: int
-    megabytes: bool = False
 
     @classmethod
     def of(cls, name: str, runs: Sequence[Run], mode: str | None = None) -> "Metric":
         check_column(name, runs)
         values = [row[name] for run in runs for row in run.history if name in row]
         if name == ACCURACY or (_is("accuracy", name) and all(0 <= value <= 1 for value in values)):
-            return cls(name, mode or known_mode(name), True, 2)
+            return cls(name, mode or known_mode(name), "%", 2)
         sizes = [abs(final) for run in runs if math.isfinite(final := run.final(name)) and final]
-        if _is("(total_)?bytes(_up|_down)?", name) and min(sizes, default=0) >= 1e6:
-            return cls(name, mode or known_mode(name), False, 1, megabytes=True)
+        if _is(_BYTES, name) and min(sizes, default=0) >= 1e6:
+            return cls(name, mode or known_mode(name), "MB", 1)
         decimals = 3 - math.floor(math.log10(min(sizes, default=1)))  # four digits of the smallest
-        return cls(name, mode or known_mode(name), False, min(max(decimals, 0), 10))
+        return cls(name, mode or known_mode(name), "", min(max(decimals, 0), 10))
 
     @property
     def unit(self) -> float:
-        return 100 if self.percent else 1e-6 if self.megabytes else 1
+        return UNITS[self.symbol]
 
     @property
-    def symbol(self) -> str:
-        return "%" if self.percent else "MB" if self.megabytes else ""
+    def percent(self) -> bool:
+        return self.symbol == "%"
 
     def with_symbol(self, heading: str) -> str:
         return f"{heading} ({self.symbol})" if self.symbol else heading
