@@ -1,5 +1,5 @@
 # AFL's main table: every method on a frozen ResNet-18, whose features are computed once.
-# The baselines' rounds, local work and learning rate are ours; tune them with --holdout.
+# The baselines' rounds and local work are ours. MOON is left out: on a frozen backbone it is exactly FedAvg.
 preset: paper
 freeze_backbone: true
 batchnorm: frozen
@@ -14,7 +14,6 @@ seeds: [0, 1, 2]
 methods:
   - fedavg
   - fedprox
-  - {name: moon, method: moon, projection: 256}  # without layers before the head, MOON has nothing to act on
   - fedgen
   - feddyn
   - fedntd
