@@ -158,6 +158,7 @@ def test_no_choice_is_made_among_failed_or_outdated_trials(sweep, refused):
         ("tune: [lr]", "must hold settings"),
         ("tune: {lrr: [0.1]}", "Did you mean 'lr'"),
         ("tune: {seed: [0, 1]}", "cannot be tuned"),
+        ("tune: {clients_per_round: [2, 4]}", "cannot be tuned"),
         ("tune: {model: [cnn]}", "a flag sets it too"),
         ("tune: {lr: [0.1]}\ncases: [{lr: 1}]", "a case sets it too"),
         ("tune: {fedprox.mu: [0.1]}", "no effect"),
@@ -268,15 +269,26 @@ def test_tables_list_the_methods_as_the_sweep_does(sweep):
 
 @pytest.mark.parametrize(
     "methods",
-    ["[{name: FedProx}]", "[{fedprox: {mu: 1}}]", "{fedavg: {}, fedprox: {}}"],
+    [
+        *(f"[{{name: {name}}}]" for name in ("FedProx", "FedProx (mu=1)", "Fed-Prox", "FedProx_0.01")),
+        "[{fedprox: {mu: 1}}]",
+        "{fedavg: {}, fedprox: {}}",
+    ],
 )
 def test_an_entry_never_runs_one_method_in_the_guise_of_another(methods, sweep, refused):
     assert "names fedprox, but would run" in refused(*sweep(f"methods: {methods}"))
 
 
-def test_an_entry_may_leave_the_method_to_the_file():
-    runs = expand({"method": "fedprox", "methods": [{"name": "FedProx"}, {"fedprox.mu": 1}]}, {}, Path("out"))
-    assert [run.method for run in runs] == ["fedprox"] * 2
+def test_an_entry_may_leave_the_method_to_the_file(caplog):
+    entries = [{"name": "FedProx"}, {"fedprox.mu": 1}, {"name": "Ours"}]
+    runs = expand({"method": "fedprox", "methods": entries}, {}, Path("out"))
+    assert [run.method for run in runs] == ["fedprox"] * 3 and "no `method:`" not in caplog.text
+
+
+def test_a_name_without_any_method_is_said_to_run_fedavg(caplog):
+    expand({"methods": [{"name": name} for name in ("Ours", "without FedEGG", "FedAvg (slow)")]}, {}, Path("out"))
+    said = [message for message in caplog.messages if "no `method:`, so it runs fedavg" in message]
+    assert [message.split("'")[1] for message in said] == ["Ours", "without FedEGG"]
 
 
 @pytest.mark.parametrize(

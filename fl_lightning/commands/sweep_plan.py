@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,7 +25,7 @@ MAX_RUNS = 10_000
 # Their best value is the easiest task, or the luckiest; or the sweep sets them itself.
 NOT_TUNED = (
     "method", "extra_methods", "seed", "dataset", "partition", "clients", "alpha", "min_size", "shards_per_client",
-    "train_fraction", "holdout", "client_holdout", "test_samples", "allow_changes",
+    "clients_per_round", "train_fraction", "holdout", "client_holdout", "test_samples", "allow_changes",
     *(name for name in FREE_SETTINGS if name != "guide_data"),
 )  # fmt: skip
 DISTRIBUTION_KEYS = {"value", "values", "min", "max", "distribution"}  # of W&B's sweeps
@@ -90,7 +91,7 @@ def plan(file: Mapping[str, Any], flags: Mapping[str, Any], out: Path) -> list[P
         settings = _resolved(given | {name: values[0] for name, values in grid.items()})
         build_methods(settings)  # a refused stack or argument must not surface hours in
         if isinstance(method, dict):
-            _check_entry(method, settings)
+            _check_entry(method, settings, method_is_given="method" in given)
         details = [f"{key}={value}" for key, value in _public(own).items() if key != "method"]
         label = str(settings.name) if "name" in own else " ".join([settings.method, *details])
         if unused := [name for name in own_grid if not _applies(name, settings)]:
@@ -112,18 +113,26 @@ def plan(file: Mapping[str, Any], flags: Mapping[str, Any], out: Path) -> list[P
     return list(runs.values())
 
 
-def _check_entry(entry: Mapping[str, Any], settings: Settings) -> None:
+def _check_entry(entry: Mapping[str, Any], settings: Settings, *, method_is_given: bool) -> None:
     """An entry must not run one method under the name or the arguments of another."""
     keys = [spelt(key).partition(".")[0] for key in entry]
-    idle = built_in().keys() - {"fedavg", *settings.arguments}
+    running = {"fedavg", *settings.arguments}
+    idle, label = built_in().keys() - running, str(settings.name) if "name" in keys else ""
     if "method" in keys:
         for name in idle.intersection(keys):
             log.warning(f"The entry for {settings.method} has arguments of {name}, which have no effect.")
-    elif named := sorted(idle.intersection([*keys, str(entry.get("name")).lower()])):
+    elif named := sorted(name for name in idle if name in keys or _begins_with(label, name)):
         raise UserError(
             f"An entry under `methods:` names {named[0]}, but would run {settings.method}. "
             f"Each is an item of a list, such as `- {named[0]}` or `- {{method: {named[0]}, lr: 0.1}}`."
         )
+    elif label and not method_is_given and not any(_begins_with(label, name) for name in running):
+        log.warning(f"The entry {label!r} has no `method:`, so it runs {settings.method}.")
+
+
+def _begins_with(label: str, method: str) -> bool:
+    """In any case and punctuation: Fed-Prox and "FedProx (mu=1)" both begin with fedprox."""
+    return bool(re.match(r"[\W_]*".join(map(re.escape, method)) + "(?![a-z])", label.lower()))
 
 
 def _why_shared(other: Planned, label: str, row: int) -> str:
