@@ -205,6 +205,69 @@ def test_the_table_for_a_paper_and_the_figure_against_a_setting(figures):
     assert bar[:, 1] == pytest.approx([51 - 2**0.5, 51 + 2**0.5])
 
 
+def test_figures_and_the_csv_say_how_many_seeds_finished(figures):
+    for mu, seeds in {1: ([0.2, 0.4], [0.2, 0.6]), 2: ([0.3, 0.7], [0.1]), 3: ([0.1], [])}.items():
+        for seed, accuracies in enumerate(seeds):
+            settings = {"method": "fedprox", "name": f"fedprox fedprox.mu={mu}", "fedprox": {"mu": mu}}
+            write_run(f"r/{mu}-{seed}", accuracies, seed=seed, rounds=2, **settings)
+            if len(accuracies) < 2:
+                Path(f"r/{mu}-{seed}/summary.json").unlink()
+    cli.main(["compare", "r", "--against", "fedprox.mu"])
+    notes = ["1 of 2 seeds finished", "0 of 2 seeds finished"]
+    legend = [text.get_text() for text in figures["curves.png"].legends[0].texts]
+    assert legend == ["FedProx fedprox.mu=1", *(f"FedProx fedprox.mu={mu} ({notes[mu - 2]})" for mu in (2, 3))]
+    marks = {text.get_text(): text.xy for text in figures["against-fedprox.mu.png"].axes[0].texts}
+    assert marks == {notes[0]: (2, 70), notes[1]: (3, 10)}
+    assert [(row["seeds"], row["seeds_finished"]) for row in table().values()] == [("2", "2"), ("2", "1"), ("2", "0")]
+
+
+@pytest.mark.parametrize(("highest", "scale"), [(3, "linear"), (1e14, "log")])
+def test_a_diverging_loss_does_not_flatten_the_others(highest, scale, figures):
+    write_columns("r", {"test/accuracy": [0.5, 0.1], "test/loss": [1, highest]})
+    cli.main(["compare", "r"])
+    assert [axes.get_yscale() for axes in figures["curves.png"].axes] == ["linear", scale]
+
+
+def test_an_accuracy_in_percent_is_not_multiplied_again(figures, capsys):
+    write_run("r/a", [0.5, 40, 62.5])
+    cli.main(["compare", "r", "--target", "40"])
+    assert " 62.50 |" in Path("comparison/paper.md").read_text() and table()["fedavg"]["rounds_to_target_mean"] == "2.0"
+    assert points(figures["curves.png"].axes[0]) == [[[1, 0.5], [2, 40], [3, 62.5]]]
+    assert "warning" not in capsys.readouterr().err
+    write_run("r/b", [0.1, 0.5, 0.7], method="other")
+    cli.main(["compare", "r"])
+    assert "stays within 1 in a run of other" in capsys.readouterr().err
+
+
+IN_PERCENT = """
+import lightning, torch
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.head = torch.nn.Linear(64, 10)
+
+    def training_step(self, batch, index):
+        return torch.nn.functional.cross_entropy(self.head(batch[0].flatten(1)), batch[1])
+
+    def validation_step(self, batch, index):
+        self.log("accuracy", 62.5)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+"""
+
+
+def test_a_run_shows_an_accuracy_in_percent_as_it_was_logged(figures, capsys, caplog):
+    Path("own.py").write_text(IN_PERCENT)
+    flags = SMALL.replace("--model mlp", "--model own.py:Model").replace("--lr 0.1", "--client-holdout 0.2")
+    cli.main(["train", *flags.split(), "--rounds", "1", "--out", "run"])
+    said = "".join([*capsys.readouterr(), caplog.text])
+    assert "accuracy 62.50," in said and "Accuracy 62.50 at the end" in said and "62.50 on average" in said
+    assert "6250" not in said and [[1, 62.5]] in points(figures["curves.png"].axes[0])
+    assert set(figures["clients.png"].axes[0].lines[0].get_xdata()) == {62.5}
+
+
 def test_entries_that_differ_in_one_number_form_a_line_against_a_column(figures):
     for mu, up in ((10, 5), (2, 7)):
         settings = {"method": "fedprox", "name": f"fedprox fedprox.mu={mu}", "fedprox": {"mu": mu}}

@@ -3,6 +3,7 @@
 import shlex
 from pathlib import Path
 
+from fl_lightning.core.charts import are_shares
 from fl_lightning.core.console import in_bytes
 from fl_lightning.core.federation import TIME_PARTS
 from fl_lightning.experiment.plugins import method_names
@@ -15,13 +16,15 @@ def closing_lines(trainer: FederatedTrainer, settings: Settings, out: Path) -> l
     summary, lines = trainer.summary, []
     if summary["test_accuracy"] is not None:
         before = trainer.history[-1].get("refit/accuracy_before")
-        refit = "" if before is None else f" ({before:.2%} before Refit)"
-        best = f"; the best was {summary['best_accuracy']:.2%}, in round {summary['best_round']}"
-        lines.append(f"Accuracy {summary['test_accuracy']:.2%} at the end{refit}{best if settings.rounds else ''}.")
+        form = _form_of(summary["best_accuracy"])
+        refit = "" if before is None else f" ({before:{form}} before Refit)"
+        best = f"; the best was {summary['best_accuracy']:{form}}, in round {summary['best_round']}"
+        lines.append(f"Accuracy {summary['test_accuracy']:{form}} at the end{refit}{best if settings.rounds else ''}.")
     if (mean := (own := summary.get("held_out", {})).get("clients/test/accuracy")) is not None:
+        form = _form_of(mean)
         lines.append(
-            f"Clients on their own test data: {mean:.2%} on average, {own['clients/test/accuracy_p10']:.2%} at the "
-            f"tenth percentile, {own['clients/test/accuracy_min']:.2%} at worst."
+            f"Clients on their own test data: {mean:{form}} on average, {own['clients/test/accuracy_p10']:{form}} at "
+            f"the tenth percentile, {own['clients/test/accuracy_min']:{form}} at worst."
         )
     if share := summary["serial_share"]:
         lines.append(f"Serial share: rank 0 alone ran {share:.0%} of the rounds' samples.")
@@ -36,6 +39,10 @@ def closing_lines(trainer: FederatedTrainer, settings: Settings, out: Path) -> l
             f"For the baseline, all else equal: fl-lightning train --config {config} --method {baseline}{name}"
         )
     return lines
+
+
+def _form_of(accuracy: float) -> str:
+    return ".2%" if are_shares([accuracy]) else ".2f"
 
 
 def _time_line(trainer: FederatedTrainer) -> str:

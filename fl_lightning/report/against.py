@@ -14,7 +14,7 @@ from fl_callbacks._helpers.figures import drawing, line_style
 from fl_lightning.report.cases import differing, grouped, title_parts
 from fl_lightning.report.metric import Metric, columns_of, nearest
 from fl_lightning.report.paper_table import proper_name
-from fl_lightning.report.runs import Run, finished
+from fl_lightning.report.runs import Run, finished, missing_seeds
 from fl_lightning.report.sweep_record import described, is_number
 from fl_lightning.report.table import figure_of, finite
 
@@ -29,6 +29,7 @@ class Point:
     x: Any  # None if the runs do not have it, as a method without DP has no epsilon
     values: list[float]
     run: Run
+    missing: str  # says so if a seed has not finished
 
     @property
     def deviation(self) -> float:
@@ -99,7 +100,7 @@ def _points(runs: Sequence[Run], name: str, is_column: bool, metric: Metric, las
             x = statistics.fmean(found) if found else None
         elif is_number(x) and not math.isfinite(x):
             x = None
-        points.append(Point(x, [metric.unit * y for _, y in results], seeds[0]))
+        points.append(Point(x, [metric.unit * y for _, y in results], seeds[0], missing_seeds(seeds, metric.name)))
     return points
 
 
@@ -146,11 +147,20 @@ def _draw_line(axes: Any, line: Sequence[Point], index: int, numeric: bool) -> A
     if line[0].x is None:
         mean, deviation = statistics.fmean(line[0].values), line[0].deviation
         axes.axhspan(mean - deviation, mean + deviation, color=style["color"], alpha=0.12, linewidth=0)
+        _note(axes, line[0].missing, (0.5, mean), ("axes fraction", "data"), style["color"])
         return axes.axhline(mean, color=style["color"], linestyle="-.", linewidth=1.3)
     line = sorted(line, key=lambda point: point.x if numeric else str(point.x))
     x, y = [point.x if numeric else str(point.x) for point in line], [statistics.fmean(point.values) for point in line]
     axes.errorbar(x, y, [point.deviation for point in line], fmt="none", color=style["color"], capsize=3, linewidth=1)
+    for point, place in zip(line, zip(x, y, strict=True), strict=True):
+        _note(axes, point.missing, place, "data", style["color"])
     return axes.plot(x, y, marker=MARKERS[index % len(MARKERS)], markersize=5, linewidth=1.5, **style)[0]
+
+
+def _note(axes: Any, text: str, place: tuple[Any, float], coordinates: Any, colour: Any) -> None:
+    if text:
+        above = {"xytext": (0, 6), "textcoords": "offset points", "ha": "center"}
+        axes.annotate(text, place, xycoords=coordinates, color=colour, fontsize=7, **above)
 
 
 def _scale(axes: Any, places: Sequence[float], name: str) -> None:

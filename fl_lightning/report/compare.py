@@ -15,7 +15,16 @@ from fl_lightning.report import compare_figures, table
 from fl_lightning.report.against import arrange, check_against, draw_against
 from fl_lightning.report.cases import Case, grouped, sort_into_cases
 from fl_lightning.report.layout import one_line
-from fl_lightning.report.metric import ACCURACY, Metric, check_column, columns_of, default_metric, mode_of, nearest
+from fl_lightning.report.metric import (
+    ACCURACY,
+    Metric,
+    check_column,
+    columns_of,
+    default_metric,
+    mode_of,
+    nearest,
+    scale_warnings,
+)
 from fl_lightning.report.paper_table import PaperTable
 from fl_lightning.report.runs import EVALUATED, Run, find_runs
 from fl_lightning.run.display import counted
@@ -63,6 +72,7 @@ def compare(
     earlier, sections = _pictures_in(out), []
     for number, own in enumerate(tables, 1):
         own.case.warnings += table.gaps(own) + compare_figures.axis_warnings(own, x)
+        own.case.warnings += scale_warnings(judged, own.case.runs)
         print(table.as_terminal(own), end="\n\n", flush=True)
         _warn(own.case.warnings)
         sections.append(_section(own, out, f"-{number}" if len(tables) > 1 else "", x, paths, trust_code))

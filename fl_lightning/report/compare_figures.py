@@ -24,10 +24,11 @@ from fl_lightning.core.shard import Shard
 from fl_lightning.experiment.resolve import HARDWARE
 from fl_lightning.report.cases import differing
 from fl_lightning.report.paper_table import proper_name
-from fl_lightning.report.runs import Run, finished
+from fl_lightning.report.runs import Run, finished, missing_seeds
 from fl_lightning.report.table import Table
 
 PLANE_RESOLUTION, PLANE_SAMPLES = 15, 256
+LOGARITHMIC_LOSS_FROM = 1000  # the highest over the lowest: a run that diverges would flatten all others
 # What curves are drawn against: the column, its unit and the axis's label.
 X_AXES = {
     "rounds": ("round", 1, "round"),
@@ -56,15 +57,25 @@ def draw_curves(path: Path, table: Table, x: str = "rounds") -> None:
                 style = line_style(index) | {"linewidth": 1.3 if index else 3}
                 if (handle := _curve(axes, table.case.groups[line.label], name, unit, x, style)) is not None:
                     handles[line.label] = handle
+            heights = [height for curve in axes.lines for height in curve.get_ydata()]
+            if name == loss and heights and 0 < LOGARITHMIC_LOSS_FROM * min(heights) < max(heights):
+                axes.set_yscale("log")
         if drawn := [line.label for line in table.lines if line.label in handles]:
-            names = [proper_name(label, table.case.groups[label][0]) for label in drawn]
+            names = [_in_legend(label, table.case.groups[label], metric.name) for label in drawn]
             figure.legend([handles[label] for label in drawn], names, loc="outside lower center", ncols=len(drawn))
         figure.suptitle(textwrap.fill(table.case.title, 90 if len(panels) > 1 else 60))
 
 
+def _in_legend(label: str, runs: Sequence[Run], name: str) -> str:
+    missing = missing_seeds(runs, name)
+    return proper_name(label, runs[0]) + (f" ({missing})" if missing else "")
+
+
 def _curve(axes: Any, runs: Sequence[Run], name: str, unit: float, x: str, style: dict[str, Any]) -> Any:
     column, x_unit, _ = X_AXES[x]
-    runs = finished(runs)
+    runs = [run for run in finished(runs) if name in run.columns]
+    if not runs:
+        return None
     curves = [series(as_trained(run.history), name) for run in runs]
     places = [series(run.history, column) for run in runs]
     rounds = reduce(np.intersect1d, (curve[0] for curve in curves + places))
@@ -84,7 +95,7 @@ def _curve(axes: Any, runs: Sequence[Run], name: str, unit: float, x: str, style
         axes.fill_between(along, mean - deviation, mean + deviation, color=style["color"], alpha=0.12, linewidth=0)
     refitted = [run.history[-1].get("refit/accuracy_after") for run in runs]
     if name == "test/accuracy" and None not in refitted:
-        axes.plot(along[-1], 100 * np.mean(np.array(refitted)), "*", markersize=11, color=style["color"])
+        axes.plot(along[-1], unit * np.mean(np.array(refitted)), "*", markersize=11, color=style["color"])
         axes.set_title("Stars: after Refit")
     return axes.plot(along, mean, marker="o" if len(rounds) == 1 else None, **style)[0]
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from fl_callbacks._helpers.errors import UserError, check_choice
+from fl_lightning.core.charts import are_shares
 from fl_lightning.report.runs import Run
 
 MISSING = "-"
@@ -35,7 +36,7 @@ class Metric:
     def of(cls, name: str, runs: Sequence[Run], mode: str | None = None) -> "Metric":
         check_column(name, runs)
         values = [row[name] for run in runs for row in run.history if name in row]
-        if name == ACCURACY or (_is("accuracy", name) and all(0 <= value <= 1 for value in values)):
+        if _is("accuracy", name) and are_shares(values):
             return cls(name, mode or known_mode(name), "%", 2)
         sizes = [abs(final) for run in runs if math.isfinite(final := run.final(name)) and final]
         if _is(_BYTES, name) and min(sizes, default=0) >= 1e6:
@@ -73,6 +74,18 @@ def mean_and_deviation(values: Sequence[float], unit: float, form: str) -> str:
         return MISSING
     spread = f" ± {unit * statistics.stdev(values):{form.lstrip('+')}}" if len(values) > 1 else ""
     return f"{unit * statistics.fmean(values):{form}}{spread}"
+
+
+def scale_warnings(metric: Metric, runs: Sequence[Run]) -> list[str]:
+    """Where some runs log an accuracy in percent, and others as a share."""
+    if metric.percent or not _is("accuracy", metric.name):
+        return []
+    having = [run for run in runs if metric.name in run.columns]
+    shares = [run.label for run in having if are_shares(row.get(metric.name, math.nan) for row in run.history)]
+    return [
+        f"{metric.name} stays within 1 in a run of {label}, and exceeds it in others. Do only those log it in percent?"
+        for label in dict.fromkeys(shares)
+    ]
 
 
 def _is(words: str, name: str) -> bool:

@@ -97,6 +97,13 @@ def finished(runs: Sequence[Run]) -> Sequence[Run]:
     return [run for run in runs if run.summary] or runs
 
 
+def missing_seeds(runs: Sequence[Run], name: str) -> str:
+    """What a figure must say of its mean, unless every seed has finished with a value in that column."""
+    seeds = {run.seed for run in runs}
+    whole = {run.seed for run in runs if run.summary and (name not in run.columns or math.isfinite(run.final(name)))}
+    return "" if whole == seeds else f"{len(whole)} of {len(seeds)} seeds finished"
+
+
 def _add_totals(history: list[dict[str, float]], summary: dict[str, Any]) -> None:
     """Bytes and seconds so far, with those from before round 1, which only the summary has."""
     traffic = summary.get("traffic") or {}

@@ -220,7 +220,7 @@ def as_html(table: Table) -> str:
 
 
 def as_csv(tables: Sequence[Table]) -> str:
-    """Numbers in full, with accuracies from 0 to 1."""
+    """Numbers in full, as the runs logged them."""
     lines = [(table, line) for table in tables for line in table.lines]
     metric = tables[0].metric
     kind = "_accuracy" * (metric.name == ACCURACY)
@@ -240,7 +240,7 @@ def as_csv(tables: Sequence[Table]) -> str:
         if tuned:
             row["chosen"] = as_text(described(line.choice.chosen)) if line.choice else ""
             row["trials"] = len(line.choice.trials) if line.choice else 0
-        rows.append(row)
+        rows.append(row | {"seeds_finished": sum(bool(run.summary) for run in table.case.groups[line.label])})
     text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
     writer.writeheader()

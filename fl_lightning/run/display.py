@@ -10,6 +10,7 @@ import numpy as np
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from fl_lightning.core.charts import are_shares
 from fl_lightning.core.console import in_time, shows_bars
 from fl_lightning.core.plan import Plan
 
@@ -67,7 +68,12 @@ def describe_rounds(plan: Plan, lr: float) -> str:
 
 
 def figures_in(row: Row) -> str:
-    return ", ".join(form.format(row[name]) for name, form in SHOWN.items() if not math.isnan(row.get(name, math.nan)))
+    return ", ".join(_shown(name, row[name]) for name in SHOWN if not math.isnan(row.get(name, math.nan)))
+
+
+def _shown(name: str, value: float) -> str:
+    form = SHOWN[name] if are_shares([value]) else SHOWN[name].replace("%", "f")
+    return form.format(value)
 
 
 @contextmanager
@@ -81,7 +87,7 @@ def showing_rounds(label: str, done: int, rounds: int, eval_every: int) -> Itera
 
     def move_bar(row: Row) -> None:
         if name := next((name for name in SHOWN if name in row and name.endswith("accuracy")), None):
-            bar.set_postfix_str(SHOWN[name].format(row[name]), refresh=False)
+            bar.set_postfix_str(_shown(name, row[name]), refresh=False)
         bar.update()
 
     if not shows_bars() or done >= rounds:

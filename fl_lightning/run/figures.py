@@ -1,14 +1,14 @@
 """The pictures that every run draws."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fl_callbacks._helpers.figures import COLOURS, drawing
-from fl_lightning.core.charts import History, as_trained, round_axes, series
+from fl_lightning.core.charts import History, are_shares, as_trained, round_axes, series
 from fl_lightning.run.client_table import Figures, columns_of
 
 MOST_PANELS, PANELS_A_ROW, MOST_NAMED = 9, 3, 24
@@ -31,8 +31,12 @@ def _grid(panels: int) -> tuple[int, int]:
     return math.ceil(panels / columns), columns
 
 
-def _scale(metric: str) -> tuple[str, float]:
-    return ("accuracy (%)", 100) if metric == "accuracy" else (metric, 1)
+def _label(metric: str) -> str:
+    return "accuracy (%)" if metric == "accuracy" else metric
+
+
+def _unit(metric: str, values: Iterable[float]) -> float:
+    return 100 if metric == "accuracy" and are_shares(values) else 1
 
 
 def draw_curves(path: Path, history: History, title: str) -> None:
@@ -43,13 +47,12 @@ def draw_curves(path: Path, history: History, title: str) -> None:
     with drawing(path, max(4.6 * across, 6), 3.6 * rows + 0.5) as figure:
         handles: dict[Any, Any] = {}
         for panel, metric in enumerate(metrics, 1):
-            label, unit = _scale(metric)
-            axes = round_axes(figure, rows, across, panel, ylabel=label)
+            axes = round_axes(figure, rows, across, panel, ylabel=_label(metric))
             for (prefix, source), colour in zip(SOURCES.items(), COLOURS, strict=False):
-                _plot(axes, trained, prefix + metric, source, unit, color=colour)
+                _plot(axes, trained, prefix + metric, source, metric, color=colour)
             if metric == "accuracy":
                 star = {"marker": "*", "ms": 11, "ls": "", "color": COLOURS[0]}
-                _plot(axes, history, "refit/accuracy_after", "test, after Refit", unit, **star)
+                _plot(axes, history, "refit/accuracy_after", "test, after Refit", metric, **star)
             handles |= {line.get_label(): line for line in axes.lines}
         if handles:
             figure.legend(handles=list(handles.values()), loc="outside lower center", ncols=max(across, 2))
@@ -66,10 +69,10 @@ def draw_clients(path: Path, figures: Figures, names: Sequence[str], title: str)
     height = 1.4 + 0.22 * max(len(figures), 5) if is_named else 3.6
     with drawing(path, max(4.6 * across, 6), height * rows + 0.5) as figure:
         for panel, metric in enumerate(metrics, 1):
-            label, unit = _scale(metric)
-            values = ((unit * own.get(split + metric, math.nan), names[client]) for client, own in figures.items())
-            ranked = sorted(pair for pair in values if math.isfinite(pair[0]))
-            axes = figure.add_subplot(rows, across, panel, xlabel=f"{split[:-1]} {label}")
+            values = {client: own.get(split + metric, math.nan) for client, own in figures.items()}
+            unit = _unit(metric, values.values())
+            ranked = sorted((unit * value, names[client]) for client, value in values.items() if math.isfinite(value))
+            axes = figure.add_subplot(rows, across, panel, xlabel=f"{split[:-1]} {_label(metric)}")
             if ranked:
                 _draw_spread(axes, ranked, is_named)
                 handles = axes.get_legend_handles_labels()
@@ -90,9 +93,10 @@ def _draw_spread(axes: Any, ranked: Sequence[tuple[float, str]], is_named: bool)
     axes.set_ylabel("client" if is_named else "clients, by rank")
 
 
-def _plot(axes: Any, history: History, name: str, label: str, unit: float = 1, **style: Any) -> None:
+def _plot(axes: Any, history: History, name: str, label: str, metric: str, **style: Any) -> None:
     rounds, values = series(history, name)
     if len(rounds):
+        unit = _unit(metric, values)
         axes.plot(rounds, unit * values, label=label, **{"marker": "o" if len(rounds) < 15 else None} | style)
 
 
