@@ -1,4 +1,4 @@
-# Four columns of AFL's main table for a CPU: the baselines get 10 rounds, each with its learning rate tuned.
+# Three columns of AFL's main table for a CPU: the baselines get 10 rounds, each with its learning rate tuned.
 preset: laptop
 model: resnet18.a1_in1k
 image_size: 224
@@ -27,4 +27,3 @@ cases:
   - {dataset: cifar10, partition: shards, shards_per_client: 2}
   - {dataset: cifar100, alpha: 0.1}
   - {dataset: cifar100, alpha: 0.01}
-  - {dataset: tiny-imagenet, alpha: 0.1}
