@@ -352,7 +352,16 @@ def test_captions_say_what_was_averaged(capsys):
     write_run("r", [0.1, 0.2, 0.3], holdout=0.1)
     cli.main(["compare", "r", "--last", "100"])
     for text in (capsys.readouterr().out, Path("comparison/paper.tex").read_text()):
-        assert "the last 3 rounds, on held-out training data" in text
+        assert "over the last 3 rounds, on held-out training data" in text
+
+
+@pytest.mark.parametrize(("last", "words"), [(2, "the last 2 rounds"), (3, "the evaluations in the last 3 rounds")])
+def test_captions_say_that_rounds_without_an_evaluation_are_not_in_the_mean(last, words, capsys):
+    write_run("r", [0.1, "", 0.3, 0.5])
+    cli.main(["compare", "r", "--last", str(last)])
+    assert float(table()["fedavg"]["last_rounds_accuracy_mean"]) == pytest.approx(0.4)
+    for text in (capsys.readouterr().out, Path("comparison/paper.tex").read_text()):
+        assert f"over {words}" in text
 
 
 def test_a_seed_that_stopped_early_is_in_no_mean_beside_finished_ones(capsys, figures):

@@ -112,7 +112,7 @@ def _caption(tables: Sequence[Table], shared: str, last: int | None) -> str:
     metric = tables[0].metric
     groups = [runs for table in tables for runs in table.case.groups.values()]
     every_run = [run for runs in groups for run in runs]
-    when = "at the end" if last is None else f"over {last_rounds(every_run, last)}"
+    when = "at the end" if last is None else f"over {last_rounds(every_run, metric.name, last)}"
     if last is not None and any(line.before_refit for table in tables for line in table.lines):
         when += ", before Refit"
     when += on_held_out(every_run)

@@ -61,14 +61,20 @@ class Table:
         refit = " The last rounds count as they were before Refit." * any(line.before_refit for line in self.lines)
         return (
             f"{subject(self.metric)} as mean ± standard deviation over seeds, at the end and over "
-            f"{last_rounds(self.case.runs, self.last)}{on_held_out(self.case.runs)}. "
+            f"{last_rounds(self.case.runs, self.metric.name, self.last)}{on_held_out(self.case.runs)}. "
             f"The difference is that mean minus {self.baseline}'s with the same seed.{refit}{target}"
         )
 
 
-def last_rounds(runs: Sequence[Run], last: int) -> str:
+def last_rounds(runs: Sequence[Run], name: str, last: int) -> str:
+    """What the mean of a column over the last rounds takes in, which is not each of them unless each was evaluated."""
     longest = max((int(run.history[-1]["round"]) for run in runs if run.history), default=0)
-    return f"the last {counted(max(1, min(last, longest)), 'round')}"
+    window = f"the last {counted(max(1, min(last, longest)), 'round')}"
+    for run in runs:
+        rounds, _ = series(run.history, name)
+        if len(rounds) and np.sum(rounds > max(rounds[-1] - last, 0)) < min(last, rounds[-1]):
+            return f"the evaluations in {window}"
+    return window
 
 
 def on_held_out(runs: Sequence[Run]) -> str:
