@@ -1,4 +1,4 @@
-# Three columns of AFL's main table for a CPU: the baselines get 10 rounds, each with its learning rate tuned.
+# Two columns of AFL's main table for a CPU: the baselines get 10 rounds, each with its learning rate tuned.
 preset: laptop
 model: resnet18.a1_in1k
 image_size: 224
@@ -24,6 +24,5 @@ methods:
   - feddisco
   - {name: afl, method: afl, lr: 0}  # it has no learning rate to tune
 cases:
-  - {dataset: cifar10, partition: shards, shards_per_client: 2}
   - {dataset: cifar100, alpha: 0.1}
   - {dataset: cifar100, alpha: 0.01}
