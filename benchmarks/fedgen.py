@@ -35,9 +35,13 @@ def split(train: ImageSet, per_class: int, seed: int) -> list[np.ndarray]:
     return [kept[part] for part in parts]
 
 
-def own_test_rows(test: ImageSet, client: int, digits: np.ndarray) -> np.ndarray:
-    """A twentieth of the test images of each digit that the client has."""
-    return np.concatenate([np.flatnonzero(test.targets == digit)[client::CLIENTS] for digit in digits])
+def own_test_rows(test: ImageSet, digits_of_clients: list[np.ndarray]) -> list[np.ndarray]:
+    """Each client takes the next twentieth of each digit that it has, so the end of the test set is left out."""
+    twentieths = []
+    for digit in range(10):
+        rows = np.flatnonzero(test.targets == digit)
+        twentieths.append(iter(rows[: len(rows) - len(rows) % CLIENTS].reshape(CLIENTS, -1)))
+    return [np.concatenate([next(twentieths[digit]) for digit in digits]) for digits in digits_of_clients]
 
 
 def fit(clients: list[Any], test: ImageSet | None, seed: int, **settings: Any) -> list[dict[str, Any]]:
@@ -62,12 +66,14 @@ def as_described(train: ImageSet, test: ImageSet, methods: list[Method], seed: i
 
 
 def as_coded(train: ImageSet, test: ImageSet, methods: list[Method], seed: int) -> float:
+    parts = split(train, 1500, seed)
+    test_parts = own_test_rows(test, [np.unique(train.targets[part]) for part in parts])
     clients = [
         ClientData(
             DataLoader(Subset(train, part.tolist()), BATCH_SIZE, shuffle=True, drop_last=True),
-            test=Subset(test, own_test_rows(test, client, np.unique(train.targets[part])).tolist()),
+            test=Subset(test, test_part.tolist()),
         )
-        for client, part in enumerate(split(train, 1500, seed))
+        for part, test_part in zip(parts, test_parts, strict=True)
     ]
     history = fit(clients, None, seed, methods=[*methods, OwnStatistics()], lr_schedule=lambda r: 0.99 ** (r - 1))
     return float(statistics.mean(sorted(row["clients/test/accuracy_weighted"] for row in history)[-BEST_ROUNDS:]))
