@@ -5,7 +5,7 @@ use_directory_urls: false  # so that the pages open from disk
 strict: true
 validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn}
 exclude_docs: /_site/
-watch: [README.md, fl_lightning, callbacks]
+watch: [README.md, fl_lightning, fl_common, callbacks]
 hooks: [docs/_site/home.py]
 
 theme:

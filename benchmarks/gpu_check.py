@@ -50,7 +50,7 @@ def steps(accelerator: str, folder: str) -> list[tuple[str, list[str], float]]:
     """Each with its limit in seconds. The limits add up to more than the steps are expected to take."""
     found = [
         ("Doctor", ["-m", "fl_lightning", "doctor", "--accelerator", accelerator], 90.0),
-        ("CUDA tests", ["-m", "pytest", "-q", "tests/test_gpu.py"], 300.0),
+        ("CUDA tests", ["-m", "pytest", "-q", "tests/executors/test_gpu.py"], 300.0),
     ]
     small = ["--image-size", "32", "--no-landscape"] * (accelerator == "cpu")
     for recipe in sorted(ROOT.glob("recipes/*.py")):

@@ -20,11 +20,11 @@ from memory import run_measured
 from peers import python_for
 from safetensors.torch import load_file, save_file
 
+from fl_common.limits import core_count
 from fl_lightning import partition
-from fl_lightning.core.limits import core_count
 from fl_lightning.core.plan import Plan
-from fl_lightning.core.shard import Shard
 from fl_lightning.data import catalog
+from fl_lightning.data.shard import Shard
 from fl_lightning.experiment.datasets import viewed
 from fl_lightning.experiment.models import Inputs, build_network
 from fl_lightning.experiment.settings import Settings

@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from fl_callbacks._helpers.lazy import importing_lazily
+from fl_common.lazy import importing_lazily
 
 if TYPE_CHECKING:
-    from fl_callbacks._helpers.errors import UserError
-    from fl_lightning.core.client_data import ClientData
+    from fl_common.errors import UserError
     from fl_lightning.data import partition
+    from fl_lightning.data.client_data import ClientData
     from fl_lightning.experiment.stored import load_model
     from fl_lightning.trainer import FederatedTrainer
     from fl_lightning.trimming import trim_convolutions
@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 __all__ = ["ClientData", "FederatedTrainer", "UserError", "load_model", "partition", "trim_convolutions"]
 
 _HOMES = {
-    "ClientData": "fl_lightning.core.client_data",
+    "ClientData": "fl_lightning.data.client_data",
     "FederatedTrainer": "fl_lightning.trainer",
-    "UserError": "fl_callbacks._helpers.errors",
+    "UserError": "fl_common.errors",
     "load_model": "fl_lightning.experiment.stored",
     "partition": "fl_lightning.data",
     "trim_convolutions": "fl_lightning.trimming",

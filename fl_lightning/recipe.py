@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.json_text import parsed_json
-from fl_lightning.core import limits
-from fl_lightning.core.errors import WorkerLost
+from fl_common import limits
+from fl_common.errors import UserError
+from fl_common.json_text import parsed_json
+from fl_lightning.core.failures import WorkerLost
 from fl_lightning.experiment import flags
 
 __all__ = ["main"]
@@ -48,9 +48,9 @@ def train(
     import yaml
     from lightning.fabric.accelerators.cuda import num_cuda_devices
 
+    from fl_lightning.executors.local.hardware import is_follower
     from fl_lightning.experiment.resolve import as_config, resolve
-    from fl_lightning.experiment.run import run_experiment
-    from fl_lightning.runtime.hardware import is_follower
+    from fl_lightning.experiment.training import run_experiment
 
     config_file, options = given.pop("config"), {"trust_code": given.pop("trust_code")}
     options["only_print"] = only_print = given.pop("print_config")
@@ -78,7 +78,7 @@ def train(
 
 def _check_limits(given: Mapping[str, Any]) -> None:
     """Those that show before torch is imported, which takes seconds."""
-    from fl_lightning.core.text import read_text
+    from fl_common.text import read_text
     from fl_lightning.experiment.yaml_files import read_yaml
 
     if given["config"]:

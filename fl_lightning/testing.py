@@ -21,10 +21,10 @@ from lightning.pytorch import Callback, LightningModule
 from torch import Tensor, nn
 from torch.utils.data import Subset, TensorDataset
 
-from fl_callbacks._helpers.isolation import own_randomness
-from fl_lightning.core.client_data import ClientData
+from fl_common.isolation import own_randomness
 from fl_lightning.core.method import HOOKS, holds_uploads, uses_any
 from fl_lightning.data import catalog, partition
+from fl_lightning.data.client_data import ClientData
 from fl_lightning.guiding import rendered_digits
 from fl_lightning.methods import AFL, Centralised, Client, FedEGG, Method, Reply, roles
 from fl_lightning.trainer import FederatedTrainer

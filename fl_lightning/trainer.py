@@ -14,23 +14,21 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule
 from torch.utils.data import DataLoader, Dataset
 
-from fl_callbacks._helpers.errors import UserError, check_choice, check_count, check_range
-from fl_callbacks._helpers.isolation import own_randomness, patched
-from fl_lightning.client import own_model
-from fl_lightning.client.choice import check_module, notices_about
-from fl_lightning.client.preparation import borrowed
-from fl_lightning.client.solo_trainer import lightning_of, without_lightnings_advice
-from fl_lightning.core.client_data import all_shards, check_scorable, read_clients, with_training_samples
-from fl_lightning.core.errors import WorkerLost
+from fl_common.errors import UserError, check_choice, check_count, check_range
+from fl_common.isolation import own_randomness, patched
+from fl_lightning.core.failures import WorkerLost
 from fl_lightning.core.federation import Federation
 from fl_lightning.core.mapped_weights import move_into_own_memory
 from fl_lightning.core.method import Method, client_copies
 from fl_lightning.core.plan import Plan
 from fl_lightning.core.publication import SIZES
-from fl_lightning.core.secret import Secrets
-from fl_lightning.core.shard import Shard
 from fl_lightning.core.stacking import arranged, stacked
-from fl_lightning.core.store import Store
+from fl_lightning.data.client_data import all_shards, check_scorable, read_clients, with_training_samples
+from fl_lightning.data.shard import Shard
+from fl_lightning.executors.local.executor import ProcessExecutor
+from fl_lightning.executors.local.hardware import Hardware, is_follower
+from fl_lightning.executors.local.launch import launched
+from fl_lightning.executors.local.team import Team
 from fl_lightning.run import client_models, display, identity
 from fl_lightning.run.callbacks import check_callbacks
 from fl_lightning.run.client_models import ClientModels
@@ -40,10 +38,12 @@ from fl_lightning.run.loop import Options, RunLoop
 from fl_lightning.run.monitors import check_monitors_before_training
 from fl_lightning.run.results import Fitted, why_no_copy
 from fl_lightning.run.start import RunWorker, check_resumable, prepare_workers
-from fl_lightning.runtime.executor import ProcessExecutor
-from fl_lightning.runtime.hardware import Hardware, is_follower
-from fl_lightning.runtime.launch import launched
-from fl_lightning.runtime.team import Team
+from fl_lightning.server.secret import Secrets
+from fl_lightning.server.store import Store
+from fl_lightning.site import own_model
+from fl_lightning.site.choice import check_module, notices_about
+from fl_lightning.site.preparation import borrowed
+from fl_lightning.site.solo_trainer import lightning_of, without_lightnings_advice
 
 # Settings that a resumed run may change, since they leave its weights alone.
 FREE_SETTINGS = (

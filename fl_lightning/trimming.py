@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fl_callbacks._helpers.isolation import evaluating, own_randomness
-from fl_callbacks._helpers.torch_internals import ConvertsItsState, padding_of
+from fl_common.isolation import evaluating, own_randomness
+from fl_common.torch_internals import ConvertsItsState, padding_of
 
 CONVOLUTIONS: dict[type, Any] = {nn.Conv1d: F.conv1d, nn.Conv2d: F.conv2d, nn.Conv3d: F.conv3d}
 _TWO_BY_TWO = [

@@ -17,16 +17,16 @@ import torch.nn.functional as F
 from sklearn.metrics import roc_auc_score
 from tabulate import tabulate
 
+from fl_common.csv_text import as_text
 from fl_lightning import ClientData, FederatedTrainer
-from fl_lightning.core.csv_text import as_text
 from fl_lightning.data.catalog import data_folder
 from fl_lightning.data.heart import read_heart
 from fl_lightning.data.records import Records, read_records
+from fl_lightning.executors.local.hardware import is_follower
 from fl_lightning.experiment import scripts
 from fl_lightning.methods import Centralised, Ditto, FedAvg, FineTune, LocalOnly
 from fl_lightning.recipe import plain_errors
 from fl_lightning.run.own_files import check_replaceable, staged
-from fl_lightning.runtime.hardware import is_follower
 
 PERSONAL = {"ditto": Ditto, "finetune": FineTune}
 METRICS = {"test/auc": "AUC", "test/accuracy": "Accuracy"}

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from fl_callbacks._helpers import files
+from fl_common import files
 from fl_lightning.methods import FedAvgM, FedEGG, Scaffold
 from fl_lightning.run import folder as run_folder
 from support import Net, blobs, federation, fit, rows, summary

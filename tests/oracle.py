@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from fl_callbacks._helpers.isolation import derive_seed, seed_all
-from fl_lightning.client.solo_trainer import lightning_of
+from fl_common.isolation import derive_seed, seed_all
+from fl_lightning.site.solo_trainer import lightning_of
 from support import federation, fit
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}

@@ -206,3 +206,20 @@ def serving(answer):
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+NO_KERNEL = "CUDA error: no kernel image is available for execution on the device"
+
+
+def break_the_gpu(monkeypatch, message):
+    def fail(*_, **__):
+        raise RuntimeError(message)
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    for owner, name in ((torch.cuda, "set_device"), (torch.cuda, "_lazy_init"), (torch.accelerator, "current_stream")):
+        monkeypatch.setattr(owner, name, fail)

@@ -138,7 +138,7 @@ def test_the_wheel_holds_every_file_of_both_packages():
     shutil.copytree(ROOT, "source", ignore=leftovers)
     python("-c", "from setuptools import build_meta; build_meta.build_wheel('..')", cwd="source")
     packed = {name for name in zipfile.ZipFile(next(Path().glob("*.whl"))).namelist() if ".dist-info" not in name}
-    roots = [Path("source/fl_lightning"), Path("source/callbacks/fl_callbacks")]
+    roots = [Path("source/fl_lightning"), Path("source/fl_common"), Path("source/callbacks/fl_callbacks")]
     assert packed == {
         str(file.relative_to(root.parent)) for root in roots for file in root.rglob("*") if file.is_file()
     }

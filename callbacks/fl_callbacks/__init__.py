@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from fl_callbacks._helpers.lazy import importing_lazily
+from fl_common.lazy import importing_lazily
 
 if TYPE_CHECKING:
     from fl_callbacks.analytic_head import AnalyticHead

@@ -5,12 +5,12 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from fl_callbacks._helpers.errors import check_choice
-from fl_callbacks._helpers.isolation import evaluating, own_randomness
-from fl_callbacks._helpers.loaders import TrainingData, gather
-from fl_callbacks._helpers.probe import Probe
-from fl_callbacks._helpers.steps import labels_of
 from fl_callbacks.maths import analytic
+from fl_common.errors import check_choice
+from fl_common.isolation import evaluating, own_randomness
+from fl_common.probe import Probe
+from fl_common.steps import labels_of
+from fl_common.training_data import TrainingData, gather
 
 
 class AnalyticHead(Callback):

@@ -6,12 +6,12 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from fl_callbacks._helpers.errors import check_count
-from fl_callbacks._helpers.isolation import evaluating, own_randomness
-from fl_callbacks._helpers.loaders import TrainingData, gather
-from fl_callbacks._helpers.probe import Probe
-from fl_callbacks._helpers.steps import labels_of
 from fl_callbacks.maths.curriculum import difficulty, fit_mixture
+from fl_common.errors import check_count
+from fl_common.isolation import evaluating, own_randomness
+from fl_common.probe import Probe
+from fl_common.steps import labels_of
+from fl_common.training_data import TrainingData, gather
 
 
 class DifficultyMonitor(Callback):

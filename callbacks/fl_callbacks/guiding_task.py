@@ -7,12 +7,12 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.utils.data import Dataset
 
-from fl_callbacks._helpers.errors import UserError, check_count, check_range
-from fl_callbacks._helpers.isolation import derive_seed, own_randomness
-from fl_callbacks._helpers.loaders import TrainingData, batches, gather, spread
-from fl_callbacks._helpers.probe import Probe
-from fl_callbacks._helpers.steps import labels_of, loss_of
 from fl_callbacks.maths.guidance import Guide, labelled_features, log_similarity, mean_feature, threshold
+from fl_common.errors import UserError, check_count, check_range
+from fl_common.isolation import derive_seed, own_randomness
+from fl_common.probe import Probe
+from fl_common.steps import labels_of, loss_of
+from fl_common.training_data import TrainingData, batches, gather, spread
 
 SIMILARITY_SAMPLES = 2048
 

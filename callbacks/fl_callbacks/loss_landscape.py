@@ -9,15 +9,15 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from fl_callbacks._helpers.errors import UserError, check_count, check_range
-from fl_callbacks._helpers.figures import log_figure
-from fl_callbacks._helpers.files import load_tree, read_json, save_tree, write_json
-from fl_callbacks._helpers.flat import Layout
-from fl_callbacks._helpers.isolation import own_randomness
-from fl_callbacks._helpers.landscape_plots import draw_paths, draw_surface
-from fl_callbacks._helpers.workers import Worker, runner_of
 from fl_callbacks.maths import landscape
 from fl_callbacks.maths.landscape import Plane, Point
+from fl_common.errors import UserError, check_count, check_range
+from fl_common.files import load_tree, read_json, save_tree, write_json
+from fl_common.flat import Layout
+from fl_common.isolation import own_randomness
+from fl_common.landscape_plots import draw_paths, draw_surface
+from fl_common.plotting import log_figure
+from fl_common.workers import Worker, runner_of
 
 Measure = Callable[[Plane, Sequence[Point], int], list[float]]
 SNAPSHOTS = 10

@@ -5,8 +5,8 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from fl_callbacks._helpers.errors import check_range
 from fl_callbacks.maths.gradients import add_proximal_gradient
+from fl_common.errors import check_range
 
 
 class ProximalTerm(Callback):

@@ -3,13 +3,13 @@
 import logging
 from pathlib import Path
 
+from fl_lightning.executors.local.hardware import is_follower
 from fl_lightning.experiment.resolve import resolve
-from fl_lightning.experiment.run import run_experiment
 from fl_lightning.experiment.settings import PRESETS
+from fl_lightning.experiment.training import run_experiment
 from fl_lightning.report.compare import TEXT_FILES, compare
 from fl_lightning.run.folder import new_folder
 from fl_lightning.run.own_files import check_replaceable
-from fl_lightning.runtime.hardware import is_follower
 
 METHODS = ("fedavg", "fedegg", "fedcl", "afl")
 SETTINGS = {

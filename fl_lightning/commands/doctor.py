@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 from packaging.requirements import Requirement
 
-from fl_callbacks._helpers.errors import UserError
+from fl_common.errors import UserError
 
 OK, NOTE, FAILED = "ok", "note", "FAILED"
 SHOWN_VERSIONS = ("fl-lightning", "torch", "lightning", "wandb")

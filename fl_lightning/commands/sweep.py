@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fl_callbacks._helpers.errors import UserError
+from fl_common.errors import UserError
 from fl_lightning.commands import sweep_tuning as tuning
 from fl_lightning.commands.sweep_plan import Planned, listed, plan
 from fl_lightning.commands.sweep_processes import Process
 from fl_lightning.commands.sweep_queue import lanes_for, run_all
 from fl_lightning.experiment.private_data import check_private_data, publication_of
 from fl_lightning.experiment.resolve import as_config, as_resumed, typed
-from fl_lightning.experiment.run import check_unchanged, forks, slug
 from fl_lightning.experiment.settings import Settings
+from fl_lightning.experiment.training import check_unchanged, forks, slug
 from fl_lightning.experiment.yaml_files import read_yaml, spelt
 from fl_lightning.report.metric import mode_of
 from fl_lightning.report.runs import Run

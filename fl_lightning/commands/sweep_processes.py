@@ -15,8 +15,8 @@ from typing import IO, Any
 
 import yaml
 
-from fl_callbacks._helpers.errors import UserError
-from fl_lightning.core.errors import WorkerLost
+from fl_common.errors import UserError
+from fl_lightning.core.failures import WorkerLost
 from fl_lightning.experiment.resolve import as_config
 from fl_lightning.experiment.settings import Settings
 from fl_lightning.run.identity import flattened, plain

@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 
 from lightning.fabric.accelerators.cuda import num_cuda_devices
 
-from fl_callbacks._helpers.errors import UserError, check_count
+from fl_common.console import LINE_SECONDS, in_time
+from fl_common.errors import UserError, check_count
+from fl_common.limits import check_workers, core_count
 from fl_lightning.commands.sweep_processes import POLL_SECONDS, Process, stop
-from fl_lightning.core.console import LINE_SECONDS, in_time
-from fl_lightning.core.limits import check_workers, core_count
+from fl_lightning.executors.local.hardware import launcher
 from fl_lightning.experiment.networks import SMALL
 from fl_lightning.experiment.resolve import HARDWARE
-from fl_lightning.experiment.run import run_experiment
 from fl_lightning.experiment.settings import Settings
-from fl_lightning.runtime.hardware import launcher
+from fl_lightning.experiment.training import run_experiment
 
 SMALL_IMAGES = 64  # px
 

@@ -8,20 +8,20 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fl_callbacks._helpers.errors import UserError, check_range
-from fl_callbacks._helpers.files import read_json, write_json
+from fl_common.errors import UserError, check_range
+from fl_common.files import read_json, write_json
 from fl_lightning.commands.sweep_plan import Planned, check_size
 from fl_lightning.core.publication import SCORES
+from fl_lightning.executors.local.hardware import launcher
 from fl_lightning.experiment.private_data import publication_of
 from fl_lightning.experiment.resolve import as_config
-from fl_lightning.experiment.run import slug
+from fl_lightning.experiment.training import slug
 from fl_lightning.report.cases import grouped
 from fl_lightning.report.metric import check_column, columns_of, mode_of, shared_accuracy
 from fl_lightning.report.runs import Run
 from fl_lightning.report.sweep_record import FILE, Choice, SweepRecord, Trial, budget_warnings, described
 from fl_lightning.run.folder import new_folder
 from fl_lightning.run.identity import flattened
-from fl_lightning.runtime.hardware import launcher
 
 HOLDOUT = 0.1
 LOSSES = ("test/loss", "clients/test/loss")

@@ -10,11 +10,11 @@ from lightning.pytorch import Callback
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.isolation import own_randomness
+from fl_common.errors import UserError
+from fl_common.isolation import own_randomness
+from fl_lightning.executors.local.gpus import check_gpu
+from fl_lightning.executors.local.hardware import launcher, local_rank
 from fl_lightning.experiment.models import Classifier
-from fl_lightning.runtime.gpus import check_gpu
-from fl_lightning.runtime.hardware import launcher, local_rank
 from fl_lightning.trainer import FederatedTrainer
 
 Report = Callable[[Any], None]

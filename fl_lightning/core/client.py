@@ -9,18 +9,18 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from fl_callbacks._helpers.attributes import restoring_attributes
-from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.isolation import Values, derive_seed, evaluating, own_randomness, unobserved
-from fl_callbacks._helpers.loaders import spread
-from fl_callbacks._helpers.probe import Probe
-from fl_callbacks._helpers.steps import labels_of, step_loss
 from fl_callbacks.maths.gradients import add_proximal_gradient, dense_gradient
+from fl_common.attributes import restoring_attributes
+from fl_common.errors import UserError
+from fl_common.isolation import Values, derive_seed, evaluating, own_randomness, unobserved
+from fl_common.probe import Probe
+from fl_common.steps import labels_of, step_loss
+from fl_common.training_data import spread
 from fl_lightning.core.logged import weighted_mean
 from fl_lightning.core.messages import Message
 from fl_lightning.core.progress import Progress
-from fl_lightning.core.shard import Shard
 from fl_lightning.core.working_model import WorkingModel
+from fl_lightning.data.shard import Shard
 
 LONE_BLOCK = 256
 

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 from torch import Tensor, nn
 
-from fl_callbacks._helpers.probe import Probe
-from fl_callbacks._helpers.workers import RunOnWorkers
+from fl_common.probe import Probe
+from fl_common.workers import RunOnWorkers
 from fl_lightning.core.messages import Job, Uploads
 
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from fl_callbacks._helpers.errors import UserError
+from fl_common.errors import UserError
 from fl_lightning.core.executor import Executor
 from fl_lightning.core.messages import Answers, Change, Job, Message, Uploads, Visit, sent_copy, size_of
-from fl_lightning.core.secret import Secrets
-from fl_lightning.core.store import Store, client_key
 from fl_lightning.core.working_model import WorkingModel
+from fl_lightning.server.secret import Secrets
+from fl_lightning.server.store import Store, client_key
 
 log = logging.getLogger("fl_lightning")
 TIME_PARTS = ("clients", "waiting", "server", "evaluation")

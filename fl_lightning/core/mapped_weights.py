@@ -6,8 +6,8 @@ import sys
 
 from torch import Tensor, nn
 
-from fl_callbacks._helpers.isolation import is_large_and_frozen
-from fl_callbacks._helpers.torch_internals import copy_on_write
+from fl_common.isolation import is_large_and_frozen
+from fl_common.torch_internals import copy_on_write
 
 PAGE_OUT = 21  # Linux's MADV_PAGEOUT
 

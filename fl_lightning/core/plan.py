@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from fl_callbacks._helpers.isolation import derive_seed
+from fl_common.isolation import derive_seed
 from fl_lightning.core.publication import COHORT, SIZES, Publication
-from fl_lightning.core.shard import Shard
+from fl_lightning.data.shard import Shard
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fl_callbacks._helpers.errors import UserError
+from fl_common.errors import UserError
 from fl_lightning.core.method import Method, uses
 from fl_lightning.core.plan import Plan
 from fl_lightning.core.tensors import ModelTensors

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
-from fl_callbacks._helpers.errors import UserError
+from fl_common.errors import UserError
 
 
 @dataclass

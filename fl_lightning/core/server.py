@@ -9,15 +9,15 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from fl_callbacks._helpers.isolation import CPU, own_randomness
-from fl_callbacks._helpers.loaders import spread
-from fl_callbacks._helpers.probe import Probe
+from fl_common.isolation import CPU, own_randomness
+from fl_common.probe import Probe
+from fl_common.training_data import spread
 from fl_lightning.core.executor import FeatureHead
 from fl_lightning.core.federation import Federation
 from fl_lightning.core.messages import Answers, Message, Visit
 from fl_lightning.core.publication import Kind
-from fl_lightning.core.secret import Secret
-from fl_lightning.core.shard import Shard
+from fl_lightning.data.shard import Shard
+from fl_lightning.server.secret import Secret
 
 SHARED_BATCH_SIZE = 32
 

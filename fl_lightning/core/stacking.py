@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fl_callbacks._helpers.errors import UserError
+from fl_common.errors import UserError
 from fl_lightning.core import privacy_rules
 from fl_lightning.core.method import HOOKS, Method, uses, uses_any
 from fl_lightning.core.plan import Plan

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fl_callbacks._helpers.errors import UserError, suggestion
-from fl_callbacks._helpers.flat import Layout
-from fl_callbacks._helpers.isolation import spare_copy
-from fl_callbacks._helpers.torch_internals import copy_each, is_persistent, still_share_memory
+from fl_common.errors import UserError, suggestion
+from fl_common.flat import Layout
+from fl_common.isolation import spare_copy
+from fl_common.torch_internals import copy_each, is_persistent, still_share_memory
 from fl_lightning.core.mapped_weights import move_into_own_memory
 
 

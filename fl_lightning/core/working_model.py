@@ -13,9 +13,9 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from fl_callbacks._helpers.attributes import Attributes, restoring_attributes
-from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.isolation import (
+from fl_common.attributes import Attributes, restoring_attributes
+from fl_common.errors import UserError
+from fl_common.isolation import (
     CPU,
     diverting_wandb,
     do_nothing,
@@ -24,11 +24,11 @@ from fl_callbacks._helpers.isolation import (
     own_randomness,
     spare_copy,
 )
-from fl_callbacks._helpers.probe import Probe
-from fl_callbacks._helpers.steps import TRANSFER_HOOKS, overrides, tensors_in
+from fl_common.probe import Probe
+from fl_common.steps import TRANSFER_HOOKS, overrides, tensors_in
 from fl_lightning.core.plan import Plan
-from fl_lightning.core.shard import Shard
 from fl_lightning.core.tensors import GlobalValues, ModelTensors
+from fl_lightning.data.shard import Shard
 
 EXAMPLE_CLIENTS = 10
 M = TypeVar("M", bound=nn.Module)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from fl_callbacks._helpers.errors import UserError, suggestion
+from fl_common.errors import UserError, suggestion
 from fl_lightning.data import archives, csv_file, decoding, formats, listing, npz, parquet, tables
 from fl_lightning.data.columns import NotAList
 from fl_lightning.data.downloads import KNOWN, download_dataset

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
 
-from fl_callbacks._helpers.errors import UserError, check_choice
+from fl_common.errors import UserError, check_choice
 from fl_lightning.data.names import held_out_among, mix_splits, plain, split_of, splits_in, words
 
 # The first group that a table has a column of decides. Two columns of that group are a doubt.

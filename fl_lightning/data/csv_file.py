@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from fl_callbacks._helpers.errors import UserError
-from fl_lightning.core.text import read_text
+from fl_common.errors import UserError
+from fl_common.text import read_text
 from fl_lightning.data.columns import NotAList, Table, candidates
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".tab", ".dat", "")

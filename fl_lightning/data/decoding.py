@@ -14,10 +14,10 @@ from filelock import FileLock
 from PIL import Image, ImageOps
 from platformdirs.unix import Unix
 
-from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.files import atomic, write_text
-from fl_callbacks._helpers.versions import FORMAT_VERSION
-from fl_lightning.core.console import progress
+from fl_common.console import progress
+from fl_common.errors import UserError
+from fl_common.files import atomic, write_text
+from fl_common.versions import FORMAT_VERSION
 
 MAX_PIXELS = 50_000_000
 LARGEST_DEFAULT_SIDE = 224

@@ -19,8 +19,8 @@ from urllib.request import Request, urlopen
 from filelock import FileLock
 from huggingface_hub import constants
 
-from fl_callbacks._helpers.errors import UserError
-from fl_lightning.core.console import progress
+from fl_common.console import progress
+from fl_common.errors import UserError
 from fl_lightning.data.formats import IDX_FILES
 from fl_lightning.data.listing import SYSTEM_FOLDERS
 from fl_lightning.data.names import plain

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fl_callbacks._helpers.errors import UserError
+from fl_common.errors import UserError
 from fl_lightning.data.images import ImageSet, Splits
 from fl_lightning.data.names import plain
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fl_callbacks._helpers.errors import UserError
+from fl_common.errors import UserError
 from fl_lightning.data.downloads import found_or_downloaded
 from fl_lightning.data.records import Records, one_hot
 

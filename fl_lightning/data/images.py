@@ -12,8 +12,8 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.isolation import CPU
+from fl_common.errors import UserError
+from fl_common.isolation import CPU
 
 GPU_MEMORY_SHARE = 0.25
 

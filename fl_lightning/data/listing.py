@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fl_callbacks._helpers.errors import UserError
-from fl_lightning.core.limits import MAX_FOLDER_DEPTH
-from fl_lightning.core.text import read_text
+from fl_common.errors import UserError
+from fl_common.limits import MAX_FOLDER_DEPTH
+from fl_common.text import read_text
 from fl_lightning.data import names
 from fl_lightning.data.names import HELD_OUT, canonical, split_of
 

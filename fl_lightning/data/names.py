@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable
 
-from fl_callbacks._helpers.errors import UserError
+from fl_common.errors import UserError
 
 log = logging.getLogger("fl_lightning")
 SPELLINGS = {

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fl_callbacks._helpers.errors import UserError
+from fl_common.errors import UserError
 from fl_lightning.data.listing import Found
 from fl_lightning.data.names import splits_in, words
 

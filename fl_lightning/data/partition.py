@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from fl_callbacks._helpers.errors import UserError, check_choice, check_count, check_range
-from fl_callbacks._helpers.files import write_json
-from fl_callbacks._helpers.json_text import parsed_json
-from fl_callbacks._helpers.versions import FORMAT_VERSION, check_version
-from fl_lightning.core.limits import check_clients
-from fl_lightning.core.text import read_text
+from fl_common.errors import UserError, check_choice, check_count, check_range
+from fl_common.files import write_json
+from fl_common.json_text import parsed_json
+from fl_common.limits import check_clients
+from fl_common.text import read_text
+from fl_common.versions import FORMAT_VERSION, check_version
 from fl_lightning.data.names import mix_splits, split_of
 
 __all__ = ["by_client", "dirichlet", "iid", "load", "save", "shards"]

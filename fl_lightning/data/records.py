@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
-from fl_callbacks._helpers.errors import UserError, check_choice
-from fl_lightning.core.client_data import ClientData
+from fl_common.errors import UserError, check_choice
 from fl_lightning.data import columns, csv_file, names
+from fl_lightning.data.client_data import ClientData
 
 log = logging.getLogger("fl_lightning")
 MAX_LEVELS = 100

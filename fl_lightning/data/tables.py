@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path, PureWindowsPath
 
-from fl_callbacks._helpers.errors import UserError
+from fl_common.errors import UserError
 from fl_lightning.data import columns, csv_file, names, parquet
 from fl_lightning.data.listing import IMAGE_SUFFIXES, Found, passed_over
 

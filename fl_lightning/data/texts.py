@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from fl_callbacks._helpers.errors import UserError
+from fl_common.errors import UserError
 from fl_lightning.data import columns, csv_file, names
 from fl_lightning.data.downloads import found_or_downloaded
 

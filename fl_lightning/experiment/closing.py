@@ -3,8 +3,8 @@
 import shlex
 from pathlib import Path
 
-from fl_lightning.core.charts import are_shares
-from fl_lightning.core.console import in_bytes
+from fl_common.console import in_bytes
+from fl_common.curves import are_shares
 from fl_lightning.core.federation import TIME_PARTS
 from fl_lightning.experiment.plugins import method_names
 from fl_lightning.experiment.resolve import HARDWARE

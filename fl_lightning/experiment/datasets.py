@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Subset
 
-from fl_callbacks._helpers.errors import UserError, check_choice, check_count, check_range
-from fl_callbacks._helpers.loaders import spread
+from fl_common.errors import UserError, check_choice, check_count, check_range
+from fl_common.limits import check_image_size
+from fl_common.training_data import spread
 from fl_lightning import guiding
-from fl_lightning.core.client_data import ClientData
-from fl_lightning.core.limits import check_image_size
 from fl_lightning.core.publication import SCORES, SIZES
 from fl_lightning.data import catalog, partition
+from fl_lightning.data.client_data import ClientData
 from fl_lightning.data.columns import VOCABULARY
 from fl_lightning.data.images import ImageSet
 from fl_lightning.experiment.models import Inputs

@@ -16,12 +16,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from fl_callbacks._helpers.errors import UserError, check_count, check_range, suggestion
-from fl_callbacks._helpers.isolation import derive_seed, evaluating, own_randomness
-from fl_lightning.client.solo_trainer import lightning_of
+from fl_common.errors import UserError, check_count, check_range, suggestion
+from fl_common.isolation import derive_seed, evaluating, own_randomness
 from fl_lightning.experiment.networks import SMALL
 from fl_lightning.experiment.plugins import imported
 from fl_lightning.experiment.settings import Settings
+from fl_lightning.site.solo_trainer import lightning_of
 from fl_lightning.trimming import trim_convolutions, use_channels_last
 
 OPTIMISER_SETTINGS = ("lr", "momentum", "weight_decay")

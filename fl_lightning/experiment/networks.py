@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from fl_callbacks._helpers.errors import UserError
+from fl_common.errors import UserError
 
 
 def _with_head(layers: list[nn.Module], channels: int, side: int, widths: list[int]) -> nn.Sequential:

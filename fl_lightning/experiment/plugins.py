@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import nn
 
-from fl_callbacks._helpers.errors import UserError, check_choice, suggestion
+from fl_common.errors import UserError, check_choice, suggestion
 from fl_lightning.core.method import Method
 from fl_lightning.methods import built_in
 

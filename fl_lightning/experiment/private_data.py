@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.files import read_json
+from fl_common.errors import UserError
+from fl_common.files import read_json
 from fl_lightning.core.publication import CLASSES, SCORES, Publication
 from fl_lightning.data.catalog import known_name
 from fl_lightning.experiment.resolve import build_methods

@@ -12,7 +12,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 import yaml
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from fl_callbacks._helpers.errors import UserError, check_choice, suggestion
+from fl_common.errors import UserError, check_choice, suggestion
 from fl_lightning.core.method import Method
 from fl_lightning.core.stacking import stacked
 from fl_lightning.data import catalog

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fl_callbacks._helpers.errors import UserError, check_range
-from fl_callbacks._helpers.files import write_json
+from fl_common.errors import UserError, check_range
+from fl_common.files import write_json
 from fl_lightning.data import partition
 from fl_lightning.experiment.settings import Settings
 from fl_lightning.experiment.yaml_files import read_yaml

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fl_lightning.experiment.run import forks, wandb_logger
+from fl_lightning.executors.local.hardware import is_follower
 from fl_lightning.experiment.settings import default_project
+from fl_lightning.experiment.training import forks, wandb_logger
 from fl_lightning.run.folder import new_folder
-from fl_lightning.runtime.hardware import is_follower
 
 log = logging.getLogger("fl_lightning")
 

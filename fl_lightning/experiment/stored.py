@@ -10,13 +10,12 @@ from typing import Any
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.files import load_tree, read_json
-from fl_callbacks._helpers.isolation import own_randomness
-from fl_callbacks._helpers.json_text import parsed_json
 from fl_callbacks.maths.wide_head import WideHead
-from fl_lightning.client.solo_trainer import lightning_of
-from fl_lightning.core.limits import check_image_size
+from fl_common.errors import UserError
+from fl_common.files import load_tree, read_json
+from fl_common.isolation import own_randomness
+from fl_common.json_text import parsed_json
+from fl_common.limits import check_image_size
 from fl_lightning.core.tensors import is_dense
 from fl_lightning.experiment.models import Classifier, Inputs, build_network, read_weights
 from fl_lightning.experiment.plugins import admit, imported
@@ -27,6 +26,7 @@ from fl_lightning.run.client_models import ClientModels, load_some
 from fl_lightning.run.fingerprints import blueprint
 from fl_lightning.run.folder import CHECKPOINT
 from fl_lightning.run.frozen_base import changes_in_base
+from fl_lightning.site.solo_trainer import lightning_of
 
 log = logging.getLogger("fl_lightning")
 

@@ -8,9 +8,9 @@ from typing import Any
 import yaml
 from yaml.constructor import SafeConstructor
 
-from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.versions import FORMAT_VERSION, check_version
-from fl_lightning.core.text import read_text
+from fl_common.errors import UserError
+from fl_common.text import read_text
+from fl_common.versions import FORMAT_VERSION, check_version
 
 MAX_SIZE = 250_000  # characters, with every alias written out
 MAX_DEPTH = 32

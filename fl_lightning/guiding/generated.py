@@ -13,8 +13,8 @@ from filelock import FileLock
 from PIL import Image
 from pydantic import BaseModel, Field
 
-from fl_callbacks._helpers.errors import UserError, check_count
-from fl_callbacks._helpers.files import atomic, read_json, write_json
+from fl_common.errors import UserError, check_count
+from fl_common.files import atomic, read_json, write_json
 from fl_lightning.data import catalog, decoding, listing
 from fl_lightning.data.images import ImageSet
 from fl_lightning.guiding import llm

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError, create_model
 
-from fl_callbacks._helpers.errors import UserError
+from fl_common.errors import UserError
 from fl_lightning.guiding.selection import MATCHES_PER_CLASS, Match
 
 DEFAULT_MODEL = "gpt-5.4-mini"

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from fl_callbacks._helpers.errors import UserError, check_choice
+from fl_common.errors import UserError, check_choice
 from fl_lightning.data import catalog, decoding, listing
 from fl_lightning.data.images import ImageSet
 from fl_lightning.guiding import llm

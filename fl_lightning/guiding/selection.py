@@ -8,8 +8,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from fl_callbacks._helpers.errors import UserError, check_choice
-from fl_callbacks._helpers.files import read_json, write_json
+from fl_common.errors import UserError, check_choice
+from fl_common.files import read_json, write_json
 
 LEVELS = ("low", "medium", "high")
 MATCHES_PER_CLASS = 4

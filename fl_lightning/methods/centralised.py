@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from fl_lightning.core.method import Method
 from fl_lightning.core.plan import Plan
-from fl_lightning.core.shard import Shard
+from fl_lightning.data.shard import Shard
 
 log = logging.getLogger("fl_lightning")
 

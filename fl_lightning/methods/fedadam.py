@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fl_callbacks._helpers.errors import check_range
+from fl_common.errors import check_range
 from fl_lightning.core.method import Method
 from fl_lightning.core.server import Server
 from fl_lightning.methods import roles

@@ -7,16 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fl_callbacks._helpers.errors import UserError, check_count, check_range
-from fl_callbacks._helpers.steps import labels_of
 from fl_callbacks.maths.curriculum import curriculum_loss, difficulty, fit_mixture, sample_mixture
+from fl_common.errors import UserError, check_count, check_range
+from fl_common.steps import labels_of
 from fl_lightning.core.client import Client
 from fl_lightning.core.messages import Message, Reply
 from fl_lightning.core.method import CLASSIFIER, SHARED_HEAD, Method
 from fl_lightning.core.progress import Step
 from fl_lightning.core.server import Server
 from fl_lightning.methods import roles
-from fl_lightning.methods.figures import draw_difficulty, draw_frozen
 from fl_lightning.methods.generators import (
     GENERATED_BATCH,
     FeatureGenerator,
@@ -26,6 +25,7 @@ from fl_lightning.methods.generators import (
     generate,
     head_of,
 )
+from fl_lightning.methods.method_plots import draw_difficulty, draw_frozen
 from fl_lightning.methods.phases import Phases, quantiles
 
 log = logging.getLogger("fl_lightning")

@@ -9,17 +9,17 @@ import torch
 from lightning.pytorch import LightningModule
 from torch.utils.data import Dataset
 
-from fl_callbacks._helpers.errors import UserError, check_choice, check_count, check_range
 from fl_callbacks.maths.guidance import Guide, log_similarity, mean_feature, threshold
+from fl_common.errors import UserError, check_choice, check_count, check_range
 from fl_lightning.core.client import Client
 from fl_lightning.core.messages import Reply
 from fl_lightning.core.method import FEATURES, OWN_FEATURES, Method
 from fl_lightning.core.plan import Plan
 from fl_lightning.core.publication import SCORES
 from fl_lightning.core.server import Server
-from fl_lightning.core.shard import Shard
+from fl_lightning.data.shard import Shard
 from fl_lightning.methods import roles
-from fl_lightning.methods.figures import draw_gate
+from fl_lightning.methods.method_plots import draw_gate
 
 log = logging.getLogger("fl_lightning")
 NO_LOSS = "FedEGG's gate needs the clients' loss, and a client's training_step gave none."

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fl_callbacks._helpers.errors import UserError, check_count, check_range
-from fl_callbacks._helpers.isolation import differentiable_in_eval_mode
-from fl_callbacks._helpers.probe import Probe
+from fl_common.errors import UserError, check_count, check_range
+from fl_common.isolation import differentiable_in_eval_mode
+from fl_common.probe import Probe
 from fl_lightning.core.client import Client
 from fl_lightning.core.messages import Reply
 from fl_lightning.core.method import AUTOMATIC_OPTIMISATION, CLASSIFIER, COPY, GLOBAL_MODEL, Method

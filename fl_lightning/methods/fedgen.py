@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fl_callbacks._helpers.errors import check_count, check_range
-from fl_callbacks._helpers.steps import labels_of
+from fl_common.errors import check_count, check_range
+from fl_common.steps import labels_of
 from fl_lightning.core.client import Client
 from fl_lightning.core.messages import Message, Reply
 from fl_lightning.core.method import CLASSIFIER, SHARED_HEAD, Method

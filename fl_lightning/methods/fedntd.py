@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fl_callbacks._helpers.errors import check_range
-from fl_callbacks._helpers.steps import labels_of
+from fl_common.errors import check_range
+from fl_common.steps import labels_of
 from fl_lightning.core.client import Client
 from fl_lightning.core.method import CLASSIFIER, COPY, SHARED_WEIGHTS, Method
 from fl_lightning.core.progress import Step

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fl_callbacks._helpers.errors import check_range
+from fl_common.errors import check_range
 from fl_lightning.core.client import Client
 from fl_lightning.core.method import SHARED_WEIGHTS, Method
 

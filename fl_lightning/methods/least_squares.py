@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fl_callbacks._helpers.errors import UserError
 from fl_callbacks.maths import analytic
+from fl_common.errors import UserError
 from fl_lightning.core.messages import Message
 
 Classifier = Literal["least_squares", "lda"]

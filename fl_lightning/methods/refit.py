@@ -3,8 +3,8 @@
 import logging
 from dataclasses import dataclass
 
-from fl_callbacks._helpers.errors import check_choice, check_count, check_range
 from fl_callbacks.maths import analytic
+from fl_common.errors import check_choice, check_count, check_range
 from fl_lightning.core.client import Client
 from fl_lightning.core.messages import Reply
 from fl_lightning.core.method import CLASSIFIER, OWN_FEATURES, PLAIN_HEAD, SHARED_HEAD, Method

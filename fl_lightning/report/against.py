@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.figures import drawing, line_style
+from fl_common.errors import UserError
+from fl_common.plotting import drawing, line_style
 from fl_lightning.report.cases import differing, grouped, title_parts
 from fl_lightning.report.metric import Metric, columns_of, nearest
 from fl_lightning.report.paper_table import proper_name

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 
-from fl_callbacks._helpers.errors import UserError, check_choice, check_count, check_range
-from fl_callbacks._helpers.files import write_text
-from fl_callbacks._helpers.landscape_plots import draw_side_by_side
-from fl_lightning.experiment.run import slug
-from fl_lightning.report import compare_figures, table
+from fl_common.errors import UserError, check_choice, check_count, check_range
+from fl_common.files import write_text
+from fl_common.landscape_plots import draw_side_by_side
+from fl_lightning.experiment.training import slug
+from fl_lightning.report import compare_plots, table
 from fl_lightning.report.against import arrange, check_against, draw_against
 from fl_lightning.report.cases import Case, grouped, sort_into_cases
 from fl_lightning.report.layout import one_line
@@ -75,7 +75,7 @@ def compare(
     with staged(out) as staging:
         sections = []
         for number, own in enumerate(tables, 1):
-            own.case.warnings += table.gaps(own) + compare_figures.axis_warnings(own, x)
+            own.case.warnings += table.gaps(own) + compare_plots.axis_warnings(own, x)
             own.case.warnings += scale_warnings(judged, own.case.runs)
             print(table.as_terminal(own), end="\n\n", flush=True)
             _warn(own.case.warnings)
@@ -126,8 +126,8 @@ def _check_axes(runs: list[Run], by: Sequence[str], x: str, against: Sequence[st
     for name in by:
         if name not in settings:
             raise UserError(f"--by {name}: no run has such a setting.{nearest(name, settings)}")
-    check_choice("--x", x, compare_figures.X_AXES)
-    if not any(compare_figures.X_AXES[x][0] in run.columns for run in runs):
+    check_choice("--x", x, compare_plots.X_AXES)
+    if not any(compare_plots.X_AXES[x][0] in run.columns for run in runs):
         raise UserError(f"--x {x}: none of the runs records that.")
     for name in against:
         check_against(name, runs)
@@ -168,13 +168,13 @@ def _write(out: Path, tables: Sequence[table.Table], paper: PaperTable, sections
 
 
 def _section(own: table.Table, out: Path, suffix: str, x: str, paths: bool, trust_code: bool) -> str:
-    compare_figures.draw_curves(curves := out / f"curves{suffix}.png", own, x)
+    compare_plots.draw_curves(curves := out / f"curves{suffix}.png", own, x)
     parts = [f"<h2>{escape(own.case.title)}</h2>", *map(_warning, own.case.warnings)]
     parts += [table.as_html(own), _figure(curves, f"{own.metric.heading} against {x}")]
     if paths:
-        compare_figures.draw_shared_plane(plane := out / f"paths{suffix}.png", own, trust_code)
+        compare_plots.draw_shared_plane(plane := out / f"paths{suffix}.png", own, trust_code)
         parts.append(_figure(plane, f"Paths on one plane, under {own.baseline}'s BatchNorm statistics", captioned=True))
-    if surfaces := {label: run.surface for label, run in compare_figures.first_seed(own).items() if run.surface}:
+    if surfaces := {label: run.surface for label, run in compare_plots.first_seed(own).items() if run.surface}:
         draw_side_by_side(landscapes := out / f"landscapes{suffix}.png", surfaces)
         parts.append(_figure(landscapes, "Loss landscapes of the first seed", captioned=True))
     return f"<section>{''.join(parts)}</section>"

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from fl_callbacks._helpers.errors import UserError
+from fl_common.errors import UserError
 from fl_lightning.run.tracking import has_wandb_key
 
 CURVES = {

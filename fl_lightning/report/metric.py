@@ -7,8 +7,8 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from fl_callbacks._helpers.errors import UserError, check_choice
-from fl_lightning.core.charts import are_shares
+from fl_common.curves import are_shares
+from fl_common.errors import UserError, check_choice
 from fl_lightning.report.runs import Run
 
 MISSING = "-"

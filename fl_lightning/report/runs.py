@@ -10,10 +10,10 @@ from typing import Any
 
 import yaml
 
-from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.files import read_json
-from fl_callbacks._helpers.versions import check_version
-from fl_lightning.core.text import read_text
+from fl_common.errors import UserError
+from fl_common.files import read_json
+from fl_common.text import read_text
+from fl_common.versions import check_version
 from fl_lightning.experiment.resolve import secret_names
 from fl_lightning.experiment.yaml_files import parsed
 from fl_lightning.report.sweep_record import SweepRecord

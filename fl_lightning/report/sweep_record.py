@@ -7,8 +7,8 @@ from typing import Any, Literal, TypeGuard
 
 from pydantic import TypeAdapter, ValidationError
 
-from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.files import read_json, write_json
+from fl_common.errors import UserError
+from fl_common.files import read_json, write_json
 
 FILE = "sweep.json"
 

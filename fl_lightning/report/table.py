@@ -9,8 +9,8 @@ from html import escape
 
 import numpy as np
 
-from fl_lightning.core.charts import as_trained, series
-from fl_lightning.core.csv_text import as_text, csv_line
+from fl_common.csv_text import as_text, csv_line
+from fl_common.curves import as_trained, series
 from fl_lightning.report import layout
 from fl_lightning.report.cases import Case, choice_of
 from fl_lightning.report.metric import ACCURACY, MISSING, Metric, mean_and_deviation

@@ -12,11 +12,11 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn, TrainerState, TrainerStatus
 
-from fl_callbacks._helpers.attributes import Attributes, Settings
-from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.files import atomic
-from fl_callbacks._helpers.isolation import derive_seed, patched, seed_all
-from fl_callbacks._helpers.lightning_internals import (
+from fl_common.attributes import Attributes, Settings
+from fl_common.errors import UserError
+from fl_common.files import atomic
+from fl_common.isolation import derive_seed, patched, seed_all
+from fl_common.lightning_internals import (
     connect,
     hyperparameters_name,
     saves_within_epochs,
@@ -24,12 +24,12 @@ from fl_callbacks._helpers.lightning_internals import (
     sparing_plugin_search,
     trainer_of,
 )
-from fl_callbacks._helpers.steps import overrides
-from fl_lightning.client.solo_trainer import lightning_of, refusals_as_user_errors
+from fl_common.steps import overrides
 from fl_lightning.core.federation import Federation
 from fl_lightning.core.publication import SCORES
+from fl_lightning.executors.local.executor import ProcessExecutor
 from fl_lightning.run.monitors import by_monitored_name, check_callbacks_column
-from fl_lightning.runtime.executor import ProcessExecutor
+from fl_lightning.site.solo_trainer import lightning_of, refusals_as_user_errors
 
 CALLED_HOOKS = (
     "setup", "on_fit_start", "on_train_start", "on_train_epoch_start", "on_validation_start",

@@ -5,13 +5,13 @@ from typing import Any
 
 from lightning.fabric.utilities import move_data_to_device
 
-from fl_callbacks._helpers.attributes import Attributes
-from fl_lightning.client.own_evaluation import VALIDATION_NAMES, stages_of
+from fl_common.attributes import Attributes
 from fl_lightning.core.federation import Federation
 from fl_lightning.core.method import Method, restore_state, saved_state
 from fl_lightning.run.callbacks import RoundTrainer
 from fl_lightning.run.folder import without_sparse
 from fl_lightning.run.frozen_base import FrozenBase
+from fl_lightning.site.own_evaluation import VALIDATION_NAMES, stages_of
 
 
 def state_of(

@@ -8,12 +8,12 @@ from typing import Any
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.files import load_tree, read_json, save_tensors, write_json
-from fl_lightning.client.own_model import EXPORTED
-from fl_lightning.core.client_data import position_of
+from fl_common.errors import UserError
+from fl_common.files import load_tree, read_json, save_tensors, write_json
 from fl_lightning.core.federation import Federation
+from fl_lightning.data.client_data import position_of
 from fl_lightning.run import private_folder
+from fl_lightning.site.own_model import EXPORTED
 
 FOLDER = "client_models"
 

@@ -5,9 +5,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.files import atomic
-from fl_lightning.core.csv_text import as_text, csv_line
+from fl_common.csv_text import as_text, csv_line
+from fl_common.errors import UserError
+from fl_common.files import atomic
 
 Figures = Mapping[int, Mapping[str, float]]  # by client, then by column
 

@@ -10,8 +10,8 @@ import numpy as np
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from fl_lightning.core.charts import are_shares
-from fl_lightning.core.console import in_time, shows_bars
+from fl_common.console import in_time, shows_bars
+from fl_common.curves import are_shares
 from fl_lightning.core.plan import Plan
 from fl_lightning.core.publication import SIZES
 

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from fl_callbacks._helpers.isolation import CPU, own_randomness
-from fl_callbacks._helpers.steps import tensors_in
+from fl_common.isolation import CPU, own_randomness
+from fl_common.steps import tensors_in
 from fl_lightning.core.method import Method
-from fl_lightning.core.shard import Shard, hash_tensors
+from fl_lightning.data.shard import Shard, hash_tensors
 from fl_lightning.run.identity import server_data_of
 
 # Of datasets whose content can be had only sample by sample, so much is read, evenly spread.
@@ -25,7 +25,7 @@ MODEL_CODE = "the model's code"
 # Their code counts by its name, so that an upgrade does not stop a resume.
 LIBRARIES = sys.stdlib_module_names - {"__main__"} | {
     "torch", "torchvision", "torchmetrics", "timm", "lightning", "pytorch_lightning", "lightning_fabric",
-    "fl_lightning", "fl_callbacks", "transformers", "peft", "diffusers", "torch_geometric",
+    "fl_lightning", "fl_callbacks", "fl_common", "transformers", "peft", "diffusers", "torch_geometric",
 }  # fmt: skip
 
 

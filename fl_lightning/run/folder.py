@@ -14,16 +14,16 @@ import yaml
 from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
-from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.files import flush_to_disk, load_tree, save_tree, write_json, write_text
-from fl_callbacks._helpers.versions import FORMAT_VERSION
-from fl_lightning.core.csv_text import as_text, csv_line
+from fl_common.csv_text import as_text, csv_line
+from fl_common.errors import UserError
+from fl_common.files import flush_to_disk, load_tree, save_tree, write_json, write_text
+from fl_common.versions import FORMAT_VERSION
 from fl_lightning.core.publication import Publication
-from fl_lightning.core.secret import KEY_SUFFIX
-from fl_lightning.core.shard import hash_tensors
-from fl_lightning.core.store import Store
 from fl_lightning.core.tensors import is_dense
+from fl_lightning.data.shard import hash_tensors
 from fl_lightning.run import private_folder
+from fl_lightning.server.secret import KEY_SUFFIX
+from fl_lightning.server.store import Store
 
 CHECKPOINT = "checkpoint/state.safetensors"
 CLIENT_STATES = "checkpoint/clients"

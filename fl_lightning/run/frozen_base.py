@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.isolation import is_large_and_frozen
-from fl_lightning.core.shard import hash_tensors
+from fl_common.errors import UserError
+from fl_common.isolation import is_large_and_frozen
 from fl_lightning.core.tensors import GlobalValues
+from fl_lightning.data.shard import hash_tensors
 
 log = logging.getLogger("fl_lightning")
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from lightning.pytorch import LightningModule
 
-from fl_lightning.core.client_data import all_shards
-from fl_lightning.core.loaders import describe
 from fl_lightning.core.method import Method, arguments_of, is_data
 from fl_lightning.core.plan import Plan
-from fl_lightning.core.shard import Shard, fingerprint
+from fl_lightning.data.client_data import all_shards
+from fl_lightning.data.seeded_loaders import describe
+from fl_lightning.data.shard import Shard, fingerprint
 
 # What a stored run that does not name these settings was made with.
 UNSTATED: dict[str, Any] = {

@@ -11,14 +11,16 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
-from fl_callbacks._helpers.errors import UserError, check_range
-from fl_callbacks._helpers.files import write_json
-from fl_callbacks._helpers.isolation import do_nothing
-from fl_lightning.core.client_data import SPLITS
+from fl_common.errors import UserError, check_range
+from fl_common.files import write_json
+from fl_common.isolation import do_nothing
 from fl_lightning.core.federation import Federation
 from fl_lightning.core.method import Method
 from fl_lightning.data import partition
-from fl_lightning.run import checkpoint, figures
+from fl_lightning.data.client_data import SPLITS
+from fl_lightning.executors.local.executor import ProcessExecutor
+from fl_lightning.executors.local.interrupts import Interrupts
+from fl_lightning.run import checkpoint, run_plots
 from fl_lightning.run.callbacks import RoundTrainer
 from fl_lightning.run.client_models import ClientModels
 from fl_lightning.run.client_table import ClientTable, columns_of
@@ -29,8 +31,6 @@ from fl_lightning.run.monitors import check_monitors_after_evaluation
 from fl_lightning.run.results import save_model
 from fl_lightning.run.summary import as_published, figures_of, seconds_of
 from fl_lightning.run.tracking import Tracker
-from fl_lightning.runtime.executor import ProcessExecutor
-from fl_lightning.runtime.interrupts import Interrupts
 from fl_lightning.server.combining import check_finite
 from fl_lightning.server.hooks import ServerHooks
 from fl_lightning.server.metrics import close_preparation, close_row, record_evaluation
@@ -312,13 +312,13 @@ class RunLoop:
     def _draw(self, pictures: Path) -> None:
         federation, method = self.federation, self.options.config["method"]
         counts, by_client = federation.plan.label_counts, federation.client_figures
-        plots = {"curves.png": partial(figures.draw_curves, history=federation.history, title=method)}
+        plots = {"curves.png": partial(run_plots.draw_curves, history=federation.history, title=method)}
         if counts is not None:
-            plots["partition.png"] = partial(figures.draw_partition, counts=counts)
+            plots["partition.png"] = partial(run_plots.draw_partition, counts=counts)
         if by_client:
             title = f"{method}: the clients after round {federation.client_figures_round}"
             names = federation.plan.names
-            plots["clients.png"] = partial(figures.draw_clients, figures=by_client, names=names, title=title)
+            plots["clients.png"] = partial(run_plots.draw_clients, figures=by_client, names=names, title=title)
         now = _times_of_plots(pictures)
         for name, draw in plots.items():
             if name in now and now[name] != self._earlier_plots.get(name):

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.steps import LIGHTNING_PACKAGES, overrides
-from fl_lightning.client.own_evaluation import STAGE_NAMES, VALIDATION_NAMES, sounds_like_validation
+from fl_common.errors import UserError
+from fl_common.steps import LIGHTNING_PACKAGES, overrides
 from fl_lightning.core.plan import Plan
+from fl_lightning.site.own_evaluation import STAGE_NAMES, VALIDATION_NAMES, sounds_like_validation
 
 COLUMNS_OF_THE_TRAINER = ("train/loss", "train/accuracy", "train/lr")
 

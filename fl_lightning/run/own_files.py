@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.files import atomic, read_json, write_json
+from fl_common.errors import UserError
+from fl_common.files import atomic, read_json, write_json
 
 RECORD = ".fl-lightning.json"  # for each file that was written here, the hashes that it may have
 

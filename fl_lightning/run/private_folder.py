@@ -8,8 +8,8 @@ from pathlib import Path
 
 from platformdirs import user_state_dir
 
-from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.files import read_json, write_json
+from fl_common.errors import UserError
+from fl_common.files import read_json, write_json
 
 POINTER = "checkpoint/private.json"
 OWNER = "run.json"

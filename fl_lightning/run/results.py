@@ -5,8 +5,8 @@ from pathlib import Path
 
 from torch import nn
 
-from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.files import save_tensors
+from fl_common.errors import UserError
+from fl_common.files import save_tensors
 from fl_lightning.core.working_model import WorkingModel, copy_of_module
 from fl_lightning.run.client_models import ClientModels, load_some
 from fl_lightning.run.folder import exported, without_sparse

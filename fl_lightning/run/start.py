@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.isolation import do_nothing
-from fl_lightning.client.evaluation import score_batches
+from fl_common.errors import UserError
+from fl_common.isolation import do_nothing
 from fl_lightning.core.publication import SCORES
+from fl_lightning.executors.local import spawning
+from fl_lightning.executors.local.worker import Worker
 from fl_lightning.run import identity
 from fl_lightning.run.frozen_base import changes_in_base
 from fl_lightning.run.loop import Options
-from fl_lightning.runtime import spawning
-from fl_lightning.runtime.worker import Worker
+from fl_lightning.site.evaluation import score_batches
 
 log = logging.getLogger("fl_lightning")
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from lightning.pytorch.loggers import WandbLogger
 
-from fl_callbacks._helpers.figures import is_wandb, log_figure
-from fl_callbacks._helpers.isolation import patched
-from fl_callbacks._helpers.lightning_internals import is_offline, set_wandb_run, wandb_arguments, wandb_run_of
+from fl_common.isolation import patched
+from fl_common.lightning_internals import is_offline, set_wandb_run, wandb_arguments, wandb_run_of
+from fl_common.plotting import is_wandb, log_figure
 from fl_lightning.core.publication import MACHINE, Publication
 
 log = logging.getLogger("fl_lightning")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from lightning.fabric.utilities import move_data_to_device
 
-from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.torch_internals import add_each, norm_of_all
+from fl_common.errors import UserError
+from fl_common.torch_internals import add_each, norm_of_all
 from fl_lightning.core.federation import Federation
 from fl_lightning.core.messages import FROZEN, MODEL, Answers, Change, Job, Upload, Uploads
 from fl_lightning.core.plan import normalised

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fl_callbacks._helpers.isolation import derive_seed, seed_all
+from fl_common.isolation import derive_seed, seed_all
 from fl_lightning.core.federation import Federation
 from fl_lightning.core.messages import Answers, Change, Message, Upload, sent_copy
 from fl_lightning.core.method import Method, holds_uploads, uses

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fl_callbacks._helpers.errors import UserError
+from fl_common.errors import UserError
 
 RIDGE = 0.01  # as a share of the mean eigenvalue
 IGNORED_LABEL = -100

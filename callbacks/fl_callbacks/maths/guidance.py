@@ -13,10 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.isolation import differentiable_in_eval_mode, evaluating
-from fl_callbacks._helpers.probe import Probe
-from fl_callbacks._helpers.steps import labels_of
+from fl_common.errors import UserError
+from fl_common.isolation import differentiable_in_eval_mode, evaluating
+from fl_common.probe import Probe
+from fl_common.steps import labels_of
 
 SMALLEST_COSINE = 1e-6
 SMALLEST_LOSS = 1e-30

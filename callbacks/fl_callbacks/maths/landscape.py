@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fl_callbacks._helpers.attributes import Attributes
-from fl_callbacks._helpers.errors import UserError
-from fl_callbacks._helpers.flat import Layout
-from fl_callbacks._helpers.isolation import Values, evaluating, own_randomness, unobserved
-from fl_callbacks._helpers.steps import copy_of, step_loss
+from fl_common.attributes import Attributes
+from fl_common.errors import UserError
+from fl_common.flat import Layout
+from fl_common.isolation import Values, evaluating, own_randomness, unobserved
+from fl_common.steps import copy_of, step_loss
 
 SHARPNESS_RADIUS = 0.1
 Point = tuple[float, float]

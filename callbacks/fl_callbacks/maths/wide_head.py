@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fl_callbacks._helpers.errors import UserError, suggestion
-from fl_callbacks._helpers.files import load_tree, save_tree
-from fl_callbacks._helpers.probe import Probe
+from fl_common.errors import UserError, suggestion
+from fl_common.files import load_tree, save_tree
+from fl_common.probe import Probe
 
 GAIN = 2.0  # of the random projection; the kernel is exp(-GAIN^2 * distance^2 / 2)
 

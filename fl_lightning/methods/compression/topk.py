@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fl_callbacks._helpers.errors import check_range
+from fl_common.errors import check_range
 from fl_lightning.core.client import Client
 from fl_lightning.core.messages import Upload
 from fl_lightning.core.method import Method

@@ -4,7 +4,7 @@ import logging
 
 from torch import nn
 
-from fl_callbacks._helpers.torch_internals import BatchNorm
+from fl_common.torch_internals import BatchNorm
 from fl_lightning.core.method import Method
 from fl_lightning.core.server import Server
 from fl_lightning.methods.personal.layers import tensor_names

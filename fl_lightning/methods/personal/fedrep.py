@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from fl_callbacks._helpers.errors import UserError, check_count
+from fl_common.errors import UserError, check_count
 from fl_lightning.core.client import Client
 from fl_lightning.core.method import SHARED_WEIGHTS
 from fl_lightning.methods import roles

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from fl_callbacks._helpers.torch_internals import is_persistent
+from fl_common.torch_internals import is_persistent
 
 
 def tensor_names(model: nn.Module, layers: Iterable[nn.Module]) -> list[str]:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fl_callbacks._helpers.errors import UserError, check_range
-from fl_callbacks._helpers.isolation import norm_layers
+from fl_common.errors import UserError, check_range
+from fl_common.isolation import norm_layers
 from fl_lightning.core.client import Client
 from fl_lightning.core.messages import Message, Upload
 from fl_lightning.core.method import Method
@@ -15,7 +15,7 @@ from fl_lightning.core.plan import Plan
 from fl_lightning.core.server import Server
 from fl_lightning.methods import roles
 from fl_lightning.methods.privacy import accounting
-from fl_lightning.methods.privacy.plan import private_plan
+from fl_lightning.methods.privacy.private_plan import private_plan
 
 log = logging.getLogger("fl_lightning")
 ROUNDING_MARGIN = 1 - 1e-6  # so that rounding to float32 leaves no update longer than the clip

@@ -8,8 +8,8 @@ import numpy as np
 from scipy.special import ndtri
 from torch import Tensor
 
-from fl_callbacks._helpers.errors import UserError, check_choice, check_count, check_range
-from fl_callbacks._helpers.isolation import derive_seed
+from fl_common.errors import UserError, check_choice, check_count, check_range
+from fl_common.isolation import derive_seed
 from fl_lightning.core.client import Client
 from fl_lightning.core.messages import Upload
 from fl_lightning.core.method import Method, uses

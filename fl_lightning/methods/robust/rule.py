@@ -9,8 +9,8 @@ import torch
 from scipy.spatial.distance import pdist, squareform
 from torch import Tensor
 
-from fl_callbacks._helpers.errors import UserError, check_count
-from fl_lightning.core.console import in_bytes
+from fl_common.console import in_bytes
+from fl_common.errors import UserError, check_count
 from fl_lightning.core.messages import Change, Upload
 from fl_lightning.core.method import Method, uses
 from fl_lightning.core.server import Server

@@ -1,0 +1,1 @@
+"""What fl_lightning and fl_callbacks both stand on. Nothing here is public."""

@@ -1,1 +1,0 @@
-"""A client's turn, evaluation and features: the work that is done with the module."""

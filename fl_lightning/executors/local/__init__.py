@@ -1,0 +1,1 @@
+"""Simulation: the sites are shared out among Fabric's workers, whose sums are exact."""

@@ -1,0 +1,1 @@
+"""Sites in other processes, to which only bytes travel."""

@@ -1,0 +1,187 @@
+"""One experiment, from its resolved settings to its run folder."""
+
+import hashlib
+import logging
+import os
+import re
+import sys
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from lightning.fabric.accelerators.cuda import num_cuda_devices
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import WandbLogger
+
+from fl_callbacks.loss_landscape import LossLandscape
+from fl_common.errors import UserError, check_range
+from fl_common.files import read_json, write_json
+from fl_lightning.core.method import Method, uses
+from fl_lightning.data.client_data import all_shards, read_clients, with_training_samples
+from fl_lightning.data.shard import Shard
+from fl_lightning.executors.local.hardware import Hardware, is_follower
+from fl_lightning.experiment.closing import closing_lines, resume_command
+from fl_lightning.experiment.datasets import Data, load_data, load_guiding
+from fl_lightning.experiment.models import Classifier, build_module, clips_by_itself
+from fl_lightning.experiment.private_data import check_private_data, publication_of
+from fl_lightning.experiment.resolve import HARDWARE, as_config, build_methods
+from fl_lightning.experiment.settings import Settings
+from fl_lightning.guiding import Selection
+from fl_lightning.methods import FedEGG, roles
+from fl_lightning.run.fingerprints import fingerprints
+from fl_lightning.run.folder import CHECKPOINT, RunFolder, check_free, new_folder
+from fl_lightning.trainer import FREE_SETTINGS, FederatedTrainer
+
+log = logging.getLogger("fl_lightning")
+LANDSCAPE_SHARE = 0.1
+TRAINER_SETTINGS = (
+    "clients_per_round", "local_epochs", "local_steps", "batch_size", "weighting", "batchnorm", "client_dropout",
+    "eval_every", "accelerator", "devices", "workers_per_device", "num_nodes", "precision", "seed", "out",
+    "accumulate_grad_batches", "eval_batch_size", "eval_train_fraction",
+)  # fmt: skip
+
+
+def slug(text: str) -> str:
+    """Text as one harmless part of a path."""
+    return re.sub(r"[^\w+=.-]+", "_", text).strip("._-")[:80] or "run"
+
+
+def choose_out(settings: Settings) -> Path:
+    if settings.out:
+        return Path(settings.out).expanduser()
+    name = slug(f"{settings.name or settings.method}-{Path(settings.dataset or '').stem}-seed{settings.seed}")
+    return Path("runs", name) if settings.resume or is_follower() else new_folder(Path("runs", name))
+
+
+def forks() -> bool:
+    """Forked workers start at once and share the decoded data. Where there is a GPU, autograd forbids a second fork."""
+    return sys.platform == "linux" and not num_cuda_devices()
+
+
+def run_experiment(settings: Settings) -> FederatedTrainer:
+    if is_follower():
+        log.setLevel(logging.ERROR)
+    methods, out = build_methods(settings), choose_out(settings)
+    try:
+        return _run_in(out, settings, methods)
+    finally:
+        if not settings.out and not is_follower():
+            with suppress(OSError):
+                out.rmdir()  # if the run was refused before it wrote anything
+
+
+def check_unchanged(settings: Settings) -> None:
+    """Refuse to take a finished run for that of today's data and code."""
+    out = Path(str(settings.out))
+    if settings.allow_changes or not (before := read_json(out / "summary.json").get("fingerprints")):
+        return
+    data, methods = load_data(replace(settings, pretrained=False, weights=None)), build_methods(settings)
+    for method in methods:
+        if isinstance(method, FedEGG):
+            method.dataset = load_guiding(settings, data.inputs, out)[0]
+    clients, test = read_clients(data.clients, None, 0), data.test and Shard.of(data.test, "Test")
+    module = build_module(data.settings, data.inputs)
+    scored = with_training_samples(clients, settings.eval_train_fraction)
+    now = fingerprints(module, methods, clients.train, test, all_shards(scored))
+    if changed := [name for name in before if now.get(name) != before[name]]:
+        raise UserError(
+            f"{out} is finished, but since then there are changes in {' and '.join(changed)}. "
+            "Choose another --out, or keep it as it is with --allow-changes."
+        )
+
+
+def _run_in(out: Path, settings: Settings, methods: list[Method]) -> FederatedTrainer:
+    strategy = "ddp_fork" if forks() else "auto"
+    # Refused now, and not after a download.
+    Hardware.choose(**{name: getattr(settings, name) for name in (*HARDWARE, "precision")}, strategy=strategy)
+    if not is_follower():
+        check_free(out, settings.resume)
+    settings = replace(settings, out=str(out))
+    check_private_data(settings)
+    data = load_data(settings)
+    settings, module, selection = data.settings, build_module(data.settings, data.inputs), None
+    for method in methods:
+        if isinstance(method, FedEGG) and not is_follower():
+            method.dataset, selection = load_guiding(settings, data.inputs, out)
+    callbacks: list[Callback] = [_Describe(RunFolder(out, publication_of(settings)), data, selection)]
+    if settings.landscape and settings.rounds:
+        if reason := _why_no_landscape(methods):
+            log.info(f"There will be no loss landscape: {reason}.")
+        else:
+            callbacks.append(LossLandscape(time_share=LANDSCAPE_SHARE))
+    trainer = FederatedTrainer(
+        settings.rounds,
+        methods=methods,
+        lr_schedule=_schedule(settings),
+        head=settings.head and f"network.{settings.head}" if isinstance(module, Classifier) else settings.head,
+        gradient_clip_val=None if clips_by_itself(module) else settings.gradient_clip_val,
+        strategy=strategy,
+        callbacks=callbacks,
+        logger=None if is_follower() else _logger_of(settings, out),
+        config=as_config(settings),
+        **{name: getattr(settings, name) for name in TRAINER_SETTINGS},
+    )
+    try:
+        trainer.fit(module, data.clients, data.test, resume=settings.resume, allow_changes=settings.allow_changes)
+    except BaseException as error:
+        if (out / CHECKPOINT).exists() and not (isinstance(error, UserError) or is_follower()):
+            print(f"\nThe run is saved. To go on: {resume_command(settings, out)}", file=sys.stderr, flush=True)
+        raise
+    log.info("\n".join(closing_lines(trainer, settings, out)))
+    return trainer
+
+
+def _why_no_landscape(methods: list[Method]) -> str | None:
+    for method in methods:
+        if uses(method, "keep_local"):
+            return f"{type(method).__name__} has no global model"
+        if roles.PROMISES_PRIVACY in method.roles:
+            return f"{type(method).__name__} does not cover it"
+    return None
+
+
+class _Describe(Callback):
+    """Writes what is needed to use the model and to repeat its clients and guiding, once the folder is ours."""
+
+    def __init__(self, folder: RunFolder, data: Data, selection: Selection | None) -> None:
+        self.folder, self.data, self.selection = folder, data, selection
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        write_json(self.folder.place_of("model.json"), asdict(self.data.inputs))
+        self.data.partition.write(self.folder.place_of("partition.json"))
+        if self.selection:
+            self.selection.save(self.folder.place_of("guiding.json"))
+
+
+def _schedule(settings: Settings) -> Any:
+    check_range("lr_decay", settings.lr_decay)
+    check_range("lr_gamma", settings.lr_gamma)
+    return lambda number: (
+        settings.lr_decay ** (number - 1) * settings.lr_gamma ** sum(number > m for m in settings.lr_milestones)
+    )
+
+
+def _logger_of(settings: Settings, out: Path) -> WandbLogger | None:
+    label = settings.name or settings.method
+    return wandb_logger(settings.wandb, settings.wandb_project, out, label, settings.seed, as_config(settings))
+
+
+def wandb_logger(
+    mode: str, project: str, out: Path, label: str, seed: int, config: dict[str, Any]
+) -> WandbLogger | None:
+    mode = os.environ.get("WANDB_MODE", "auto") if mode == "auto" else mode
+    if mode == "disabled":
+        return None
+    import wandb
+
+    same = {name: value for name, value in config.items() if name not in (*FREE_SETTINGS, "seed")}
+    return WandbLogger(
+        name=f"{label} seed {seed}",
+        save_dir=out,
+        project=project,
+        group=f"{label[:80]} {hashlib.sha256(repr(same).encode()).hexdigest()[:6]}",  # the seeds of one setting
+        mode="online" if mode == "auto" else mode,
+        # A short flush interval, since rows still in W&B's buffer are lost when the process is killed.
+        settings=wandb.Settings(silent=True, console="off", init_timeout=20, x_transaction_log_flush_interval=1),
+    )

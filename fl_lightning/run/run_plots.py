@@ -1,0 +1,119 @@
+"""The pictures that every run draws."""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fl_common.curves import History, are_shares, as_trained, round_axes, series
+from fl_common.plotting import COLOURS, drawing
+from fl_lightning.run.client_table import Figures, columns_of
+
+MOST_PANELS, PANELS_A_ROW, MOST_NAMED = 9, 3, 24
+SOURCES = {
+    "test/": "test (global model)", "val/": "validation (global model)", "clients/test/": "test (mean over clients)",
+    "clients/val/": "validation (mean over clients)", "train/": "during local training",
+    "clients/train/": "training data (mean over clients)",
+}  # fmt: skip
+SPREAD = ("_weighted", "_min", "_p10", "_max")
+
+
+def _metrics_in(columns: Collection[str]) -> list[str]:
+    """Accuracy and loss first, then whatever else the module logs."""
+    spread = {name + suffix for name in columns for suffix in SPREAD if name.startswith("clients/")}
+    found = {name.removeprefix(at) for name in columns for at in SOURCES if name.startswith(at) and name not in spread}
+    return sorted(found - {"lr"}, key=lambda name: (name != "accuracy", name != "loss", name))[:MOST_PANELS]
+
+
+def _grid(panels: int) -> tuple[int, int]:
+    columns = 2 if panels == 4 else min(panels, PANELS_A_ROW)
+    return math.ceil(panels / columns), columns
+
+
+def _label(metric: str) -> str:
+    return "accuracy (%)" if metric == "accuracy" else metric
+
+
+def _unit(metric: str, values: Iterable[float]) -> float:
+    return 100 if metric == "accuracy" and are_shares(values) else 1
+
+
+def draw_curves(path: Path, history: History, title: str) -> None:
+    trained = as_trained(history)
+    columns = {name for row in trained for name, value in row.items() if math.isfinite(value)}
+    metrics = _metrics_in(columns) or ["loss"]
+    rows, across = _grid(len(metrics))
+    with drawing(path, max(4.6 * across, 6), 3.6 * rows + 0.5) as figure:
+        handles: dict[Any, Any] = {}
+        for panel, metric in enumerate(metrics, 1):
+            axes = round_axes(figure, rows, across, panel, ylabel=_label(metric))
+            for (prefix, source), colour in zip(SOURCES.items(), COLOURS, strict=False):
+                _plot(axes, trained, prefix + metric, source, metric, color=colour)
+            if metric == "accuracy":
+                star = {"marker": "*", "ms": 11, "ls": "", "color": COLOURS[0]}
+                _plot(axes, history, "refit/accuracy_after", "test, after Refit", metric, **star)
+            handles |= {line.get_label(): line for line in axes.lines}
+        if handles:
+            figure.legend(handles=list(handles.values()), loc="outside lower center", ncols=max(across, 2))
+        figure.suptitle(title)
+
+
+def draw_clients(path: Path, figures: Figures, names: Sequence[str], title: str) -> None:
+    """Each metric of the clients' test data, or else of their validation or training data, from the lowest value up."""
+    columns = columns_of(figures)
+    split = next((at for at in ("test/", "val/") if any(name.startswith(at) for name in columns)), "train/")
+    metrics = _metrics_in([name for name in columns if name.startswith(split)]) or ["loss"]
+    rows, across = _grid(len(metrics))
+    is_named = len(figures) <= MOST_NAMED
+    height = 1.4 + 0.22 * max(len(figures), 5) if is_named else 3.6
+    with drawing(path, max(4.6 * across, 6), height * rows + 0.5) as figure:
+        for panel, metric in enumerate(metrics, 1):
+            values = {client: own.get(split + metric, math.nan) for client, own in figures.items()}
+            unit = _unit(metric, values.values())
+            ranked = sorted((unit * value, names[client]) for client, value in values.items() if math.isfinite(value))
+            axes = figure.add_subplot(rows, across, panel, xlabel=f"{split[:-1]} {_label(metric)}")
+            if ranked:
+                _draw_spread(axes, ranked, is_named)
+                handles = axes.get_legend_handles_labels()
+        if any(axes.lines for axes in figure.axes):
+            figure.legend(*handles, loc="outside lower center", ncols=2)
+        figure.suptitle(title)
+
+
+def _draw_spread(axes: Any, ranked: Sequence[tuple[float, str]], is_named: bool) -> None:
+    scores, places = np.array([score for score, _ in ranked]), np.arange(1, len(ranked) + 1)
+    axes.plot(scores, places, "o", markersize=6 if is_named else 2.5)
+    axes.axvline(scores.mean(), color=COLOURS[1], label="mean")
+    axes.axvline(np.quantile(scores, 0.1), color=COLOURS[2], linestyle="--", label="tenth percentile")
+    axes.grid(True)
+    if is_named:
+        axes.set_yticks(places, [name if len(name) <= 24 else f"{name[:12]}…{name[-11:]}" for _, name in ranked])
+        axes.set_ylim(0.4, len(ranked) + 0.6)
+    axes.set_ylabel("client" if is_named else "clients, by rank")
+
+
+def _plot(axes: Any, history: History, name: str, label: str, metric: str, **style: Any) -> None:
+    rounds, values = series(history, name)
+    if len(rounds):
+        unit = _unit(metric, values)
+        axes.plot(rounds, unit * values, label=label, **{"marker": "o" if len(rounds) < 15 else None} | style)
+
+
+def draw_partition(path: Path, counts: np.ndarray) -> None:
+    from matplotlib.colors import LogNorm
+    from matplotlib.ticker import MaxNLocator
+
+    with drawing(path, 8, 4.6) as figure:
+        sizes, classes = figure.subplots(2, 1, sharex=True, height_ratios=(1, 3.2))
+        sizes.stairs(counts.sum(1), np.arange(len(counts) + 1) - 0.5, fill=True)
+        sizes.set(ylabel="samples", title=f"{counts.sum():,} samples on {len(counts):,} clients")
+        shown = np.ma.masked_equal(counts.T, 0)
+        image = classes.imshow(
+            shown, aspect="auto", cmap="viridis_r", norm=LogNorm(1, max(2, counts.max())), origin="lower"
+        )
+        classes.set(xlabel="client", ylabel="class")
+        for axis in (classes.xaxis, classes.yaxis):
+            axis.set_major_locator(MaxNLocator(integer=True))
+        figure.colorbar(image, ax=classes, label="samples (white: none)", format="%g")

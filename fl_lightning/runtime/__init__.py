@@ -1,1 +1,0 @@
-"""Where clients run: processes, their launch, hardware and signals."""

@@ -1,0 +1,64 @@
+"""Randomness that a run's published seed does not give away."""
+
+import hashlib
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_common.errors import UserError
+from fl_common.files import load_tree, save_tree
+
+KEY_SUFFIX = "-key.safetensors"
+
+
+class Secret:
+    """Each draw is SHAKE-256 of the key and a label. torch's generators take a seed that is short enough to guess."""
+
+    def __init__(self, key: bytes) -> None:
+        self._key = key
+
+    def uniform(self, count: int, *label: object) -> Tensor:
+        """Float64, strictly between 0 and 1, on the CPU."""
+        stream = hashlib.shake_256(self._key + repr(label).encode()).digest(8 * count)
+        return torch.from_numpy(((np.frombuffer(stream, "<u8") >> np.uint64(12)) + 0.5) / 2.0**52)
+
+    def normal(self, count: int, *label: object) -> Tensor:
+        return torch.special.ndtri(self.uniform(count, *label))
+
+
+class Secrets:
+    """The methods' keys. Each is written down before its first use.
+
+    Two releases with the same noise give away their exact difference. So a key that the user gives is mixed with
+    `run`, which stands for all that decides the run's results, and only a repeat of that run draws the same noise.
+    """
+
+    def __init__(self, private_folder: Callable[[], Path] | None, run: Any, seed: int, *, is_resumed: bool) -> None:
+        self._private_folder, self._run, self._seed, self._is_resumed = private_folder, run, seed, is_resumed
+
+    def of(self, method: str, key: int | str | None, noise_multiplier: float) -> Secret:
+        given = None if key is None else _sha256(f"{key}/{self._seed}/{method}")
+        run = _sha256(repr((self._run, noise_multiplier)))
+        new: dict[str, Any] = {"given": given, "run": run, "key": _sha256(f"{given or secrets.token_hex(32)}/{run}")}
+        if self._private_folder is None:
+            return Secret(bytes.fromhex(new["key"]))
+        path = self._private_folder() / f"{method}{KEY_SUFFIX}"
+        kept = load_tree(path) if path.exists() else None
+        is_another_key = kept is not None and given not in (None, kept["given"])
+        if self._is_resumed and kept is None:
+            raise UserError(f"{path} is missing. Without its key, the run would spend privacy twice on a round.")
+        if self._is_resumed and is_another_key:
+            raise UserError(f"The run began with another {method}.key. Leave it out to go on.")
+        # A run that was killed before its first checkpoint may have released something, and must repeat it.
+        if kept is None or is_another_key or (kept["run"] != run and not self._is_resumed):
+            save_tree(path, kept := new, durable=True)
+        return Secret(bytes.fromhex(kept["key"]))
+
+
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""One client: its data, its state, its local training and its evaluation."""

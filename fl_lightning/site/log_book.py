@@ -1,0 +1,74 @@
+"""What a module logs during a visit."""
+
+from collections import defaultdict
+from typing import Any
+
+from lightning.pytorch.loggers.logger import DummyLogger
+from torch import Tensor
+from torchmetrics import Metric
+
+from fl_common.isolation import do_nothing
+from fl_lightning.core.logged import Logged, reduced, reduction_of
+
+
+class LogBook:
+    """Values stay on their device until the visit ends, so that no step waits for them."""
+
+    def __init__(self) -> None:
+        self.batch_size = 1
+        self.notices: list[str] = []
+        self._values: dict[str, list[tuple[Any, int]]] = defaultdict(list)
+        self._reductions: dict[str, str] = {}
+        self._metrics: dict[str, Metric] = {}
+        self._last_epoch: dict[str, Logged] = {}
+
+    def log(self, name: str, value: Any, *flags: Any, batch_size: int | None = None, **options: Any) -> None:
+        """Takes the arguments of `LightningModule.log`, where `reduce_fx` follows four flags."""
+        if isinstance(value, Metric):
+            self._metrics[name] = value
+            return
+        self._reductions[name] = reduction_of(flags[4] if len(flags) > 4 else options.get("reduce_fx", "mean"))
+        kept = value.detach().clone() if isinstance(value, Tensor) else value
+        if size := batch_size or self.batch_size:
+            self._values[name].append((kept, size))
+
+    def end_epoch(self, *, reset: bool) -> None:
+        """Read the metrics that were logged, which start again with each epoch."""
+        for name, metric in self._metrics.items():
+            if metric.update_called:
+                self._last_epoch[name] = Logged(float(metric.compute()))
+        for metric in self._metrics.values() if reset else ():
+            metric.reset()
+
+    def logged(self) -> dict[str, Logged]:
+        found = dict(self._last_epoch)
+        for name, entries in self._values.items():
+            reduction = self._reductions[name]
+            found[name] = Logged(reduced([(float(value), size) for value, size in entries], reduction), reduction)
+        return found
+
+
+class ClientLogger(DummyLogger):
+    """A client's `self.logger`. The run's loggers are on the server, which gets numbers alone."""
+
+    def __init__(self, book: LogBook) -> None:
+        super().__init__()
+        self.book = book
+
+    def log_metrics(self, metrics: Any, *_: Any, **__: Any) -> None:
+        for name, value in metrics.items():
+            self.book.log(name, value)
+
+    def _note(self, name: str) -> None:
+        self.book.notices.append(f"What clients give to self.logger.{name} is dropped. Numbers go through self.log.")
+
+    @property
+    def experiment(self) -> Any:
+        self._note("experiment")
+        return super().experiment
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("log_"):
+            raise AttributeError(name)
+        self._note(name)
+        return do_nothing

@@ -1,0 +1,216 @@
+"""A module's own `validation_step` or `test_step` with its hooks, run by Lightning's Trainer over the whole set."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fl_common.attributes import Attributes, restoring_attributes
+from fl_common.errors import UserError
+from fl_common.isolation import (
+    derive_seed,
+    diverting_wandb,
+    modes_of,
+    noting_training_mode,
+    patched,
+    restore_modes,
+    seed_all,
+)
+from fl_common.lightning_internals import trainer_of
+from fl_common.steps import loss_of, overrides, tensors_in
+from fl_lightning.core.executor import Evaluation
+from fl_lightning.core.working_model import WorkingModel
+from fl_lightning.data.shard import Shard
+from fl_lightning.site.evaluation import BatchScore, hits_of, summarise
+from fl_lightning.site.preparation import Prepared
+from fl_lightning.site.solo_trainer import (
+    lightning_of,
+    lightnings_log,
+    loader_of,
+    refusals_as_user_errors,
+    solo_trainer,
+)
+from fl_lightning.site.trainer_loop import skipping
+
+VALIDATION_NAMES = ("val", "valid", "validation")
+STAGE_NAMES = (*VALIDATION_NAMES, "test")
+LOSS_NAMES = ("loss", *(f"{stage}{mark}loss" for stage in STAGE_NAMES for mark in "_/"))
+
+
+def stages_of(module: Any) -> list[str]:
+    return [stage for stage in ("validation", "test") if overrides(module, f"{stage}_step")]
+
+
+@dataclass(frozen=True)
+class Task:
+    """One evaluation by the module's own step."""
+
+    stage: str  # "validation" or "test"
+    shard: Shard
+    split: str  # "val" or "test": the prefix of its figures
+    is_only_set: bool = False  # the server has no other, so what validation keeps on the module stays there
+
+    @classmethod
+    def of(cls, stages: Sequence[str], shard: Shard, split: str) -> "Task":
+        """The step that belongs to the split, or else the other."""
+        return cls(stages[0 if split == "val" else -1], shard, split)
+
+    def column(self, name: str) -> str:
+        stage, slash, rest = name.partition("/")
+        return f"{self.split}/{rest if slash and stage in STAGE_NAMES else name}"
+
+
+def run_own_steps(
+    prepared: Prepared, task: Task, round_number: int, row: Mapping[str, float], watch: TorchFunctionMode | None = None
+) -> Evaluation:
+    """What validation keeps on the module, such as a best value, stays there for the next one, as in one long fit.
+    The module's tensors are put back, and after a test all of it is."""
+    working, module, stage = prepared.working, prepared.working.module, task.stage
+    source, size = working.probe.logit_source, working.inference_batch_size
+    sizes = list(map(len, task.shard.evaluation_batches(size)))
+    of_training = {key: torch.tensor(value) for name, value in row.items() for key in _names_in_training(name)}
+    modes_before, eval_modes = modes_of(module), dict[nn.Module, bool]()
+
+    def begin(trainer: Any, _: Any) -> None:
+        trainer.callback_metrics.update(of_training)
+        eval_modes.update(modes_of(module))
+
+    def leave_eval_mode() -> None:
+        """Lightning puts the flags back without calling `train`, which a layer may need."""
+        for layer, training in eval_modes.items():
+            layer.training = training
+        restore_modes(modes_before)
+
+    trainer = _trainer_within_the_fit(prepared, {f"on_{stage}_start": begin}, round_number)
+    trainer.shown_datamodule = task.shard.datamodule or prepared.trainer.datamodule
+    own_step, scores = getattr(trainer.strategy, f"{stage}_step"), list[BatchScore]()
+
+    def watched_step(batch: Any, *arguments: Any) -> Any:
+        with ExitStack() as stack:
+            sighting = source and stack.enter_context(source.watching(module, batch))
+            output = own_step(batch, *arguments)
+        loss, index = loss_of(output), len(scores)
+        hits = hits_of(sighting.prediction()) if sighting else None
+        scores.append(BatchScore(index, sizes[index], loss if loss is None else float(loss), hits))
+        return output
+
+    setattr(trainer.strategy, f"{stage}_step", watched_step)
+    seed_all(derive_seed(working.plan.seed, "evaluation"), working.device)
+    rates = rates_of(trainer)
+    with ExitStack() as stack:
+        stack.callback(working.start.restore)
+        stack.callback(setattr, module, "trainer", trainer_of(module))
+        stack.enter_context(refusals_as_user_errors())
+        if stage == "test" or not (task.split == "val" or task.is_only_set):
+            stack.enter_context(restoring_attributes(module))
+        stack.callback(leave_eval_mode)
+        switched = stack.enter_context(noting_training_mode(module, eval_modes))
+        if task.split == "test":
+            stack.enter_context(diverting_wandb(partial(_log_as_test_scores, task)))
+        if task.split == "test" and (logger := trainer.logger) is not None:
+            stack.enter_context(patched(logger, log_metrics=partial(_log_as_test_scores, task, logger.log_metrics)))
+        own_setup = module.setup
+        stack.enter_context(skipping(module, [*prepared.hooks_done, "setup", "teardown"]))
+        if stage == "test":  # validation belongs to the fit, whose `setup` has run
+            stack.enter_context(patched(module, setup=partial(_set_up_keeping_the_weights, working, own_setup)))
+        for layer in filter(lightning_of, module.modules()):
+            stack.enter_context(patched(layer, log=partial(lightnings_log, layer)))
+        run = trainer.validate if stage == "validation" else trainer.test
+        with watch or nullcontext():
+            run(module, loader_of(task.shard, size, working.batch_device), verbose=False)
+    if switched:
+        notice = (
+            f"{stage}_step runs {switched[0]} in training mode, so its scores are left out. To evaluate in that mode "
+            f"on purpose, set it in on_{stage}_model_eval."
+        )
+        return Evaluation({}, notices=[notice])
+    logged = {name: value for name, value in trainer.callback_metrics.items() if value is not of_training.get(name)}
+    evaluation = _with_logged(summarise(scores, task.split), logged, task)
+    if rates_of(trainer) != rates:
+        evaluation.notices = ["Evaluation has changed an optimiser's rate, which reaches no client. Use lr_schedule."]
+    return evaluation
+
+
+def _log_as_test_scores(task: Task, log: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """For what the module gives straight to a logger. Its first argument holds the values by name."""
+    values, *rest = arguments or [options.pop("metrics" if "metrics" in options else "data")]
+    renamed = {task.column(name) if sounds_like_validation(name) else name: value for name, value in values.items()}
+    return log(renamed, *rest, **options)
+
+
+def sounds_like_validation(name: str) -> bool:
+    return not name.startswith("test/") and bool(set(re.split(r"[\W_]", name.lower())) & set(VALIDATION_NAMES))
+
+
+def rates_of(trainer: Any) -> list[Any]:
+    return [group.get("lr") for optimizer in trainer.optimizers for group in optimizer.param_groups]
+
+
+def _names_in_training(name: str) -> list[str]:
+    """What the module may have logged a column of the round's row as."""
+    names = [name, name.removeprefix("train/")] if name.startswith("train/") else []
+    return [*names, *(f"{own}_epoch" for own in names)]
+
+
+def _trainer_within_the_fit(prepared: Prepared, hooks: dict[str, Any], round_number: int) -> Any:
+    """Hooks see the optimisers, what the round's clients logged, and a round as an epoch."""
+    working = prepared.working
+    trainer = solo_trainer(
+        working.module, working.device, hooks, precision=working.plan.precision, max_epochs=working.plan.rounds
+    )
+    trainer.logger, trainer.shown_round = trainer_of(working.module).logger, round_number
+    trainer.optimizers = prepared.trainer.optimizers
+    trainer.strategy.lr_scheduler_configs = prepared.trainer.lr_scheduler_configs
+    return trainer
+
+
+def _set_up_keeping_the_weights(working: WorkingModel, setup: Any, stage: str) -> None:
+    """A `setup` that builds its layers in every stage would have a new model tested."""
+    before = Attributes(working.module)
+    setup(stage)
+    if not set(working.tensors.parameters.values()) <= set(working.module.parameters()):
+        before.restore()
+    working.start.restore()
+
+
+def _with_logged(evaluation: Evaluation, logged: dict[str, Tensor], task: Task) -> Evaluation:
+    figures = {task.column(name): float(value) for name, value in logged.items()}
+    evaluation.figures |= figures  # what the module logs as its accuracy is its accuracy
+    if name := next((name for name in LOSS_NAMES if name in logged), None):
+        evaluation.figures[f"{task.split}/loss"] = float(logged[name])
+    return evaluation
+
+
+def check_uses_no_stale_weights(prepared: Prepared, shard: Shard) -> None:
+    """A moving average outside the parameters and buffers never reaches the server, which would score its first value
+    for ever. If the module holds such a copy of a weight, a trial evaluation shows whether it is used."""
+    working = prepared.working
+    matrices = [p for p in working.module.parameters() if p.requires_grad and p.ndim > 1 and p.any()]
+    copies = {
+        id(tensor): path
+        for path, (tensor, _) in Attributes(working.module).tensors.items()
+        if "trainable_tokens_original" not in path  # PEFT keeps those rows' first values on purpose
+        and any(
+            tensor.device == weight.device and tensor.data_ptr() != weight.data_ptr() and torch.equal(tensor, weight)
+            for weight in matrices
+        )
+    }
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if path := next((copies[id(tensor)] for tensor in tensors_in(list(args)) if id(tensor) in copies), None):
+                raise UserError(
+                    f"Evaluation uses the module's {path[1:]}, a copy of the weights that is no parameter or buffer, "
+                    "and so is never averaged. Keep it in a frozen submodule, such as torch's AveragedModel."
+                )
+            return func(*args, **(kwargs or {}))
+
+    for stage in stages_of(working.module) if copies else ():
+        with restoring_attributes(working.module):
+            run_own_steps(prepared, Task(stage, shard, "test"), 0, {}, Watch())

@@ -1,0 +1,23 @@
+# sweeps/fedegg_protocol.yaml with BatchNorm's statistics frozen, on CIFAR-10 and CIFAR-100. Compare with --last 6.
+preset: laptop
+model: resnet18.tv_in1k
+image_size: 32
+clients: 100
+dirichlet_cap: true
+rounds: 24
+clients_per_round: 10
+local_steps: 5
+batch_size: 32
+lr_milestones: [18]
+weighting: uniform
+batchnorm: frozen
+guide_data: imagenet-or-tiny
+guide_images: 64
+fedegg: {steps: 12, batch_size: 64, client_samples: 32, guiding_samples: 256}
+eval_every: 2
+test_samples: 2000
+landscape: false
+seeds: [0, 1, 2]
+cases: [{dataset: cifar10, alpha: 0.1}, {dataset: cifar100, alpha: 0.01}]
+tune: {lr: [0.003, 0.01]}
+methods: [fedavg, fedegg]
