@@ -22,9 +22,8 @@ from safetensors.torch import load_file, save_file
 
 from fl_common.limits import core_count
 from fl_lightning import partition
-from fl_lightning.core.plan import Plan
+from fl_lightning.core.plan import ClientInfo, Plan
 from fl_lightning.data import catalog
-from fl_lightning.data.shard import Shard
 from fl_lightning.experiment.datasets import viewed
 from fl_lightning.experiment.models import Inputs, build_network
 from fl_lightning.experiment.settings import Settings
@@ -96,20 +95,7 @@ def prepare(load: Workload, splits: catalog.Splits, folder: Path, *, pretrained:
         ]
     else:
         parts = partition.dirichlet(labels, load.clients, 0.1)
-    plan = Plan(
-        [Shard(None, part) for part in parts],
-        None,
-        load.rounds,
-        load.cohort,
-        1,
-        None,
-        load.batch_size,
-        "size",
-        "frozen",
-        0,
-        None,
-        0,
-    )
+    plan = Plan([ClientInfo(len(part)) for part in parts], load.rounds, load.cohort)
     task = {
         "network": build_network(Settings(model=load.model, pretrained=pretrained), inputs),
         "images": images,

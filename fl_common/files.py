@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load, save, save_file
 
 from fl_common.errors import UserError
 from fl_common.json_text import parsed_json
@@ -73,6 +73,11 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], *, durable: bool = False, **metadata: str) -> None:
+    with atomic(path, durable=durable) as partial:
+        save_file(_separate(tensors), partial, {"format_version": str(FORMAT_VERSION), **metadata})
+
+
+def _separate(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     separate, storages = {}, set()
     for name, tensor in tensors.items():
         tensor = tensor.detach().cpu().contiguous()
@@ -81,17 +86,33 @@ def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], *, durable: bo
         is_view = storage.data_ptr() in storages or storage.nbytes() != tensor.nbytes
         separate[name] = tensor.clone() if is_view else tensor
         storages.add(storage.data_ptr())
-    with atomic(path, durable=durable) as partial:
-        save_file(separate, partial, {"format_version": str(FORMAT_VERSION), **metadata})
+    return separate
 
 
 def save_tree(path: Path, tree: object, *, durable: bool = False) -> None:
     """Store dicts, lists, tuples, numbers, text, arrays and tensors as safetensors with a JSON outline."""
+    tensors = _as_tensors(tree)
+    save_tensors(path, tensors, durable=durable, checksum=_checksum(tensors))
+
+
+def tree_to_bytes(tree: object) -> bytes:
+    return save(_separate(_as_tensors(tree)))
+
+
+def tree_from_bytes(content: bytes) -> Any:
+    return _from_tensors(load(content))
+
+
+def _from_tensors(tensors: Mapping[str, torch.Tensor]) -> Any:
+    return _filled(json.loads(tensors["outline"].numpy().tobytes()), tensors)
+
+
+def _as_tensors(tree: object) -> dict[str, torch.Tensor]:
     tensors: dict[str, torch.Tensor] = {}
     outline = json.dumps(_outline(tree, tensors))
     # In a tensor, since safetensors limits the size of its header.
     tensors["outline"] = torch.frombuffer(bytearray(outline.encode()), dtype=torch.uint8)
-    save_tensors(path, tensors, durable=durable, checksum=_checksum(tensors))
+    return tensors
 
 
 def _checksum(tensors: Mapping[str, torch.Tensor]) -> str:
@@ -113,7 +134,7 @@ def load_tree(path: Path) -> Any:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if "checksum" in metadata and metadata["checksum"] != _checksum(tensors):
             raise ValueError("its checksum is wrong")
-        return _filled(json.loads(tensors["outline"].numpy().tobytes()), tensors)
+        return _from_tensors(tensors)
     except UserError:
         raise
     except (OSError, SafetensorError, ValueError, KeyError) as error:

@@ -1,9 +1,9 @@
 """Reading features and logits out of an unmodified module."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fl_common.attributes import restoring_attributes
 from fl_common.errors import UserError, suggestion
 from fl_common.isolation import Values, evaluating, own_randomness, unobserved
-from fl_common.logits import logits_of
+from fl_common.logits import LogitSource, logits_of
 from fl_common.steps import copy_of, map_tensors, step_loss
 from fl_common.trials import Trials
 
@@ -69,7 +69,8 @@ class Probe:
         trials = Trials(module, example)
         self.module, self.logit_source = module, trials.find_logits()
         self.step_runs, self.step_needs_gradients = trials.step is not None, trials.needs_gradients
-        self.failure, self.step_is_random = trials.failure, bool(trials.step and trials.step.is_random)
+        self.failure = f"{type(trials.failure).__name__}: {trials.failure}"  # of the step, if it does not run
+        self.step_is_random = bool(trials.step and trials.step.is_random)
         self.uses_forward = trials.forward_stands_for_the_step()
         trial = trials.forward if self.uses_forward else trials.step
         layers = dict(module.named_modules())
@@ -84,6 +85,17 @@ class Probe:
                 self.head_name, self.head_gives_logits = name, True
                 break
 
+    def findings(self) -> dict[str, Any]:
+        """All that the trials have shown, as JSON can hold it."""
+        found = {name: value for name, value in vars(self).items() if name != "module"}
+        return found | {"logit_source": self.logit_source and asdict(self.logit_source)}
+
+    @classmethod
+    def restored(cls, module: nn.Module, findings: Mapping[str, Any]) -> "Probe":
+        probe, source = cls.__new__(cls), findings["logit_source"]
+        vars(probe).update(findings, module=module, logit_source=source and LogitSource(**source))
+        return probe
+
     @property
     def head(self) -> nn.Linear:
         if self.head_name is None:
@@ -96,7 +108,7 @@ class Probe:
         name = type(self.module).__name__
         if self.step_runs or self.uses_forward:
             return f"{name} runs no Linear layer"
-        return f"{name}'s step fails outside training ({type(self.failure).__name__}: {self.failure})"
+        return f"{name}'s step fails outside training ({self.failure})"
 
     def require_classifier(self, user: str) -> None:
         """Refuse a module whose logits are not the output of the head."""

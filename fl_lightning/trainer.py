@@ -16,32 +16,27 @@ from torch.utils.data import DataLoader, Dataset
 
 from fl_common.errors import UserError, check_choice, check_count, check_range
 from fl_common.isolation import own_randomness, patched
+from fl_common.plain_values import flattened
 from fl_lightning.core.failures import WorkerLost
-from fl_lightning.core.federation import Federation
 from fl_lightning.core.mapped_weights import move_into_own_memory
 from fl_lightning.core.method import Method, client_copies
 from fl_lightning.core.plan import Plan
-from fl_lightning.core.publication import SIZES
-from fl_lightning.core.stacking import arranged, stacked
-from fl_lightning.data.client_data import all_shards, check_scorable, read_clients, with_training_samples
-from fl_lightning.data.shard import Shard
-from fl_lightning.executors.local.executor import ProcessExecutor
+from fl_lightning.core.stacking import stacked
 from fl_lightning.executors.local.hardware import Hardware, is_follower
 from fl_lightning.executors.local.launch import launched
 from fl_lightning.executors.local.team import Team
-from fl_lightning.run import client_models, display, identity
+from fl_lightning.executors.remote.remote_sites import RemoteSites
+from fl_lightning.run import identity, migration
 from fl_lightning.run.callbacks import check_callbacks
-from fl_lightning.run.client_models import ClientModels
 from fl_lightning.run.fingerprints import MODEL_CODE, blueprint, fingerprints
-from fl_lightning.run.folder import RunFolder, weights_hash
-from fl_lightning.run.loop import Options, RunLoop
+from fl_lightning.run.folder import RunFolder
+from fl_lightning.run.inputs import Inputs, read_inputs
 from fl_lightning.run.monitors import check_monitors_before_training
-from fl_lightning.run.results import Fitted, why_no_copy
+from fl_lightning.run.options import Options
+from fl_lightning.run.results import Fitted
+from fl_lightning.run.serving import serve
 from fl_lightning.run.start import RunWorker, check_resumable, prepare_workers
-from fl_lightning.server.secret import Secrets
-from fl_lightning.server.store import Store
-from fl_lightning.site import own_model
-from fl_lightning.site.choice import check_module, notices_about
+from fl_lightning.site.choice import check_module
 from fl_lightning.site.preparation import borrowed
 from fl_lightning.site.solo_trainer import lightning_of, without_lightnings_advice
 
@@ -157,13 +152,13 @@ class FederatedTrainer:
         if not all(hasattr(entry, "log_metrics") for entry in self._loggers):
             raise UserError(f"logger must be a Lightning logger, a list of them or None, not {logger!r}.")
         self._hardware = Hardware.choose(accelerator, devices, workers_per_device, num_nodes, precision, strategy)
-        self._plan_settings: dict[str, Any] = {
-            "rounds": rounds, "local_epochs": local_epochs or 1, "local_steps": local_steps, "batch_size": batch_size,
-            "weighting": weighting, "batchnorm": batchnorm, "client_dropout": client_dropout, "head": head,
-            "seed": seed, "accumulate_grad_batches": accumulate_grad_batches, "gradient_clip_val": gradient_clip_val,
-            "precision": self._hardware.precision, "eval_batch_size": eval_batch_size, "collate": collate_fn,
-        }  # fmt: skip
-        self._clients_per_round, self._lr_schedule, self._eval_every = clients_per_round, lr_schedule, eval_every
+        self._settings = Plan(
+            (), rounds, clients_per_round or 0, local_epochs=local_epochs or 1, local_steps=local_steps,
+            batch_size=batch_size, weighting=weighting, batchnorm=batchnorm, client_dropout=client_dropout, head=head,
+            seed=seed, accumulate_grad_batches=accumulate_grad_batches, gradient_clip_val=gradient_clip_val,
+            precision=self._hardware.precision, eval_batch_size=eval_batch_size, collate=collate_fn,
+        )  # fmt: skip
+        self._lr_schedule, self._eval_every = lr_schedule, eval_every
         self._eval_train_fraction = eval_train_fraction
         self._out = None if out is None else Path(out).expanduser().absolute()
         self._config = identity.without_secrets(config or {}, self._methods)
@@ -181,7 +176,7 @@ class FederatedTrainer:
     def fit(
         self,
         module: LightningModule,
-        clients: Sequence[Any] | Mapping[Any, Any],
+        clients: Sequence[Any] | Mapping[Any, Any] | RemoteSites,
         test: Dataset[Any] | DataLoader[Any] | None = None,
         val: Dataset[Any] | DataLoader[Any] | None = None,
         *,
@@ -199,10 +194,12 @@ class FederatedTrainer:
         check_module(module)
         if resume and self._out is None:
             raise UserError("resume=True needs out=, the folder of the run.")
-        plan, self._fitted = self._plan(clients, test, val), None
-        arranged_plan = arranged(plan, self._methods)
-        check_monitors_before_training(self._callbacks, arranged_plan)
-        self._take_part(module, plan, arranged_plan, resume, allow_changes)
+        if isinstance(clients, RemoteSites) and self._hardware.start != "single":
+            raise UserError("A server of remote sites is one process. Give devices=1.")
+        self._fitted = None
+        inputs = read_inputs(self._settings, self._methods, clients, val, test, self._eval_train_fraction)
+        check_monitors_before_training(self._callbacks, inputs.plan)
+        self._take_part(module, inputs, resume, allow_changes)
 
     def client_model(self, client: str | int) -> Any:
         """After `fit`: a copy of the module with this client's own tensors, in eval mode. Give a name or a position."""
@@ -211,14 +208,14 @@ class FederatedTrainer:
         return self._fitted.client_model(client)
 
     def _take_part(
-        self, module: LightningModule, asked: Plan, plan: Plan, resume: bool = False, allow_changes: bool = False
+        self, module: LightningModule, inputs: Inputs, resume: bool = False, allow_changes: bool = False
     ) -> None:
-        """Any rank's part of `fit`. `plan` is what the methods have made of the one that was `asked` for."""
-        writes = self._out is not None and self.is_global_zero
-        held_out = [*all_shards(asked.held_out), *([asked.val] if asked.val else [])]
+        """Any rank's part of `fit`."""
+        plan, writes = inputs.plan, self._out is not None and self.is_global_zero
         contents = {}
         if writes or (plan.publication.private_method and self.is_global_zero):  # its noise depends on them
-            contents = fingerprints(module, self._methods, asked.clients, asked.test, held_out, asked.collate)
+            contents = fingerprints(module, self._methods, inputs.asked_clients, inputs.server_sets, plan.collate)
+            contents |= inputs.remote.fingerprints if inputs.remote else {}
         how_to_build = blueprint(module, contents[MODEL_CODE]) if writes else {}
         if self._hardware.accelerator == "cpu":
             move_into_own_memory(module)  # now, so that forked workers share it
@@ -226,107 +223,48 @@ class FederatedTrainer:
             stack.enter_context(own_randomness(plan.seed))
             folder = RunFolder(self._out, plan.publication) if self._out and writes else None
             saved = stack.enter_context(folder.claimed(resume)) if folder else None
+            saved = saved and migration.migrate(saved, module, plan)
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fl_lightning-")))
-            team = stack.enter_context(launched(self._hardware, _Follower(self, module, asked, plan)))
+            team = stack.enter_context(launched(self._hardware, _Follower(self, module, inputs)))
             stack.enter_context(without_lightnings_advice())
             stack.enter_context(borrowed(module))
             kept = team.announce(self._defaults_to_keep(saved))
             for method in self._methods:
-                stack.enter_context(patched(method, **identity.arguments_for(method, kept)))
-            settings = identity.settings_of(asked, self._methods)
-            worker = RunWorker(module, plan, client_copies(self._methods), team, scratch)
+                stack.enter_context(patched(method, **migration.arguments_for(method, kept)))
+            settings = identity.settings_of(inputs.asked, self._methods)
+            copies = client_copies(self._methods)
+            worker = RunWorker(module, plan, copies, team, inputs.clients, inputs.server_sets, scratch)
             compared = {name: value for name, value in (settings | self._config).items() if name not in FREE_SETTINGS}
-            worker.compared_settings = {
-                name: value for name, value in identity.flattened(compared).items() if name not in kept
-            }
-            served: tuple[ClientModels, str | None] | None = None
+            worker.compared_settings = {name: value for name, value in flattened(compared).items() if name not in kept}
+            results = None
             if team.rank:
                 team.follow(worker)
                 worker.working.start.restore()
             else:
                 with _dismissing(team):
-                    options = self._options(settings, prepare_workers(worker), contents, how_to_build)
+                    options = self._options(settings, prepare_workers(worker, inputs), contents, how_to_build)
                     if saved:
                         check_resumable(saved, options, worker, self._out, allow_changes)
-                    served = self._serve(worker, options, folder, saved)
+                    results = serve(worker, inputs, self._methods, options, folder, saved, self._temporary_folder)
             if "teardown" in worker.hooks_done:
                 module.teardown("fit")
-            results = team.announce((self.history, self.summary, self.client_metrics, served))
-            self.history, self.summary, self.client_metrics, (models, reason) = results
-            self._fitted = Fitted(worker.working, models, reason)
+            shared = team.announce(results)
+            self.history, self.summary, self.client_metrics = shared.history, shared.summary, shared.client_metrics
+            self._fitted = Fitted(worker.working, shared.models, shared.why_no_copy)
 
     def _defaults_to_keep(self, saved: Mapping[str, Any] | None) -> dict[str, Any]:
         """Apply the old defaults of a resumed run without saving them."""
-        former = identity.defaults_to_keep(saved["identity"], self._methods) if saved else {}
-        kept = {name: value for name, value in former.items() if name not in identity.flattened(self._config)}
+        former = migration.defaults_to_keep(saved["identity"], self._methods) if saved else {}
+        kept = {name: value for name, value in former.items() if name not in flattened(self._config)}
         if kept:
             log.info(f"The saved run keeps {' and '.join(f'{name}={value}' for name, value in kept.items())}.")
         return kept
-
-    def _serve(
-        self, worker: RunWorker, options: Options, folder: RunFolder | None, saved: Mapping[str, Any] | None
-    ) -> tuple[ClientModels, str | None]:
-        """Rank 0's part of `fit`. Returns where the clients' models are, and why they cannot be copies, if so."""
-        store = folder.open_store(saved) if folder else Store(worker.folder, {})
-        worker.team.run(worker, RunWorker.use_folder, store.folder)
-        if options.enable_progress_bar:
-            worker.shows_progress = True
-            reason = worker.prepared.why_not_plain
-            loop = f"Lightning's Trainer, since {reason}" if reason else "the lean loop"
-            plan = worker.plan
-            data = display.describe_data(plan)
-            log.info(f"Training {options.config['method']} on {self._hardware.describe()}: {data}.")
-            if plan.publication.allows("fact", SIZES):
-                log.info(display.describe_clients(plan))
-            if folder and plan.publication.private_method:
-                log.info(f"The run's key and what else is private go to {folder.private_folder()}. A resume needs it.")
-            if plan.rounds:
-                log.info(display.describe_rounds(plan, worker.prepared.lr * options.lr_factor(1)))
-                log.info(f"The module runs in {loop}.")
-        for method in self._methods:
-            vars(method)["_state"] = {}
-        executor = ProcessExecutor(worker)
-        secrets = Secrets(
-            folder.private_folder if folder else None,
-            _what_decides_the_run(worker, options),
-            worker.plan.seed,
-            is_resumed=saved is not None,
-        )
-        out = folder.path if folder else None
-        federation = Federation(worker.working, executor, store, secrets, out, worker.prepared.lr)
-        federation.notice(notices_about(worker.working))
-        plan, is_personal = worker.plan, own_model.is_personal(worker.working, self._methods)
-        home = Path()
-        if folder:
-            home = folder.place_of(client_models.FOLDER)
-        elif is_personal:
-            home = self._temporary_folder()
-        models = ClientModels(home, plan.names, is_personal, federation.has_global_model)
-        reason = why_no_copy(worker.working) if is_personal else None
-        self.summary = RunLoop(federation, executor, self._methods, options, folder, saved, models).run()
-        self.history = federation.history
-        self.client_metrics = {plan.names[client]: own for client, own in federation.client_figures.items()}
-        return models, reason
 
     def _temporary_folder(self) -> Path:
         """It lasts as long as the trainer."""
         folder = tempfile.mkdtemp(prefix="fl_lightning-")
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         return Path(folder)
-
-    def _plan(self, clients: Any, test: Any, val: Any) -> Plan:
-        collate = self._plan_settings["collate"]
-        found = read_clients(clients, collate, self._plan_settings["seed"])
-        if (cohort := self._clients_per_round or len(found.train)) > len(found.train):
-            raise UserError(f"clients_per_round is {cohort}, but there are only {len(found.train)} clients.")
-        test_shard, val_shard = (
-            None if data is None else check_scorable(Shard.of(data, name, collate), name)
-            for data, name in ((test, "The test data"), (val, "The validation data"))
-        )
-        return Plan(
-            found.train, test_shard, clients_per_round=cohort, val=val_shard, names=found.names,
-            held_out=with_training_samples(found, self._eval_train_fraction), **self._plan_settings,
-        )  # fmt: skip
 
     def _options(
         self, settings: dict[str, Any], agreed: dict[str, Any], contents: dict[str, str], module: dict[str, Any]
@@ -339,16 +277,8 @@ class FederatedTrainer:
         return Options(
             self._lr_schedule, self._eval_every, [] if quiet else self._callbacks, [] if quiet else self._loggers,
             self._enable_progress_bar and not quiet, config, agreed | contents, contents, module,
+            hardware.describe(),
         )  # fmt: skip
-
-
-def _what_decides_the_run(worker: RunWorker, options: Options) -> Any:
-    """For `Secrets`. The number of rounds is left out, since a longer run begins as the shorter one does."""
-    if not worker.plan.publication.private_method:
-        return None
-    factors = {number: options.lr_factor(number) for number in range(1, worker.plan.rounds + 1)}
-    schedule = {number: factor for number, factor in factors.items() if factor != 1}
-    return sorted(options.identity.items()), weights_hash(worker.module), schedule
 
 
 class _Follower:

@@ -14,7 +14,7 @@ from torchvision.transforms import v2
 
 from fl_lightning import FederatedTrainer, UserError
 from fl_lightning.core.messages import MODEL
-from fl_lightning.executors.local.executor import place
+from fl_lightning.executors.local.local_executor import place
 from fl_lightning.executors.sums import Sums
 from fl_lightning.methods import AFL, FedAdam, FedCL, FedEGG, Method, Reply, Scaffold
 from support import Net, blobs, federation, fit, flat, rows, summary, weights_after

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fl_common.errors import UserError
+from fl_common.plain_values import differences, flattened
 from fl_lightning.commands import sweep_tuning as tuning
 from fl_lightning.commands.sweep_plan import Planned, listed, plan
 from fl_lightning.commands.sweep_processes import Process
@@ -20,7 +21,7 @@ from fl_lightning.report.metric import mode_of
 from fl_lightning.report.runs import Run
 from fl_lightning.report.sweep_record import described
 from fl_lightning.run.folder import RunFolder, check_free, holds_keys, holds_run
-from fl_lightning.run.identity import FORMER_DEFAULTS, differences, flattened
+from fl_lightning.run.migration import FORMER_DEFAULTS
 from fl_lightning.trainer import FREE_SETTINGS
 
 DATA_DECIDES = ("clients", "clients_per_round", "image_size", "partition", "client_holdout")

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from fl_common.errors import UserError
+from fl_common.plain_values import plain
 from fl_lightning.experiment.resolve import TYPES, build_methods, normalised, resolve, typed
 from fl_lightning.experiment.settings import PRESETS, Settings
 from fl_lightning.experiment.training import slug
 from fl_lightning.experiment.yaml_files import spelt
 from fl_lightning.methods import built_in
 from fl_lightning.report.sweep_record import SweepRecord
-from fl_lightning.run.identity import plain
 from fl_lightning.trainer import FREE_SETTINGS
 
 log = logging.getLogger("fl_lightning")

@@ -16,10 +16,10 @@ from typing import IO, Any
 import yaml
 
 from fl_common.errors import UserError
+from fl_common.plain_values import flattened, plain
 from fl_lightning.core.failures import WorkerLost
 from fl_lightning.experiment.resolve import as_config
 from fl_lightning.experiment.settings import Settings
-from fl_lightning.run.identity import flattened, plain
 
 POLL_SECONDS = 0.02
 

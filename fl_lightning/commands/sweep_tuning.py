@@ -10,6 +10,7 @@ from typing import Any
 
 from fl_common.errors import UserError, check_range
 from fl_common.files import read_json, write_json
+from fl_common.plain_values import flattened
 from fl_lightning.commands.sweep_plan import Planned, check_size
 from fl_lightning.core.publication import SCORES
 from fl_lightning.executors.local.hardware import launcher
@@ -21,7 +22,6 @@ from fl_lightning.report.metric import check_column, columns_of, mode_of, shared
 from fl_lightning.report.runs import Run
 from fl_lightning.report.sweep_record import FILE, Choice, SweepRecord, Trial, budget_warnings, described
 from fl_lightning.run.folder import new_folder
-from fl_lightning.run.identity import flattened
 
 HOLDOUT = 0.1
 LOSSES = ("test/loss", "clients/test/loss")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import LightningModule
@@ -20,7 +20,9 @@ from fl_lightning.core.logged import weighted_mean
 from fl_lightning.core.messages import Message
 from fl_lightning.core.progress import Progress
 from fl_lightning.core.working_model import WorkingModel
-from fl_lightning.data.shard import Shard
+
+if TYPE_CHECKING:
+    from fl_lightning.data.shard import Shard
 
 LONE_BLOCK = 256
 
@@ -46,11 +48,11 @@ class Client:
         method: str,
         *,
         working: WorkingModel,
-        shard: Shard,
+        shard: "Shard",
         message: Message,
         state: dict[str, Any],
         progress: Progress,
-        embedded: Shard | None = None,
+        embedded: "Shard | None" = None,
         train: Callable[..., None] | None = None,
     ) -> None:
         self.id, self.round, self.samples = client_id, round_number, len(shard)
@@ -116,7 +118,7 @@ class Client:
             rows = []
             for position in range(start, min(start + LONE_BLOCK, self.samples)):
                 with own_randomness(0, self.device), torch.no_grad(), evaluating(self.model):
-                    batch = working.prepared(shard.batch([position], working.batch_device))
+                    batch = working.read(shard, [position])
                     rows.append((working.probe.features(batch), labels_of(batch)))
             features, labels = zip(*rows, strict=True)
             yield torch.cat(features), torch.cat(labels)

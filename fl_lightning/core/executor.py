@@ -1,63 +1,45 @@
-"""Where clients run, as the server sees it."""
+"""Where work is done, as the server sees it."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
-from fl_common.probe import Probe
-from fl_common.workers import RunOnWorkers
+from fl_lightning.core.global_model import GlobalModel
 from fl_lightning.core.messages import Job, Uploads
 
 
-class FeatureHead(Protocol):
-    """A head that reads more of the backbone than the input of the module's own."""
+class Executor(Protocol):
+    """Brings jobs to the sites, and their uploads back."""
 
-    sizes: list[int]  # of the parts of what `tap` gives; the last is the own head's input
+    def run(self, model: GlobalModel, jobs: Sequence[Job]) -> Uploads: ...
 
-    def tap(self, probe: Probe, batch: Any) -> Tensor: ...
-
-    def classify(self, features: Tensor) -> Tensor: ...
-
-    def attach(self, module: nn.Module) -> AbstractContextManager[Any]: ...
+    def commit(self) -> None:
+        """From now on, the clients of the last jobs start from the states that those left."""
 
 
 @dataclass
 class Evaluation:
-    figures: dict[str, float]  # by their names in the round's row
+    metrics: dict[str, float] = field(default_factory=dict)  # by their names in the round's row
     class_accuracy: np.ndarray | None = None  # NaN for a class without samples
     notices: Sequence[str] = ()
 
 
-class Executor(Protocol):
-    """Every call starts from the global model as the server's module holds it, and leaves it there."""
-
-    @property
-    def run_on_workers(self) -> RunOnWorkers: ...
-
-    def train(self, jobs: Sequence[Job]) -> Uploads: ...
-
-    def survey(self, jobs: Sequence[Job], *, embedded: bool) -> Uploads:
-        """Each job carries the message of the one method that asks."""
+class ServerWork(Protocol):
+    """Runs the global model on the server's own data, with whichever workers are at hand."""
 
     def evaluate(self, round_number: int, row: Mapping[str, float]) -> Evaluation: ...
 
-    def evaluate_clients(self, jobs: Sequence[Job]) -> Uploads:
-        """Each client's own model on its own held-out data. The figures come as the uploads' `logged`."""
+    def batches(self, dataset: Any, size: int) -> Callable[[Sequence[int]], Iterator[Any]]:
+        """A function from indices to batches of the dataset."""
 
-    def export_clients(self, jobs: Sequence[Job]) -> Uploads:
-        """Each client's own tensors go into its job's new state file."""
-
-    def embed(self, head: FeatureHead | None) -> None:
-        """Compute the features of all data in one pass, or read them from the cache."""
-
-    def share(self, key: str, batches: Iterable[Any]) -> None:
-        """Deal batches of the server's own data out to the workers, which keep them."""
+    def share(self, key: str, dataset: Any, samples: int) -> None:
+        """Deal a fixed sample of the dataset out to the workers, which keep it."""
 
     def shared_features(self, key: str) -> list[tuple[Tensor, Tensor]]:
-        """The features and labels of those batches, in their order."""
+        """The features and labels of that sample, batch by batch."""
 
-    def evaluate_with(self, head: FeatureHead) -> None: ...
+    def embed(self) -> None:
+        """Compute the features of all data that the workers have, or read them from the cache."""

@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from fl_lightning.core.logged import Logged
 
+JobKind = Literal["train", "survey", "evaluate", "export"]
 Message = dict[str, Tensor]
 Key = tuple[str, str]  # of a sum: its owner, which is a method or a part of the model, and its name
 GRAM_MAX_ROWS = 1 << 22
@@ -24,16 +26,19 @@ def sent_copy(message: Message) -> Message:
 
 @dataclass(frozen=True)
 class Job:
-    """What one client is asked to do."""
+    """What one client is asked to do. Like an upload, it holds only tensors and what JSON can hold."""
 
+    id: int  # no other job of the run has it
+    kind: JobKind
     client: int
-    round: int  # it starts from the global model of this round
-    messages: dict[str, Message]  # by method
-    state_file: str | None  # the client's state as its last visit left it
-    new_state_file: str
-    weight: float = 1.0  # in the mean of the updates
-    statistics_weight: float = 1.0
+    round: int
+    model_version: int  # of the global model that it starts from
+    messages: dict[str, Message] = field(default_factory=dict)  # by method
     lr_factor: float = 1.0
+    aggregation_weight: float = 1.0  # of the client's update
+    statistics_weight: float = 1.0
+    embedded: bool = False  # whether a survey reads the features that `server.embed` asked for
+    state: str | None = None  # the version of its own state that the client starts from; the executor fills it in
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,7 @@ class Gram:
     """Stands for rows' @ rows, for values in [-1, 1]. They are rounded to 16 bits, which makes float64 sums exact."""
 
     rows: Tensor
+    product: Tensor | None = None  # in place of the rows, where those must not leave the site
 
     @property
     def nbytes(self) -> int:
@@ -83,7 +89,7 @@ class Upload:
     drift: float = 0.0
     logged: dict[str, Logged] = field(default_factory=dict)
     accepted: bool = True  # false if it held NaN or overflowed
-    has_state: bool | None = None  # whether the job's new state file was written; None if the old one stands
+    has_state: bool | None = None  # whether the client now has a state; None if its old one stands
     notices: list[str] = field(default_factory=list)  # for the user, once a run
 
 
@@ -112,7 +118,7 @@ class Visit:
 
     client: int
     samples: int
-    weight: float  # in the mean
+    weight: float  # its aggregation weight
     loss: float  # its task loss over its last epoch
     sent: Message  # the `individual` part of its reply to this method
 

@@ -3,16 +3,22 @@
 import copy
 import inspect
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from fl_common.plain_values import plain
 from fl_lightning.core.client import Client
 from fl_lightning.core.messages import Change, Message, Reply, Upload
 from fl_lightning.core.plan import Plan
 from fl_lightning.core.progress import Step
 from fl_lightning.core.server import Server
+
+if TYPE_CHECKING:
+    from fl_lightning.data.client_data import Clients
+
+PLAIN_AVERAGING = "fedavg"  # the name of a run without methods
 
 # What a method may name in `needs`.
 CLASSIFIER = "classifier"  # the module's logits are the output of one Linear layer, the head
@@ -67,6 +73,10 @@ class Method:
     def arrange(self, plan: Plan) -> Plan:
         """Before any process starts: check the plan, or return a changed one."""
         return plan
+
+    def simulate(self, plan: Plan, clients: "Clients") -> "Clients":
+        """After `arrange`: the clients' data as the simulation shall have it. Real sites refuse such a method."""
+        raise NotImplementedError
 
     def keep_local(self, model: nn.Module, head: nn.Linear | None) -> Iterable[str]:
         """On every worker: the names of the parameters and buffers that each client keeps for itself."""
@@ -181,6 +191,15 @@ def arguments_of(method: Method) -> dict[str, Any]:
 
 def is_data(value: Any) -> bool:
     return isinstance(value, Dataset | DataLoader)
+
+
+def is_data_argument(name: str, value: Any) -> bool:
+    return name == "dataset" or is_data(value)
+
+
+def stored_arguments(method: Method) -> dict[str, Any]:
+    """As a run's settings hold them."""
+    return {name: plain(value) for name, value in arguments_of(method).items() if not is_data_argument(name, value)}
 
 
 def client_copies(methods: Sequence[Method]) -> list[Method]:

@@ -4,61 +4,75 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
-import torch
 
 from fl_common.isolation import derive_seed
-from fl_lightning.core.publication import COHORT, SIZES, Publication
-from fl_lightning.data.shard import Shard
+from fl_lightning.core.publication import COHORT, Publication
+
+
+class Batched(Protocol):
+    """Training data or its description. A loader's own batch size takes the place of the one that is given."""
+
+    def __len__(self) -> int: ...
+
+    def batch_size(self, default: int) -> int: ...
+
+    def batches_an_epoch(self, batch_size: int) -> int: ...
+
+
+@dataclass(frozen=True, slots=True)
+class ClientInfo:
+    """All that the server knows of a client's training data."""
+
+    samples: int
+    loader_batch_size: int | None = None  # None if the client brings no loader
+    loader_batches: int | None = None
+    is_repeatable: bool = False  # whether a sample is known to come out the same on every read
+
+    def __len__(self) -> int:
+        return self.samples
+
+    def batch_size(self, default: int) -> int:
+        return self.loader_batch_size or default
+
+    def batches_an_epoch(self, batch_size: int) -> int:
+        return math.ceil(self.samples / batch_size) if self.loader_batches is None else self.loader_batches
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A run's clients and their local work. A method's `arrange` hook may return a changed copy."""
+    """A run's clients and their local work. It holds no data. A method's `arrange` hook may return a changed copy."""
 
-    clients: Sequence[Shard]
-    test: Shard | None
+    clients: Sequence[ClientInfo]
     rounds: int
     clients_per_round: int
-    local_epochs: int
-    local_steps: int | None
-    batch_size: int
-    weighting: str
-    batchnorm: str
-    client_dropout: float
-    head: str | None
-    seed: int
+    local_epochs: int = 1
+    local_steps: int | None = None
+    batch_size: int = 32
+    weighting: str = "size"
+    batchnorm: str = "average"
+    client_dropout: float = 0.0
+    head: str | None = None
+    seed: int = 0
     has_traffic: bool = True
     accumulate_grad_batches: int = 1
     gradient_clip_val: float | None = None
     precision: str = "32-true"
     eval_batch_size: int | None = None
-    val: Shard | None = None
     collate: Callable[..., Any] | None = None  # for the datasets that come without a loader
     names: Sequence[str] = ()  # of the clients as they were given
-    held_out: Mapping[int, Mapping[str, Shard]] = field(default_factory=dict)  # theirs, by client and split
+    server_sets: Mapping[str, int] = field(default_factory=dict)  # the sizes of the server's "val" and "test" data
+    held_out: Mapping[int, Mapping[str, int]] = field(default_factory=dict)  # the clients', by client and split
     publication: Publication = field(default_factory=Publication)
 
-    def with_epochs(self, epochs: int, shard: Shard) -> "Plan":
+    def with_epochs(self, epochs: int, data: Batched) -> "Plan":
         """Where the work is counted in steps, it still is, since a module's schedule may read `max_steps`."""
-        return replace(self, local_epochs=epochs, local_steps=self.local_steps and epochs * self._steps_an_epoch(shard))
+        return replace(self, local_epochs=epochs, local_steps=self.local_steps and epochs * self.steps_an_epoch(data))
 
     def name_of(self, client: int) -> str:
         return self.names[client] if len(self.names) == len(self.clients) else str(client)
-
-    @property
-    def server_sets(self) -> dict[str, Shard]:
-        return {split: shard for split, shard in (("val", self.val), ("test", self.test)) if shard is not None}
-
-    @property
-    def trial_shard(self) -> Shard:
-        """What a fit is begun on before round 1. The server's module keeps what it learns there, such as the size."""
-        largest = max(self.clients, key=len)
-        if self.publication.allows("fact", SIZES):
-            return largest
-        return self.test or self.val or largest.part(np.arange(self.batch_size) % len(largest))
 
     @property
     def has_secret_cohorts(self) -> bool:
@@ -70,52 +84,45 @@ class Plan:
         return bool(self.server_sets or self.held_out)
 
     @cached_property
+    def sizes(self) -> list[int]:
+        return [info.samples for info in self.clients]
+
+    @cached_property
+    def with_data(self) -> list[int]:
+        return [client for client, size in enumerate(self.sizes) if size]
+
+    @cached_property
     def samples(self) -> int:
-        return sum(map(len, self.clients))
+        return sum(self.sizes)
 
-    @cached_property
+    @property
     def population(self) -> int:
-        return sum(map(bool, self.clients))
-
-    @cached_property
-    def label_counts(self) -> np.ndarray | None:
-        """Clients by classes, for figures alone, where the labels are known without reading the samples."""
-        if not self.publication.allows("fact", SIZES):
-            return None
-        labels = [shard.known_labels() for shard in self.clients]
-        known = [part for part in labels if part is not None]
-        if len(known) < len(labels) or (joined := torch.cat(known)).min() < 0:
-            return None
-        classes = int(joined.max()) + 1
-        return (
-            None if classes * len(known) > 1e8 else np.stack([np.bincount(part, minlength=classes) for part in known])
-        )
+        return len(self.with_data)
 
     def base_weights(self, clients: Iterable[int], weighting: str | None = None) -> dict[int, float]:
         by_size = (weighting or self.weighting) == "size"
-        return normalised({client: len(self.clients[client]) if by_size else 1 for client in clients})
+        return normalised({client: self.sizes[client] if by_size else 1 for client in clients})
 
-    def steps_for(self, samples: Shard | int) -> int:
-        """A visit's optimiser steps, for a client or for so many samples."""
-        return self.local_steps or self.local_epochs * self._steps_an_epoch(samples)
+    def steps_an_epoch(self, data: Batched) -> int:
+        return math.ceil(data.batches_an_epoch(self.batch_size) / self.accumulate_grad_batches)
 
-    def epochs_for(self, shard: Shard) -> int:
-        """The epochs that a visit begins."""
-        return math.ceil(self.steps_for(shard) / self._steps_an_epoch(shard))
+    def steps_for(self, data: Batched) -> int:
+        """The optimiser steps of one local training."""
+        return self.local_steps or self.local_epochs * self.steps_an_epoch(data)
 
-    def _steps_an_epoch(self, samples: Shard | int) -> int:
-        batches = samples.batches_an_epoch(self.batch_size) if isinstance(samples, Shard) else samples / self.batch_size
-        return math.ceil(batches / self.accumulate_grad_batches)
+    def epochs_for(self, data: Batched) -> int:
+        """The epochs that one local training begins."""
+        return math.ceil(self.steps_for(data) / self.steps_an_epoch(data))
 
-    def samples_for(self, shard: Shard) -> int:
-        """The samples that a visit trains on, each as often as it comes."""
-        epochs, steps = divmod(self.steps_for(shard), self._steps_an_epoch(shard))
-        return epochs * len(shard) + steps * shard.batch_size(self.batch_size) * self.accumulate_grad_batches
+    def samples_for(self, data: Batched) -> int:
+        """The samples of one local training, each as often as it comes."""
+        epochs, steps = divmod(self.steps_for(data), self.steps_an_epoch(data))
+        return epochs * len(data) + steps * data.batch_size(self.batch_size) * self.accumulate_grad_batches
 
-    def cost_of(self, shard: Shard) -> float:
-        """A visit's work in samples, where a step's fixed cost counts as half a batch and a visit's as two."""
-        batches, size = self.steps_for(shard) * self.accumulate_grad_batches, shard.batch_size(self.batch_size)
-        return batches * (len(shard) / shard.batches_an_epoch(size) + size / 2) + 2 * size
+    def cost_of(self, data: Batched) -> float:
+        """One local training's work in samples. A step's fixed cost counts as half a batch, and a client's as two."""
+        batches, size = self.steps_for(data) * self.accumulate_grad_batches, data.batch_size(self.batch_size)
+        return batches * (len(data) / data.batches_an_epoch(size) + size / 2) + 2 * size
 
     def draw_cohort(
         self, round_number: int, eligible: Sequence[int], invited: Sequence[int] | None = None

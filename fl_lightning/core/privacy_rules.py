@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from fl_common.errors import UserError
 from fl_lightning.core.method import Method, uses
 from fl_lightning.core.plan import Plan
@@ -32,13 +30,6 @@ def check_plan(plan: Plan, methods: Sequence[Method]) -> None:
             raise UserError(
                 f"{private} and {name} cannot be stacked: {name} {REVEALING[hook]}, which the guarantee of privacy "
                 "does not cover."
-            )
-    for split, public in plan.server_sets.items():
-        private_rows = [shard.indices for shard in plan.clients if shard.source is public.source]
-        if private_rows and np.isin(public.indices, np.concatenate(private_rows)).any():
-            raise UserError(
-                f"The {split} data holds samples that clients train on, and {private} would not cover scores on them. "
-                f"Give public data as {split}=, or none."
             )
 
 

@@ -3,23 +3,23 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from fl_common.isolation import CPU, own_randomness
+from fl_callbacks.maths.wide_head import WideHead
 from fl_common.probe import Probe
-from fl_common.training_data import spread
-from fl_lightning.core.executor import FeatureHead
-from fl_lightning.core.federation import Federation
+from fl_common.steps import map_tensors
 from fl_lightning.core.messages import Answers, Message, Visit
 from fl_lightning.core.publication import Kind
-from fl_lightning.data.shard import Shard
-from fl_lightning.server.secret import Secret
 
-SHARED_BATCH_SIZE = 32
+if TYPE_CHECKING:
+    from fl_lightning.core.secret import Secret
+    from fl_lightning.server.current_round import CurrentRound
+    from fl_lightning.server.federation import Federation
 
 
 class Server:
@@ -33,15 +33,19 @@ class Server:
         plan (Plan): The run's settings, such as `rounds`, `clients_per_round`, `local_epochs` and `seed`.
     """
 
-    def __init__(self, federation: Federation, method: str, suits_privacy: bool) -> None:
-        self._federation, self._method, self._suits_privacy = federation, method, suits_privacy
-        self.model: LightningModule = federation.module
-        self.plan, self.device, self.sizes = federation.plan, federation.device, federation.sizes
-        self.clients = federation.clients  # the ids of the clients that have data
+    def __init__(
+        self, federation: "Federation", current: Callable[[], "CurrentRound"], method: str, suits_privacy: bool
+    ) -> None:
+        """A method may keep this object from round to round, so it asks for the round each time."""
+        self._federation, self._working, self._current = federation, federation.model.working, current
+        self._method, self._suits_privacy = method, suits_privacy
+        self.model: LightningModule = federation.model.module
+        self.plan, self.device = federation.plan, self._working.device
+        self.clients, self.sizes = self.plan.with_data, self.plan.sizes
 
     @property
     def _answers(self) -> Answers:
-        return self._federation.answers.get(self._method) or Answers([], {})
+        return self._current().answers.get(self._method) or Answers([], {})
 
     @property
     def visits(self) -> list[Visit]:
@@ -56,18 +60,18 @@ class Server:
     @property
     def round(self) -> int:
         """Counted from 1; 0 before the first."""
-        return self._federation.round
+        return self._current().result.round
 
     @property
     def lr(self) -> float:
         """The clients' learning rate in this round."""
-        return self._federation.base_lr * self._federation.lr_factor
+        return self._current().lr
 
     @property
     def update(self) -> Tensor:
         """In `aggregate`: the aggregated client update, about to be added to the weights. Change it in place."""
-        self._federation.update_reads += 1
-        return self._federation.change.update
+        self._current().update_reads += 1
+        return self._current().change.update
 
     @update.setter
     def update(self, value: Tensor) -> None:
@@ -76,12 +80,12 @@ class Server:
     @property
     def statistics_update(self) -> Tensor:
         """In `aggregate`: the aggregated change of the float buffers, such as BatchNorm's statistics."""
-        return self._federation.change.statistics
+        return self._current().change.statistics
 
     @property
     def probe(self) -> Probe:
         """Reads `features` and `logits` off the global model."""
-        return self._federation.working.probe
+        return self._working.probe
 
     @property
     def head(self) -> nn.Linear:
@@ -90,20 +94,20 @@ class Server:
 
     @property
     def example(self) -> Any:
-        """A batch in the clients' format, for its shapes."""
-        return self._federation.working.example
+        """A batch in the clients' format, for its shapes. Its tensors hold zeros."""
+        return map_tensors(self._working.example, torch.zeros_like)
 
     @property
     def left_out(self) -> frozenset[int]:
         """The clients whose last upload held NaN or overflowed."""
-        return frozenset(self._federation.left_out)
+        return frozenset(self._current().result.left_out)
 
     @property
     def local_names(self) -> list[str]:
         """The tensors that clients keep for themselves."""
-        return self._federation.working.tensors.local
+        return self._working.tensors.local
 
-    def secret(self, key: int | str | None, noise_multiplier: float) -> Secret:
+    def secret(self, key: int | str | None, noise_multiplier: float) -> "Secret":
         """Randomness that the seed does not give away: from the key, or else from the operating system. Ask for it in
         `setup`. A resumed run draws the same; a run with other settings, data or noise draws anew."""
         return self._federation.secrets.of(self._method, key, noise_multiplier)
@@ -111,12 +115,12 @@ class Server:
     @property
     def row(self) -> Mapping[str, float]:
         """This round's metrics so far."""
-        return self._federation.row
+        return self._current().result.metrics
 
     @property
     def history(self) -> Sequence[dict[str, float]]:
         """The rows of metrics.csv so far."""
-        return self._federation.history
+        return self._current().state.history
 
     @property
     def folder(self) -> Path | None:
@@ -125,11 +129,11 @@ class Server:
 
     def weights(self) -> Tensor:
         """The global model's trainable parameters, as one vector."""
-        return self._federation.working.tensors.weights.read()
+        return self._working.tensors.weights.read()
 
     def statistics(self) -> Tensor:
         """The global model's float buffers, such as BatchNorm's, as one vector."""
-        return self._federation.working.tensors.read_statistics()
+        return self._working.tensors.read_statistics()
 
     def base_weights(self, clients: Iterable[int]) -> dict[int, float]:
         """The clients' weights under the trainer's `weighting`, adding up to 1."""
@@ -137,18 +141,18 @@ class Server:
 
     def stop(self) -> None:
         """End the run after this round."""
-        self._federation.should_stop = True
+        self._current().result.should_stop = True
 
     def autocast(self) -> AbstractContextManager[Any]:
         """A context for forward passes in the run's precision."""
-        return self._federation.working.autocast()
+        return self._working.autocast()
 
     def batches(self, dataset: Any, size: int) -> Callable[[Sequence[int]], Iterator[Any]]:
         """A function from indices to batches of a dataset of the server's own."""
-        shard = Shard.of(dataset, "The server's dataset", self.plan.collate)
+        read = self._federation.own_work.batches(dataset, size)
 
         def counted(order: Sequence[int]) -> Iterator[Any]:
-            for index, batch in enumerate(self._federation.working.batches(shard, size, order)):
+            for index, batch in enumerate(read(order)):
                 self._count("rank 0", min(size, len(order) - index * size))
                 yield batch
 
@@ -156,22 +160,23 @@ class Server:
 
     def _count(self, where: str, samples: int) -> None:
         if self.round:
-            self._federation.samples[where] += samples
+            self._current().result.costs.samples[where] += samples
 
     def frozen_model(self, weights: Tensor, statistics: Tensor) -> Probe:
         """A new copy of the model with these values, in eval mode."""
-        working = self._federation.working
+        working = self._working
         twin = working.copied()
         working.tensors.on(twin.module).write(weights, statistics)
         return twin
 
     def log(self, name: str, value: float, *, prefix: str | None = None) -> None:
         """Add `<prefix>/<name>` to this round's row. By default the prefix is the method's name."""
-        self._federation.row |= self._published("column", {f"{prefix or self._method}/{name}": float(value)})
+        column = f"{prefix or self._method}/{name}"
+        self._current().result.metrics |= self._published("column", {column: float(value)})
 
-    def summarise(self, **figures: float | None) -> None:
+    def summarise(self, **entries: float | None) -> None:
         """In `finish`: add entries to summary.json."""
-        self._federation.notes |= self._published("summary", figures)
+        self._current().result.summary |= self._published("summary", entries)
 
     def _published(self, kind: Kind, values: dict[str, Any]) -> dict[str, Any]:
         if self._suits_privacy:
@@ -183,36 +188,35 @@ class Server:
 
     def survey(self, message: Message | None = None, *, embedded: bool = False) -> Answers:
         """Put a question to every client. With `embedded`, `client.features()` reads what `embed` computed."""
-        return self._federation.survey(self._method, message or {}, embedded=embedded)
+        return self._current().survey(self._method, message or {}, embedded=embedded)
 
     def evaluate(self) -> dict[str, float]:
         """The metrics of the global model as it is now, on the server's data; none if there is no such model."""
-        federation = self._federation
-        with federation.timed("evaluation"):
-            return dict(federation.executor.evaluate(self.round, federation.row).figures)
+        with self._current().result.costs.timed("evaluation"):
+            return dict(self._federation.own_work.evaluate(self.round, self.row).metrics)
 
     def share(self, dataset: Any, samples: int) -> Callable[[], list[tuple[Tensor, Tensor]]]:
         """Hand a fixed sample of a dataset of the server's own to the workers. The function that is returned has them
         compute its features with the model as it is then, and gives these with the labels, batch by batch."""
-        shard = Shard.of(dataset, "The server's dataset", self.plan.collate)
-        executor, order = self._federation.executor, sorted(spread(len(shard), samples))
-        with own_randomness(0):
-            executor.share(self._method, shard.batches(SHARED_BATCH_SIZE, CPU, order))
+        own_work = self._federation.own_work
+        own_work.share(self._method, dataset, samples)
 
         def features() -> list[tuple[Tensor, Tensor]]:
-            self._count("workers", len(order))
-            return list(move_data_to_device(executor.shared_features(self._method), self.device))
+            batches = own_work.shared_features(self._method)
+            self._count("workers", sum(len(labels) for _, labels in batches))
+            return list(move_data_to_device(batches, self.device))
 
         return features
 
-    def embed(self, wide: FeatureHead | None = None) -> None:
+    def embed(self, wide: WideHead | None = None) -> None:
         """Have the features of all data computed in one pass, or read from the cache."""
-        with self._federation.timed("clients"):
-            self._federation.executor.embed(wide)
+        with self._current().result.costs.timed("clients"):
+            self._federation.model.embed_with(wide)
+            self._federation.own_work.embed()
 
-    def evaluate_with(self, wide: FeatureHead) -> None:
-        """From now on, evaluate with this head in place of the model's own, as AFL does with its wide head."""
-        self._federation.executor.evaluate_with(wide)
+    def evaluate_with(self, wide: WideHead) -> None:
+        """From now on, evaluate with this head in place of the model's own."""
+        self._federation.model.predict_with(wide)
 
     def keep(self, key: str, value: Any) -> None:
         """Store a value on disk, under the checkpoint's care: for state that grows with the number of clients."""

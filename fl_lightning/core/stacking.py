@@ -40,7 +40,7 @@ def stacked(methods: Iterable[Method]) -> list[Method]:
     methods = list(methods)
     for method in methods:
         if not isinstance(method, Method):
-            raise UserError(f"methods must hold instances such as FedProx(), not {method!r}.")
+            raise UserError(f"methods must hold instances of Method, not {method!r}.")
         _check_spelling(type(method))
     for first, second in combinations(methods, 2):
         names = f"{type(first).__name__} and {type(second).__name__}"
@@ -58,11 +58,14 @@ def stacked(methods: Iterable[Method]) -> list[Method]:
     return sorted(methods, key=lambda method: (method.order, method.name))
 
 
-def arranged(plan: Plan, methods: Sequence[Method]) -> Plan:
+def arranged(plan: Plan, methods: Sequence[Method], simulate: Callable[[Method, Plan], Plan]) -> Plan:
+    """`simulate` lets a method change the clients' data, and returns the plan for that data."""
     changers: list[Method] = []
     for method in methods:
         earlier, plan = plan, method.arrange(plan)
         check_result(method, "arrange", plan)
+        if uses(method, "simulate"):
+            plan = simulate(method, plan)
         if plan != earlier:
             if tied := [other for other in changers if are_tied(other, method)]:
                 raise order_error(tied[0], method, "arrange")
@@ -181,3 +184,7 @@ class OrderWatch:
         yield
         if self._before is not None:
             self._before, self._involved = self._read(), True
+
+
+def refuse_simulation(method: Method, plan: Plan) -> Plan:
+    raise UserError(f"{type(method).__name__} changes the clients' data, which only a simulation can do.")

@@ -118,7 +118,7 @@ def same_values(tensor: Tensor, spare: Tensor) -> bool:
 
 
 class GlobalValues:
-    """The global model as tensors, which every visit starts from. A large frozen base is held only once."""
+    """The global model as tensors, which every local training starts from. A large frozen base is held only once."""
 
     def __init__(self, tensors: ModelTensors) -> None:
         self.tensors = tensors

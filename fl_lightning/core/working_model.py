@@ -2,18 +2,18 @@
 
 import copy
 import gc
-import heapq
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from fl_common.attributes import Attributes, restoring_attributes
+from fl_callbacks.maths.wide_head import WideHead
+from fl_common.attributes import Attributes, Settings, restoring_attributes
 from fl_common.errors import UserError
 from fl_common.isolation import (
     CPU,
@@ -28,9 +28,10 @@ from fl_common.probe import Probe
 from fl_common.steps import TRANSFER_HOOKS, overrides, tensors_in
 from fl_lightning.core.plan import Plan
 from fl_lightning.core.tensors import GlobalValues, ModelTensors
-from fl_lightning.data.shard import Shard
 
-EXAMPLE_CLIENTS = 10
+if TYPE_CHECKING:
+    from fl_lightning.data.shard import Shard
+
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -65,12 +66,19 @@ class WorkingModel:
     when they run outside a fit: for evaluation, features and teachers.
     """
 
-    def __init__(self, tensors: ModelTensors, plan: Plan, device: torch.device, fresh: Attributes) -> None:
+    fresh: Attributes
+    ready: Attributes
+
+    def __init__(
+        self, tensors: ModelTensors, plan: Plan, device: torch.device, example_data: Sequence["Shard"]
+    ) -> None:
+        """The first of `example_data` that gives finite samples serves for trial steps."""
         self.module: LightningModule = tensors.module  # type: ignore[assignment]
-        self.plan, self.device = plan, device
+        self.plan, self.device, self._example_data = plan, device, example_data
         self.sort_tensors(tensors)
-        self.fresh = self.ready = fresh
-        self.bypassed: list[str] = []  # the layers that visits skip, where they train the head alone, on features
+        self.bypassed: list[str] = []  # the layers that local training skips, where it trains the head on features
+        self.embedding_head: WideHead | None = None  # features are computed for it, and not for the module's own
+        self.predicting_head: WideHead | None = None  # evaluation predicts with it
         self._is_head_only = False
         self.transfer_hooks = [hook for hook in TRANSFER_HOOKS if overrides(self.module, hook)]
         # The first two hooks expect a batch on the CPU.
@@ -106,6 +114,10 @@ class WorkingModel:
         self.take_attributes(attributes)
         self.start.restore()
 
+    def amend(self, settings: Settings) -> None:
+        self.fresh.amend(settings)
+        self.ready.amend(settings)
+
     def take_attributes(self, attributes: Attributes) -> None:
         attributes.restore()
         if self._is_head_only:
@@ -125,14 +137,16 @@ class WorkingModel:
 
     @cached_property
     def example(self) -> Any:
-        """Two samples of the largest client, or of the next if they hold NaN, on which no trial would show anything."""
-        largest = heapq.nlargest(EXAMPLE_CLIENTS, filter(len, self.plan.clients), key=len)
+        """A batch of two samples. Those that hold NaN are passed over, since no trial would show anything on them."""
+        for shard in self._example_data:
+            batch = self.example_of(shard)
+            if not any(tensor.isnan().any() for tensor in tensors_in(batch)):
+                break
+        return batch
+
+    def example_of(self, shard: "Shard") -> Any:
         with own_randomness(0, self.device):
-            for shard in largest:
-                batch = shard.batch([0, -1], self.batch_device)
-                if not any(tensor.isnan().any() for tensor in tensors_in(batch)):
-                    break
-            return self.prepared(batch)
+            return self.read(shard, [0, -1])
 
     @cached_property
     def probe(self) -> Probe:
@@ -148,7 +162,10 @@ class WorkingModel:
             batch = module.transfer_batch_to_device(module.on_before_batch_transfer(batch, 0), self.device, 0)
             return module.on_after_batch_transfer(move_data_to_device(batch, self.device), 0)
 
-    def batches(self, shard: Shard, size: int, order: Any = None) -> Iterator[Any]:
+    def read(self, shard: "Shard", positions: Any) -> Any:
+        return self.prepared(shard.batch(positions, self.batch_device))
+
+    def batches(self, shard: "Shard", size: int, order: Any = None) -> Iterator[Any]:
         return map(self.prepared, shard.batches(size, self.batch_device, order))
 
     @cached_property
@@ -156,7 +173,7 @@ class WorkingModel:
         """Smaller for large inputs, whose activations would otherwise leave the cache."""
         if self.plan.eval_batch_size:
             return self.plan.eval_batch_size
-        largest, tensors = max(self.plan.clients, key=len), tensors_in(self.example)
+        largest, tensors = self._example_data[0], tensors_in(self.example)
         are_tokens = all(tensor.dtype in (torch.int64, torch.int32, torch.bool) for tensor in tensors)
         if are_tokens or largest.collate is not None:  # the size of such inputs says nothing of the activations'
             return largest.batch_size(self.plan.batch_size)

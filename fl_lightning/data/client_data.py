@@ -1,6 +1,7 @@
 """Clients in the forms that users have them, and the one form that the run works with."""
 
 import copy
+import heapq
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +10,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+import torch
 from filelock import FileLock
 from torch.utils.data import DataLoader, Dataset
 
@@ -17,9 +20,12 @@ from fl_common.isolation import derive_seed, do_nothing, own_randomness, patched
 from fl_common.limits import check_clients
 from fl_common.steps import TRANSFER_HOOKS, overrides
 from fl_common.training_data import spread
-from fl_lightning.data.shard import Shard, fingerprint
+from fl_lightning.data.data_fingerprints import fingerprint
+from fl_lightning.data.shard import Shard
 
 SPLITS = ("val", "test")
+EXAMPLE_CLIENTS = 10
+MOST_LABEL_COUNTS = 1e8
 # What a DataModule may ask of its trainer while it is set up.
 ALONE = SimpleNamespace(world_size=1, num_devices=1, num_nodes=1, global_rank=0, local_rank=0, is_global_zero=True)
 
@@ -34,10 +40,47 @@ class ClientData:
 
 
 @dataclass(frozen=True)
+class SiteData:
+    """One client's data, as its site holds it."""
+
+    name: str
+    train: Shard
+    held_out: Mapping[str, Shard]  # by split
+
+    @property
+    def held_out_sizes(self) -> dict[str, int]:
+        return {split: len(shard) for split, shard in self.held_out.items()}
+
+
+@dataclass(frozen=True)
 class Clients:
+    """The data of the clients that a process holds: in a simulation, all of them."""
+
     names: list[str]
-    train: list[Shard]
+    train: list[Shard]  # one for each client; or, once they are pooled, one for all
     held_out: dict[int, dict[str, Shard]]  # by client, for those that have any, and by split
+
+    def __getitem__(self, client: int) -> SiteData:
+        train = self.train[client if len(self.train) == len(self.names) else 0]
+        return SiteData(self.names[client], train, self.held_out.get(client, {}))
+
+    def largest(self) -> list[Shard]:
+        return heapq.nlargest(EXAMPLE_CLIENTS, filter(len, self.train), key=len)
+
+    def label_counts(self) -> np.ndarray | None:
+        """Clients by classes, where the labels are known without reading the samples."""
+        labels = [shard.known_labels() for shard in self.train]
+        known = [part for part in labels if part is not None]
+        if len(known) < len(labels) or (joined := torch.cat(known)).min() < 0:
+            return None
+        classes = int(joined.max()) + 1
+        if classes * len(known) > MOST_LABEL_COUNTS:
+            return None
+        return np.stack([np.bincount(part, minlength=classes) for part in known])
+
+    def holds_samples_of(self, other: Shard) -> bool:
+        rows = [shard.indices for shard in self.train if shard.source is other.source]
+        return bool(rows) and bool(np.isin(other.indices, np.concatenate(rows)).any())
 
 
 def read_clients(clients: Any, collate: Callable[..., Any] | None, seed: int) -> Clients:
@@ -51,38 +94,56 @@ def read_clients(clients: Any, collate: Callable[..., Any] | None, seed: int) ->
     if len(set(found.names)) < len(given):
         raise UserError("Two clients have names that read the same, as 1 and '1' do.")
     for client, (name, data) in enumerate(zip(found.names, given.values(), strict=True)):
-        parts = _parts_of(data, f"Client {name}", derive_seed(seed, client, "data"))
-        found.train.append(train := Shard.of(parts.train, f"Client {name}'s data", collate))
-        if len(train) and train.loader is not None and not train.batches_an_epoch(1):
-            raise UserError(
-                f"Client {name} would never train: its loader makes no batch of its {len(train)} samples. "
-                "Turn drop_last off, or lower the batch size."
-            )
-        for split in SPLITS:
-            part, label = getattr(parts, split), f"Client {name}'s {split} data"
-            if part is not None and len(shard := Shard.of(part, label, collate)):
-                found.held_out.setdefault(client, {})[split] = check_scorable(shard, label)
-        if (datamodule := _as_modules_see_it(data)) is not None:
-            for shard in (train, *found.held_out.get(client, {}).values()):
-                shard.datamodule = datamodule
-    if not any(found.train):
-        raise UserError("No client has any data.")
+        site = read_site(data, client, name, collate, seed)
+        found.train.append(site.train)
+        if site.held_out:
+            found.held_out[client] = dict(site.held_out)
     return found
 
 
-def with_training_samples(clients: Clients, share: float) -> dict[int, dict[str, Shard]]:
-    """What each client is scored on: its held-out data, and as the split "train" a fixed share of its training data."""
+def read_site(data: Any, client: int, name: str, collate: Callable[..., Any] | None, seed: int) -> SiteData:
+    parts = _parts_of(data, f"Client {name}", derive_seed(seed, client, "data"))
+    train, held_out = Shard.of(parts.train, f"Client {name}'s data", collate), {}
+    if len(train) and train.loader is not None and not train.batches_an_epoch(1):
+        raise UserError(
+            f"Client {name} would never train: its loader makes no batch of its {len(train)} samples. "
+            "ClientModule drop_last off, or lower the batch size."
+        )
+    for split in SPLITS:
+        part, label = getattr(parts, split), f"Client {name}'s {split} data"
+        if part is not None and len(shard := Shard.of(part, label, collate)):
+            held_out[split] = check_scorable(shard, label)
+    if (datamodule := _as_modules_see_it(data)) is not None:
+        for shard in (train, *held_out.values()):
+            shard.datamodule = datamodule
+    return SiteData(name, train, held_out)
+
+
+def with_training_sample(site: SiteData, share: float) -> SiteData:
+    """The client is also scored on a fixed share of its training data, as the split "train"."""
+    train = site.train
+    if not (share and len(train)):
+        return site
+    sample = train.part(sorted(spread(len(train), max(1, round(share * len(train))))))
+    return replace(site, held_out={**site.held_out, "train": replace(sample, datamodule=train.datamodule)})
+
+
+def with_training_samples(clients: Clients, share: float) -> Clients:
     if not share:
-        return clients.held_out
-    scored = {}
-    for client, train in enumerate(clients.train):
-        own = dict(clients.held_out.get(client, {}))
-        if len(train):
-            sample = train.part(sorted(spread(len(train), max(1, round(share * len(train))))))
-            own["train"] = replace(sample, datamodule=train.datamodule)
-        if own:
-            scored[client] = own
-    return scored
+        return clients
+    sites = (with_training_sample(clients[client], share) for client in range(len(clients.names)))
+    return replace(
+        clients, held_out={client: dict(site.held_out) for client, site in enumerate(sites) if site.held_out}
+    )
+
+
+def read_server_sets(val: Any, test: Any, collate: Callable[..., Any] | None) -> dict[str, Shard]:
+    given = {"val": (val, "The validation data"), "test": (test, "The test data")}
+    return {
+        split: check_scorable(Shard.of(data, name, collate), name)
+        for split, (data, name) in given.items()
+        if data is not None
+    }
 
 
 def all_shards(held_out: Mapping[int, Mapping[str, Shard]]) -> list[Shard]:
@@ -91,7 +152,7 @@ def all_shards(held_out: Mapping[int, Mapping[str, Shard]]) -> list[Shard]:
 
 def check_scorable(shard: Shard, name: str) -> Shard:
     if not shard.batches_an_epoch(1):
-        cure = "Turn drop_last off." if len(shard) else "Pass None to train without it."
+        cure = "ClientModule drop_last off." if len(shard) else "Pass None to train without it."
         raise UserError(f"{name} {'makes no batch' if len(shard) else 'is empty'}. {cure}")
     return shard
 
@@ -132,7 +193,7 @@ def _from_datamodule(datamodule: Any, name: str, seed: int) -> ClientData:
 
 
 def _as_modules_see_it(data: Any) -> Any:
-    """For `self.trainer.datamodule`. Lightning would set it up again in each visit."""
+    """For `self.trainer.datamodule`. Lightning would set it up again in each local training."""
     if not _is_datamodule(data):
         return None
     twin = copy.copy(data)

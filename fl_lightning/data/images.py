@@ -27,7 +27,7 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
     `resize="pillow"` they are resized before that, on the CPU and to whole levels, as torchvision's `Resize` does.
     """
 
-    reads_whole_batches: ClassVar[bool] = True  # see core.shard
+    reads_whole_batches: ClassVar[bool] = True  # see data.shard
 
     pixels: np.ndarray
     targets: np.ndarray

@@ -16,6 +16,7 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset,
 from fl_common.errors import UserError
 from fl_common.isolation import CPU, own_randomness
 from fl_common.steps import are_labels, labels_of, map_tensors, targets_of, tensors_in
+from fl_lightning.core.plan import ClientInfo
 from fl_lightning.data.seeded_loaders import (
     SeededBatches,
     check_loader,
@@ -76,7 +77,7 @@ class Shard:
         """The samples of all, without their loaders."""
         collate = next(filter(len, shards), shards[0]).collate
         for shard in filter(len, shards):
-            if shard.collate is not collate and _trial_batch(shard) != _trial_batch(replace(shard, collate=collate)):
+            if shard.collate is not collate and shard.trial_hash() != replace(shard, collate=collate).trial_hash():
                 raise UserError("The clients' collate functions differ, so their samples cannot be pooled.")
         if all(shard.source is shards[0].source for shard in shards):
             return cls(shards[0].source, np.concatenate([shard.indices for shard in shards]), collate)
@@ -101,6 +102,11 @@ class Shard:
 
     def batches_an_epoch(self, batch_size: int) -> int:
         return len(self._loader_batch_sizes) if self.loader is not None else math.ceil(len(self) / batch_size)
+
+    def describe(self) -> ClientInfo:
+        if self.loader is None:
+            return ClientInfo(len(self), is_repeatable=self.is_repeatable)
+        return ClientInfo(len(self), self.batch_size(1), self.batches_an_epoch(1), self.is_repeatable)
 
     def seeded_loader(self, seed: int, first_epoch: int = 0) -> DataLoader[Any] | None:
         if self.loader is None:
@@ -163,6 +169,11 @@ class Shard:
             return self.source.fingerprint()
         return hash_tensors(self.source.tensors) if type(self.source) is TensorDataset else None
 
+    def trial_hash(self) -> str:
+        """Of three of its samples."""
+        with own_randomness(0):
+            return hash_tensors(tensors_in(self.batch([0, len(self) // 2, -1], CPU)))
+
     def known_labels(self) -> Tensor | None:
         """The labels, if they can be had without reading the samples."""
         if self.flipped:
@@ -196,11 +207,6 @@ def _stacked(samples: Any) -> Any:
         raise UserError(f"The samples cannot be stacked ({error}). Give collate_fn=, or DataLoaders.") from error
 
 
-def _trial_batch(shard: Shard) -> str:
-    with own_randomness(0):
-        return hash_tensors(tensors_in(shard.batch([0, len(shard) // 2, -1], CPU)))
-
-
 def hash_tensors(tensors: Iterable[Tensor]) -> str:
     digest = hashlib.sha256()
     for tensor in tensors:
@@ -212,14 +218,3 @@ def hash_tensors(tensors: Iterable[Tensor]) -> str:
         for piece in packed.view(torch.uint8).split(HASHED_BYTES):
             digest.update(piece.to(CPU, copy=True).numpy().data)  # to NumPy, a frozen base would count as written
     return digest.hexdigest()
-
-
-def fingerprint(shards: Sequence[Shard]) -> str:
-    """Identifies data by its indices and content. Of a dataset of unknown kind, three samples stand for the content."""
-    digest, seen = hashlib.sha256(), set()
-    for shard in shards:
-        digest.update(repr((len(shard), len(shard.source))).encode() + shard.indices.tobytes())
-        if len(shard) and id(shard.source) not in seen:
-            seen.add(id(shard.source))
-            digest.update((shard.content_hash() or _trial_batch(shard)).encode())
-    return digest.hexdigest()[:16]

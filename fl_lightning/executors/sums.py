@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from fl_lightning.core.messages import MODEL, Gram, Key
-from fl_lightning.executors.local.team import Team
+
+if TYPE_CHECKING:
+    from fl_lightning.executors.local.team import Team
 
 CHUNK = 1 << 16  # values converted at a time, to stay in the cache
 NARROW_SCALE = 2.0**40  # float32 and below: one int64 a value
@@ -61,6 +63,8 @@ class _GramSum:
         self._waiting: list[Tensor] = []
 
     def add(self, value: Gram, factor: float) -> None:
+        if value.product is not None:
+            self.total += value.product.to(self.total) * GRAM_SCALE**2
         for rows in value.rows.split(GRAM_BLOCK):
             self._waiting.append(rows)
             if sum(map(len, self._waiting)) >= GRAM_BLOCK:
@@ -139,19 +143,24 @@ class Sums:
             if isinstance(running, _GramSum):
                 running.flush()
 
-    def reduce(self, team: Team, forms: Mapping[Bin, Form]) -> dict[Key, Tensor]:
+    def reduce(self, team: "Team", forms: Mapping[Bin, Form]) -> dict[Key, Tensor]:
         """The totals over all ranks, on rank 0. `forms` lists the sums that any rank holds."""
-        sums = {own: self._sum(own, forms[own]) for own in sorted(forms)}
-        fixed = [running for running in sums.values() if isinstance(running, _FixedPointSum)]
+        sums = [self._sum(own, forms[own]) for own in sorted(forms)]
+        fixed = [running for running in sums if isinstance(running, _FixedPointSum)]
         if team.size > 1 and fixed:
             joined = torch.cat([running.total.view(-1) for running in fixed])
             team.add_up(joined)
             for running, part in zip(fixed, joined.split([running.total.numel() for running in fixed]), strict=True):
                 running.total = part.view_as(running.total)
-        for running in sums.values():
+        for running in sums:
             if isinstance(running, _GramSum):
                 team.add_up(running.total)
+        return self.totals() if team.rank == 0 else {}
+
+    def totals(self) -> dict[Key, Tensor]:
+        """Ask once, after `flush`."""
         totals: dict[Key, Tensor] = {}
-        for (key, _), running in sums.items() if team.rank == 0 else ():
-            totals[key] = totals[key] + running.value() if key in totals else running.value()
+        for key, shift in sorted(self._sums):
+            value = self._sums[key, shift].value()
+            totals[key] = totals[key] + value if key in totals else value
         return totals

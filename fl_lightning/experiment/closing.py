@@ -5,10 +5,10 @@ from pathlib import Path
 
 from fl_common.console import in_bytes
 from fl_common.curves import are_shares
-from fl_lightning.core.federation import TIME_PARTS
 from fl_lightning.experiment.plugins import method_names
 from fl_lightning.experiment.resolve import HARDWARE
 from fl_lightning.experiment.settings import Settings
+from fl_lightning.server.state import TIME_PARTS
 from fl_lightning.trainer import FederatedTrainer
 
 

@@ -13,6 +13,7 @@ import yaml
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from fl_common.errors import UserError, check_choice, suggestion
+from fl_common.plain_values import flattened, plain
 from fl_lightning.core.method import Method
 from fl_lightning.core.stacking import stacked
 from fl_lightning.data import catalog
@@ -22,7 +23,7 @@ from fl_lightning.experiment.settings import Settings, default_project
 from fl_lightning.experiment.yaml_files import parsed, read_yaml, spelt
 from fl_lightning.methods import FedEGG, built_in
 from fl_lightning.run.folder import CHECKPOINT, holds_run
-from fl_lightning.run.identity import FORMER_DEFAULTS, completed, flattened, plain
+from fl_lightning.run.migration import FORMER_DEFAULTS, migrate_settings
 
 TYPES = {setting.name: setting.type for setting in fields(Settings) if setting.metadata}
 ALTERNATIVES: list[dict[str, Any]] = [
@@ -97,7 +98,7 @@ def resolve(
     content = read_yaml(config) if isinstance(config, str) else config or {}
     from_flags, from_file = normalised(flags), normalised(content)
     if {"format_version", "preset"} <= set(content):
-        from_file = completed(from_file)
+        from_file = migrate_settings(from_file)
     folder = Path(config).expanduser().parent if isinstance(config, str) else None
     if folder and (folder / "model.json").exists():
         # A run's own file: resuming means that run wherever it has been moved, and repeating must not land on it.
@@ -164,7 +165,7 @@ def _saved_settings(run: Path) -> dict[str, Any]:
     saved = normalised(read_yaml(run / "config.yaml"))
     if "preset" not in saved:
         raise UserError(f"The run in {run} was made by a script. Resume it there, with fit(..., resume=True).")
-    return {key: value for key, value in completed(saved).items() if key not in HARDWARE}
+    return {key: value for key, value in migrate_settings(saved).items() if key not in HARDWARE}
 
 
 def as_resumed(settings: Settings) -> Settings:

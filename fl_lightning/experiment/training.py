@@ -18,8 +18,7 @@ from fl_callbacks.loss_landscape import LossLandscape
 from fl_common.errors import UserError, check_range
 from fl_common.files import read_json, write_json
 from fl_lightning.core.method import Method, uses
-from fl_lightning.data.client_data import all_shards, read_clients, with_training_samples
-from fl_lightning.data.shard import Shard
+from fl_lightning.data.client_data import read_clients, read_server_sets, with_training_samples
 from fl_lightning.executors.local.hardware import Hardware, is_follower
 from fl_lightning.experiment.closing import closing_lines, resume_command
 from fl_lightning.experiment.datasets import Data, load_data, load_guiding
@@ -80,10 +79,9 @@ def check_unchanged(settings: Settings) -> None:
     for method in methods:
         if isinstance(method, FedEGG):
             method.dataset = load_guiding(settings, data.inputs, out)[0]
-    clients, test = read_clients(data.clients, None, 0), data.test and Shard.of(data.test, "Test")
+    clients = with_training_samples(read_clients(data.clients, None, 0), settings.eval_train_fraction)
     module = build_module(data.settings, data.inputs)
-    scored = with_training_samples(clients, settings.eval_train_fraction)
-    now = fingerprints(module, methods, clients.train, test, all_shards(scored))
+    now = fingerprints(module, methods, clients, read_server_sets(None, data.test, None))
     if changed := [name for name in before if now.get(name) != before[name]]:
         raise UserError(
             f"{out} is finished, but since then there are changes in {' and '.join(changed)}. "

@@ -127,7 +127,7 @@ class AFL(Method):
             server.evaluate_with(wide)
 
     def _fit_privately(self, server: Server) -> None:
-        if is_plain := all(shard.is_repeatable for shard in server.plan.clients):
+        if is_plain := all(info.is_repeatable for info in server.plan.clients):
             server.embed()
 
         def ask(question: Message) -> Message:

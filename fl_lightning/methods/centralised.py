@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from fl_lightning.core.method import Method
 from fl_lightning.core.plan import Plan
+from fl_lightning.data.client_data import Clients
 from fl_lightning.data.shard import Shard
 
 log = logging.getLogger("fl_lightning")
@@ -16,15 +17,17 @@ class Centralised(Method):
     paper = "(no federation)"
 
     def arrange(self, plan: Plan) -> Plan:
-        size = max(shard.batch_size(plan.batch_size) for shard in plan.clients if len(shard))
-        if any(shard.loader is not None for shard in plan.clients):
+        size = max(info.batch_size(plan.batch_size) for info in plan.clients if info.samples)
+        if any(info.loader_batches is not None for info in plan.clients):
             log.info(f"Centralised shuffles the pooled samples into batches of {size}, and uses no sampler.")
         return replace(
             plan,
-            clients=[Shard.union(plan.clients)],
             batch_size=size,
             clients_per_round=1,
             local_steps=plan.local_steps and plan.local_steps * plan.clients_per_round,
             client_dropout=0.0,
             has_traffic=False,
         )
+
+    def simulate(self, plan: Plan, clients: Clients) -> Clients:
+        return replace(clients, train=[Shard.union(clients.train)])

@@ -9,7 +9,7 @@ KEEPS_HEAD = "keeps the head local, and trains it in its own way"
 MIXES_MODELS = "mixes the clients' earlier models into the mean"
 PROMISES_PRIVACY = "promises privacy for another unit, and neither covers what the other releases"
 
-FIRST, CLIENT_RULE, MIXING, OPTIMISING, DISTILLING, GUIDING, LAST = -10, 0, 10, 20, 30, 40, 100
+FIRST, MIXING, OPTIMISING, DISTILLING, GUIDING, LAST = -10, 10, 20, 30, 40, 100
 # An upload passes the highest first: a fault acts on the update, which is then compressed, and clipped last of all.
 PRIVACY, COMPRESSING, FAULTS = -100, -50, -40
 OWN_MODEL, BEFORE_CLIENT_RULES, CALIBRATING = -7, -5, -3

@@ -12,12 +12,13 @@ import yaml
 
 from fl_common.errors import UserError
 from fl_common.files import read_json
+from fl_common.plain_values import flattened
 from fl_common.text import read_text
 from fl_common.versions import check_version
 from fl_lightning.experiment.resolve import secret_names
 from fl_lightning.experiment.yaml_files import parsed
 from fl_lightning.report.sweep_record import SweepRecord
-from fl_lightning.run.identity import completed, flattened
+from fl_lightning.run.migration import migrate_settings
 from fl_lightning.trainer import FREE_SETTINGS
 
 MAX_CONFIG_SIZE = 2_000_000  # a script's run may store long lists as its methods' arguments
@@ -45,7 +46,7 @@ class Run:
             raise UserError(f"{folder} is not a readable run: {error}") from error
         check_version(config.pop("format_version", None), folder / "config.yaml")
         unnamed, secrets = dict.fromkeys(COLUMN_SETTINGS, "auto"), secret_names([])
-        return {name: value for name, value in (unnamed | completed(config)).items() if name not in secrets}
+        return {name: value for name, value in (unnamed | migrate_settings(config)).items() if name not in secrets}
 
     @classmethod
     def read(cls, folder: Path) -> "Run":

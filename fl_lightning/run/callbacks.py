@@ -25,10 +25,10 @@ from fl_common.lightning_internals import (
     trainer_of,
 )
 from fl_common.steps import overrides
-from fl_lightning.core.federation import Federation
 from fl_lightning.core.publication import SCORES
-from fl_lightning.executors.local.executor import ProcessExecutor
+from fl_lightning.executors.local.workers import Workers
 from fl_lightning.run.monitors import by_monitored_name, check_callbacks_column
+from fl_lightning.server.federation import Federation
 from fl_lightning.site.solo_trainer import lightning_of, refusals_as_user_errors
 
 CALLED_HOOKS = (
@@ -95,7 +95,7 @@ class RoundTrainer(Trainer):
     def __init__(
         self,
         federation: Federation,
-        executor: ProcessExecutor,
+        workers: Workers,
         callbacks: Sequence[Callback],
         loggers: list[Any],
         eval_every: int,
@@ -107,18 +107,19 @@ class RoundTrainer(Trainer):
                 enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False, log_every_n_steps=1,
                 max_epochs=plan.rounds, check_val_every_n_epoch=eval_every if plan.evaluates else 1,
             )  # fmt: skip
-        self._federation, self._executor = federation, executor
+        self._federation, self._workers, self._model = federation, workers, federation.model
         # As in Lightning, checkpoints come last, to see what the others logged.
         self.callbacks = sorted(callbacks, key=lambda callback: bool(lightning_of(callback, "Checkpoint")))
         self.loggers, self.log_dir, self.callback_metrics = loggers, folder, {}
         self.num_val_batches = [1] if plan.evaluates else []
         self.state = TrainerState(TrainerStatus.RUNNING, TrainerFn.FITTING, RunningStage.TRAINING)
-        self.optimizers = trainer_of(federation.module).optimizers  # of the trial fit; they never step
+        self.optimizers = trainer_of(self._model.module).optimizers  # of the trial fit; they never step
         groups = [
             group for optimizer in self.optimizers for group in optimizer.param_groups if group.get("lr") is not None
         ]
         self._base_rates = [(group, group.get("initial_lr", group["lr"])) for group in groups]
-        self.settings: Settings = {}  # what callbacks have set on the module
+        self.round = 0  # that is running, or else the last
+        self._logged: dict[str, float] = {}
         self.wrote_model = False
 
     @property
@@ -130,14 +131,16 @@ class RoundTrainer(Trainer):
                 f"A callback such as LossLandscape reads the clients' data, which {publication.private_method} does "
                 "not cover."
             )
-        if not self._federation.has_global_model:
+        if not self._model.is_whole:
             raise UserError("A callback such as LossLandscape needs a global model, and clients keep a part local.")
-        return self._executor.run_on_workers
+        if not self._workers.own.clients.train:
+            raise UserError("A callback such as LossLandscape reads the clients' data, which only a simulation has.")
+        return self._workers.run_on_workers
 
     @contextmanager
     def attached(self) -> Iterator[None]:
         """The global model belongs to this trainer, and its `log` adds to the round's row."""
-        module = self._federation.module
+        module = self._model.module
         with ExitStack() as stack:
             stack.callback(setattr, module, "trainer", trainer_of(module))
             connect(self, module)
@@ -147,12 +150,17 @@ class RoundTrainer(Trainer):
             yield
 
     def _log(self, name: str, value: Any, *_: Any, **__: Any) -> None:
-        check_callbacks_column(name, self.callbacks, self._federation.plan, self._federation.module)
-        self._federation.row[name] = float(value)
+        check_callbacks_column(name, self.callbacks, self._federation.plan, self._model.module)
+        self._logged[name] = float(value)
         self.publish({name: float(value)})
 
+    def take_logged(self) -> dict[str, float]:
+        """What callbacks have logged since this was last asked."""
+        logged, self._logged = self._logged, {}
+        return logged
+
     def begin_round(self, number: int, lr_factor: float) -> None:
-        self.current_epoch = number - 1
+        self.round, self.current_epoch = number, number - 1
         set_logging_step(self, number)
         for group, rate in self._base_rates:
             group["lr"] = rate * lr_factor
@@ -167,13 +175,13 @@ class RoundTrainer(Trainer):
         federation = self._federation
         if not (callbacks := [callback for callback in self.callbacks if _defines(callback, hook)]):
             return
-        seed_all(derive_seed(federation.plan.seed, federation.round, hook), federation.device)
-        before = Attributes(federation.module)
+        seed_all(derive_seed(federation.plan.seed, self.round, hook), self._model.working.device)
+        before = Attributes(self._model.module)
         with refusals_as_user_errors():
             for callback in callbacks:
                 if hook in CALLED_HOOKS or not lightning_of(callback, "ModelCheckpoint"):
                     steering = self._steering()
-                    getattr(callback, hook)(self, federation.module, *arguments)
+                    getattr(callback, hook)(self, self._model.module, *arguments)
                     if self._steering() != steering:
                         raise UserError(
                             f"{type(callback).__name__} changes the trainer's optimisation, which reaches no client. "
@@ -198,13 +206,12 @@ class RoundTrainer(Trainer):
             ]
         )
         if settings:
-            self.settings |= settings
-            self._executor.publish(settings)
+            self._model.refresh(settings)
 
     def save_checkpoint(self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None) -> None:
         """The global model, in the form that `load_from_checkpoint` reads."""
-        module = self._federation.module
-        if not self._federation.has_global_model:
+        module = self._model.module
+        if not self._model.is_whole:
             self._federation.notice(["ModelCheckpoint's files hold the shared tensors, and no client's local ones."])
         content = {
             "state_dict": module.state_dict(),

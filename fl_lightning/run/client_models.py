@@ -9,11 +9,9 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fl_common.errors import UserError
-from fl_common.files import load_tree, read_json, save_tensors, write_json
-from fl_lightning.core.federation import Federation
+from fl_common.files import read_json, save_tensors, write_json
 from fl_lightning.data.client_data import position_of
 from fl_lightning.run import private_folder
-from fl_lightning.site.own_model import EXPORTED
 
 FOLDER = "client_models"
 
@@ -36,14 +34,9 @@ class ClientModels:
             index = private / FOLDER / "index.json"
         return cls(index.parent, **read_json(index)) if index.exists() else None
 
-    def export(self, federation: Federation) -> None:
-        jobs = [federation.job(client, {}) for client in range(len(self.names))]
-        prefix = getattr(federation.module, "export_prefix", "")
-        for job, upload in zip(jobs, federation.executor.export_clients(jobs).each, strict=True):
-            written = federation.store.folder / job.new_state_file
-            own = load_tree(written)[EXPORTED] if upload.has_state else {}
-            save_tensors(self._file(job.client), {name.removeprefix(prefix): own[name] for name in own}, format="pt")
-            written.unlink(missing_ok=True)
+    def save(self, client: int, tensors: Mapping[str, Tensor], module: nn.Module) -> None:
+        prefix = getattr(module, "export_prefix", "")
+        save_tensors(self._file(client), {name.removeprefix(prefix): tensors[name] for name in tensors}, format="pt")
 
     def _file(self, position: int) -> Path:
         return self.folder / f"{position}.safetensors"
@@ -51,7 +44,9 @@ class ClientModels:
     def tensors_of(self, client: str | int) -> dict[str, Tensor]:
         file = self._file(position_of(client, self.names))
         if self.with_files and not file.exists():
-            raise UserError(f"There is no {file}. The clients' models are written where rank 0 runs, as a run ends.")
+            raise UserError(
+                f"There is no {file}. The clients' models are written as a run ends, where rank 0 or their site runs."
+            )
         return load_file(file) if self.with_files else {}
 
 

@@ -8,12 +8,11 @@ from pathlib import Path
 from fl_common.csv_text import as_text, csv_line
 from fl_common.errors import UserError
 from fl_common.files import atomic
+from fl_lightning.server.state import ClientMetrics
 
-Figures = Mapping[int, Mapping[str, float]]  # by client, then by column
 
-
-def columns_of(figures: Figures) -> list[str]:
-    return _in_order({name for own in figures.values() for name in own})
+def columns_of(by_client: ClientMetrics) -> list[str]:
+    return _in_order({name for own in by_client.values() for name in own})
 
 
 def _in_order(names: set[str]) -> list[str]:
@@ -26,14 +25,14 @@ class ClientTable:
         self._columns: list[str] = []
         self._last_round = math.inf  # of the file, which is not known before the first write
 
-    def write(self, round_number: int, figures: Figures) -> None:
+    def write(self, round_number: int, by_client: ClientMetrics) -> None:
         """They take the place of whatever the file has for this round or a later one."""
         rows = [
             {"round": round_number, "client": as_text(self._names[client])}
             | {as_text(name): value for name, value in own.items() if not math.isnan(value)}
-            for client, own in figures.items()
+            for client, own in by_client.items()
         ]
-        columns = set(map(as_text, columns_of(figures)))
+        columns = set(map(as_text, columns_of(by_client)))
         if round_number > self._last_round and columns <= set(self._columns):
             try:
                 with self._path.open("a", encoding="utf-8", newline="") as file:

@@ -39,18 +39,19 @@ def describe_data(plan: Plan) -> str:
     text = counted(len(plan.clients), "client")
     if plan.publication.allows("fact", SIZES):
         text = f"{plan.samples:,} samples of {counted(plan.population, 'client')}"
-    text += f", {len(plan.val):,} to validate on" if plan.val else ""
-    text += f", and {len(plan.test or ()):,} to test on"
+    if "val" in plan.server_sets:
+        text += f", {plan.server_sets['val']:,} to validate on"
+    text += f", and {plan.server_sets.get('test', 0):,} to test on"
     for split, verb in (("val", "validate"), ("test", "test")):
-        if sizes := [len(own[split]) for own in plan.held_out.values() if split in own]:
+        if sizes := [own[split] for own in plan.held_out.values() if split in own]:
             text += f"; {counted(len(sizes), 'client')} with {sum(sizes):,} of their own to {verb} on"
     return text
 
 
-def describe_clients(plan: Plan) -> str:
-    sizes = [len(shard) for shard in plan.clients if len(shard)]
+def describe_clients(plan: Plan, counts: np.ndarray | None) -> str:
+    sizes = [size for size in plan.sizes if size]
     text = f"Clients hold {min(sizes):,} to {counted(max(sizes), 'sample')}, {np.median(sizes):,.0f} at the median."
-    if (counts := plan.label_counts) is None:
+    if counts is None:
         return text
     held = counts[counts.any(1)]
     classes, share = np.median((held > 0).sum(1)), np.median(held.max(1) / held.sum(1))
@@ -62,15 +63,15 @@ def describe_clients(plan: Plan) -> str:
 
 def describe_rounds(plan: Plan, lr: float) -> str:
     work = counted(plan.local_steps, "step") if plan.local_steps else counted(plan.local_epochs, "epoch")
-    sizes = sorted({shard.batch_size(plan.batch_size) for shard in plan.clients if len(shard)})
-    batches = f"{sizes[0]:,}" + f" to {sizes[-1]:,}" * (len(sizes) > 1)
+    sizes = sorted({info.batch_size(plan.batch_size) for info in plan.clients if info.samples})
+    batches = f"{sizes[0]:,} to {sizes[-1]:,}" if len(sizes) > 1 else f"{sizes[0]:,}"
     return (
         f"{counted(plan.rounds, 'round')}, each with a cohort of {plan.clients_per_round:,} that trains for {work} "
         f"in batches of {batches}. The learning rate starts at {lr:g}."
     )
 
 
-def figures_in(row: Row) -> str:
+def metrics_in(row: Row) -> str:
     return ", ".join(_shown(name, row[name]) for name in SHOWN if not math.isnan(row.get(name, math.nan)))
 
 
@@ -98,7 +99,7 @@ def showing_rounds(label: str, done: int, rounds: int, eval_every: int) -> Itera
 
     def write_line(row: Row) -> None:
         if (number := int(row["round"])) % eval_every == 0 or number == rounds:
-            log.info(f"Round {number}/{rounds} [{in_time(time.perf_counter() - began)}] {figures_in(row)}")
+            log.info(f"Round {number}/{rounds} [{in_time(time.perf_counter() - began)}] {metrics_in(row)}")
         say_how_long(row)
 
     def move_bar(row: Row) -> None:

@@ -5,22 +5,19 @@ import hashlib
 import inspect
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from types import CodeType, ModuleType
 from typing import Any
 
-import numpy as np
 from torch import nn
 
-from fl_common.isolation import CPU, own_randomness
-from fl_common.steps import tensors_in
 from fl_lightning.core.method import Method
-from fl_lightning.data.shard import Shard, hash_tensors
+from fl_lightning.data.client_data import Clients, all_shards
+from fl_lightning.data.data_fingerprints import sample_fingerprint
+from fl_lightning.data.shard import Shard
 from fl_lightning.run.identity import server_data_of
 
-# Of datasets whose content can be had only sample by sample, so much is read, evenly spread.
-MOST_SAMPLES, MOST_BYTES = 20_000, 64 << 20
 MODEL_CODE = "the model's code"
 # Their code counts by its name, so that an upgrade does not stop a resume.
 LIBRARIES = sys.stdlib_module_names - {"__main__"} | {
@@ -32,15 +29,16 @@ LIBRARIES = sys.stdlib_module_names - {"__main__"} | {
 def fingerprints(
     module: nn.Module,
     methods: Sequence[Method],
-    clients: Sequence[Shard],
-    test: Shard | None,
-    held_out: Sequence[Shard],
+    clients: Clients,
+    server_sets: Mapping[str, Shard],
     collate: Any = None,
 ) -> dict[str, str]:
+    test, val = ([server_sets[split]] if split in server_sets else [] for split in ("test", "val"))
+    held_out = [*all_shards(clients.held_out), *val]
     return {
-        "the training samples": _of_samples(clients),
-        "the test samples": _of_samples([test] if test else []),
-        **({"the held-out samples": _of_samples(held_out)} if held_out else {}),
+        "the training samples": sample_fingerprint(clients.train),
+        "the test samples": sample_fingerprint(test),
+        **({"the held-out samples": sample_fingerprint(held_out)} if held_out else {}),
         MODEL_CODE: _digest(_layers(module)),
         **{f"{method.name}'s code": _digest(_Code().of(type(method))) for method in methods},
         **server_data_of(methods, collate),
@@ -70,22 +68,6 @@ def _is_plain(value: Any) -> bool:
 
 def _digest(parts: Iterable[Any]) -> str:
     return hashlib.sha256(repr(list(parts)).encode()).hexdigest()[:16]
-
-
-def _of_samples(shards: Sequence[Shard]) -> str:
-    one_of_each = {(id(shard.source), shard.collate is None): shard for shard in shards}
-    contents = {origin: shard.content_hash() for origin, shard in one_of_each.items()}
-    unknown = [shard for shard in shards if contents[id(shard.source), shard.collate is None] is None and len(shard)]
-    parts = [*contents.values(), hashlib.sha256(b"|".join(shard.indices.tobytes() for shard in shards)).hexdigest()]
-    if unknown:
-        ends = np.cumsum(list(map(len, unknown)))
-        with own_randomness(0):
-            size = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(unknown[0].batch([0], CPU)))
-            count = max(1, min(ends[-1], MOST_SAMPLES, MOST_BYTES // max(size, 1)))
-            for position in np.linspace(0, ends[-1] - 1, count).round().astype(int):
-                owner = np.searchsorted(ends, position, side="right")
-                parts.append(hash_tensors(tensors_in(unknown[owner].batch([position - ends[owner]], CPU))))
-    return _digest(parts)
 
 
 def _package(value: Any) -> str:

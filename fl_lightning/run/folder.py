@@ -22,7 +22,7 @@ from fl_lightning.core.publication import Publication
 from fl_lightning.core.tensors import is_dense
 from fl_lightning.data.shard import hash_tensors
 from fl_lightning.run import private_folder
-from fl_lightning.server.secret import KEY_SUFFIX
+from fl_lightning.server.keys import KEY_SUFFIX
 from fl_lightning.server.store import Store
 
 CHECKPOINT = "checkpoint/state.safetensors"

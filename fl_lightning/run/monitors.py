@@ -43,7 +43,7 @@ def _refusal(callback: str, monitor: str) -> UserError:
 
 def check_monitors_before_training(callbacks: Sequence[Any], plan: Plan) -> None:
     """A callback of the user's may do the validation itself, and log its result."""
-    has_validation_data = plan.val is not None or any("val" in own for own in plan.held_out.values())
+    has_validation_data = "val" in plan.server_sets or any("val" in own for own in plan.held_out.values())
     is_all_lightnings = all(type(callback).__module__.startswith(LIGHTNING_PACKAGES) for callback in callbacks)
     if has_validation_data or not is_all_lightnings:
         return
@@ -63,7 +63,7 @@ def check_monitors_after_evaluation(callbacks: Sequence[Any], known: Collection[
 
 def check_callbacks_column(name: str, callbacks: Sequence[Any], plan: Plan, module: Any) -> None:
     """Where `validation_step` has run on the test set, what a callback reads off the module may be a test score."""
-    if plan.val is not None or plan.test is None or not overrides(module, "validation_step"):
+    if list(plan.server_sets) != ["test"] or not overrides(module, "validation_step"):
         return
     is_monitored = name in [monitor for _, monitor in _monitors(callbacks)] and not name.startswith("test/")
     if is_monitored or sounds_like_validation(name):

@@ -9,7 +9,8 @@ import numpy as np
 
 from fl_common.curves import History, are_shares, as_trained, round_axes, series
 from fl_common.plotting import COLOURS, drawing
-from fl_lightning.run.client_table import Figures, columns_of
+from fl_lightning.run.client_table import columns_of
+from fl_lightning.server.state import ClientMetrics
 
 MOST_PANELS, PANELS_A_ROW, MOST_NAMED = 9, 3, 24
 SOURCES = {
@@ -60,17 +61,17 @@ def draw_curves(path: Path, history: History, title: str) -> None:
         figure.suptitle(title)
 
 
-def draw_clients(path: Path, figures: Figures, names: Sequence[str], title: str) -> None:
+def draw_clients(path: Path, by_client: ClientMetrics, names: Sequence[str], title: str) -> None:
     """Each metric of the clients' test data, or else of their validation or training data, from the lowest value up."""
-    columns = columns_of(figures)
+    columns = columns_of(by_client)
     split = next((at for at in ("test/", "val/") if any(name.startswith(at) for name in columns)), "train/")
     metrics = _metrics_in([name for name in columns if name.startswith(split)]) or ["loss"]
     rows, across = _grid(len(metrics))
-    is_named = len(figures) <= MOST_NAMED
-    height = 1.4 + 0.22 * max(len(figures), 5) if is_named else 3.6
+    is_named = len(by_client) <= MOST_NAMED
+    height = 1.4 + 0.22 * max(len(by_client), 5) if is_named else 3.6
     with drawing(path, max(4.6 * across, 6), height * rows + 0.5) as figure:
         for panel, metric in enumerate(metrics, 1):
-            values = {client: own.get(split + metric, math.nan) for client, own in figures.items()}
+            values = {client: own.get(split + metric, math.nan) for client, own in by_client.items()}
             unit = _unit(metric, values.values())
             ranked = sorted((unit * value, names[client]) for client, value in values.items() if math.isfinite(value))
             axes = figure.add_subplot(rows, across, panel, xlabel=f"{split[:-1]} {_label(metric)}")

@@ -7,12 +7,13 @@ from typing import Any
 
 from fl_common.errors import UserError
 from fl_common.isolation import do_nothing
-from fl_lightning.core.publication import SCORES
+from fl_common.plain_values import differences
 from fl_lightning.executors.local import spawning
 from fl_lightning.executors.local.worker import Worker
 from fl_lightning.run import identity
 from fl_lightning.run.frozen_base import changes_in_base
-from fl_lightning.run.loop import Options
+from fl_lightning.run.inputs import Inputs
+from fl_lightning.run.options import Options
 from fl_lightning.site.evaluation import score_batches
 
 log = logging.getLogger("fl_lightning")
@@ -24,14 +25,15 @@ class RunWorker(Worker):
     compared_settings: Mapping[str, Any]
 
     def identity(self) -> dict[str, Any]:
-        return identity.identity_of(self.module, self.plan, self.compared_settings) | {"rounds": self.plan.rounds}
+        own = identity.identity_of(self.module, self.clients, self.server_sets, self.compared_settings)
+        return own | {"rounds": self.plan.rounds}
 
     def optimiser(self) -> dict[str, Any]:
-        return {"the optimiser": self.prepared.optimiser}
+        return {"the optimiser": self.host.prepared.optimiser}
 
     def trial_loss(self) -> dict[str, Any]:
         """A worker that is a new process has imported the module's code anew, without what was changed in it since."""
-        largest = max(self.plan.clients, key=len)
+        largest = self.example_data[0]
         with self.working.lent():
             (score,) = score_batches(self.working, largest.part(slice(8)), 8, 0, 1, do_nothing)
         return {"the loss of a trial step": repr(score.loss)}
@@ -40,10 +42,15 @@ class RunWorker(Worker):
         return spawning.own_place() is not None
 
 
-def prepare_workers(worker: RunWorker) -> dict[str, Any]:
+def prepare_workers(worker: RunWorker, inputs: Inputs) -> dict[str, Any]:
     """Returns the run's identity."""
     run = worker.team.run
     run(worker, Worker.prepare_data)
+    if inputs.remote:
+        inputs.remote.prepare(worker, inputs.asked)
+        own = worker.identity() | worker.optimiser()
+        del own["rounds"]
+        return own
     run(worker, Worker.set_up)
     agreed = _agreed(run(worker, RunWorker.identity))
     if worker.world_size > 1:
@@ -58,7 +65,7 @@ def prepare_workers(worker: RunWorker) -> dict[str, Any]:
 
 def _agreed(ranks: list[dict[str, Any]]) -> dict[str, Any]:
     for rank, other in enumerate(ranks):
-        if changed := identity.differences(ranks[0], other):
+        if changed := differences(ranks[0], other):
             raise UserError(
                 f"Rank 0 and rank {rank} differ in {changed}. "
                 "Every rank needs the same settings, code and data; seed whatever builds them."
@@ -70,15 +77,13 @@ def check_resumable(
     saved: Mapping[str, Any], options: Options, worker: Worker, out: Path | None, allow_changes: bool
 ) -> None:
     cure = "Resume with the saved settings, or choose another --out."
-    plan, before, now = worker.plan, identity.completed(saved["identity"]), options.identity
+    plan, before, now = worker.plan, saved["identity"], options.identity
     contents = {*options.fingerprints, "the clients' data", "the test data", "the validation data"}
     contents.add("the clients' held-out data")
-    if changed := identity.differences({name: before[name] for name in before if name not in contents}, now):
+    if changed := differences({name: before[name] for name in before if name not in contents}, now):
         raise UserError(f"Cannot resume {out}: the saved run differs from this one in {changed}. {cure}")
-    if plan.test is None and not plan.publication.allows("fact", SCORES):
-        contents -= {"the test data", "the test samples"}  # earlier releases scored on the clients' own test samples
     changes = [name for name in before if name in contents and now.get(name) != before[name]]
-    if frozen := changes_in_base(worker.module, saved.get("base", {})):
+    if frozen := changes_in_base(worker.module, saved["base"]):
         changes.append(f"the frozen base ({frozen[0]}; load it from the same file, or seed what builds it)")
     if changed := " and ".join(changes):
         # The rounds after the checkpoint would be released again, with the same noise.

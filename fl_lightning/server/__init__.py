@@ -1,1 +1,1 @@
-"""The round."""
+"""The server's state and its round. Of a client it knows a name, a size and what was uploaded."""

@@ -8,46 +8,45 @@ from lightning.fabric.utilities import move_data_to_device
 
 from fl_common.errors import UserError
 from fl_common.torch_internals import add_each, norm_of_all
-from fl_lightning.core.federation import Federation
-from fl_lightning.core.messages import FROZEN, MODEL, Answers, Change, Job, Upload, Uploads
+from fl_lightning.core.global_model import GlobalModel
+from fl_lightning.core.messages import FROZEN, MODEL, Change, Job, Upload, Uploads
 from fl_lightning.core.plan import normalised
+from fl_lightning.server.current_round import CurrentRound
 from fl_lightning.server.hooks import ServerHooks
 
 
-def combine(
-    federation: Federation, hooks: ServerHooks, jobs: Sequence[Job], uploads: Uploads
-) -> tuple[Change, dict[str, Answers]]:
-    """The cohort's change, and what its clients sent to each method."""
+def combine(current: CurrentRound, hooks: ServerHooks, jobs: Sequence[Job], uploads: Uploads) -> Change:
+    """The cohort's change. From here on, each method sees what the clients have sent to it."""
+    working = current.federation.model.working
     accepted = {upload.client for upload in uploads.accepted}
     kept = [job for job in jobs if job.client in accepted]
-    weights = {job.client: job.weight for job in kept}
-    # The weights count the clients that were left out. Under privacy they must go on doing so.
-    is_short = len(kept) < len(jobs) and not federation.plan.has_secret_cohorts
-    weights = normalised(weights) if is_short else weights
-    answers = {method.name: federation.answers_to(method.name, uploads, weights) for method in hooks.methods}
+    shares = {job.client: job.aggregation_weight for job in kept}
+    # The aggregation weights count the clients that were left out. Under privacy they must go on doing so.
+    is_short = len(kept) < len(jobs) and not current.plan.has_secret_cohorts
+    shares = normalised(shares) if is_short else shares
+    current.answers = {method.name: current.answers_to(method.name, uploads, shares) for method in hooks.methods}
     if hooks.holds_uploads:
-        hooks.revise(uploads.accepted, answers)
+        hooks.revise(uploads.accepted)
         change = hooks.combine(uploads.accepted) if hooks.has_own_rule else _mean(uploads.accepted, kept)
-        return move_data_to_device(change, federation.device), answers
+        return move_data_to_device(change, working.device)
     if not kept:
-        start = federation.working.start
-        return Change(torch.zeros_like(start.weights), torch.zeros_like(start.statistics)), answers
+        return Change(torch.zeros_like(working.start.weights), torch.zeros_like(working.start.statistics))
     change = Change(**uploads.sums_of(MODEL), frozen=uploads.sums_of(FROZEN))
     if is_short:
-        change.update /= math.fsum(job.weight for job in kept) or 1.0
+        change.update /= math.fsum(job.aggregation_weight for job in kept) or 1.0
         for part in (change.statistics, *change.frozen.values()):
             part /= math.fsum(job.statistics_weight for job in kept)
-    return change, answers
+    return change
 
 
 def _mean(uploads: Sequence[Upload], jobs: Sequence[Job]) -> Change:
     """Of changes that have travelled whole, in the order of their clients."""
-    weights = normalised({job.client: job.weight for job in jobs})
+    for_updates = normalised({job.client: job.aggregation_weight for job in jobs})
     for_statistics = normalised({job.client: job.statistics_weight for job in jobs})
     mean = Change(torch.zeros(()), torch.zeros(()))
     for upload in uploads:
         assert upload.change is not None
-        mean.update = mean.update + weights[upload.client] * upload.change.update
+        mean.update = mean.update + for_updates[upload.client] * upload.change.update
         mean.statistics = mean.statistics + for_statistics[upload.client] * upload.change.statistics
         for name, part in upload.change.frozen.items():
             mean.frozen[name] = mean.frozen.get(name, 0) + for_statistics[upload.client] * part
@@ -55,8 +54,8 @@ def _mean(uploads: Sequence[Upload], jobs: Sequence[Job]) -> Change:
 
 
 @torch.no_grad()
-def apply(federation: Federation, change: Change) -> None:
-    tensors, start = federation.working.tensors, federation.working.start
+def apply(model: GlobalModel, change: Change) -> None:
+    tensors, start = model.working.tensors, model.working.start
     add_each(tensors.weights.tensors, tensors.weights.views(change.update))
     before = torch.where(change.statistics == 0, start.statistics, start.statistics.nan_to_num(0, 0, 0))
     tensors.statistics.write(before + change.statistics)
@@ -64,8 +63,8 @@ def apply(federation: Federation, change: Change) -> None:
         tensors[name].copy_(start.others[name] + part)
 
 
-def check_finite(federation: Federation) -> None:
-    if not norm_of_all(federation.working.tensors.weights.tensors).isfinite():
+def check_finite(model: GlobalModel, round_number: int) -> None:
+    if not norm_of_all(model.working.tensors.weights.tensors).isfinite():
         raise UserError(
-            f"In round {federation.round} the server's step made the model NaN or infinite. Lower its learning rate."
+            f"In round {round_number} the server's step made the model NaN or infinite. Lower its learning rate."
         )

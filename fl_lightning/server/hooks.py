@@ -10,30 +10,36 @@ import torch
 from torch import Tensor
 
 from fl_common.isolation import derive_seed, seed_all
-from fl_lightning.core.federation import Federation
-from fl_lightning.core.messages import Answers, Change, Message, Upload, sent_copy
+from fl_lightning.core.messages import Change, Message, Upload, sent_copy
 from fl_lightning.core.method import Method, holds_uploads, uses
 from fl_lightning.core.plan import normalised
 from fl_lightning.core.server import Server
 from fl_lightning.core.stacking import OrderWatch, are_tied, by_order, check_result, order_error
+from fl_lightning.server.current_round import CurrentRound
+from fl_lightning.server.federation import Federation
 
 T = TypeVar("T")
 
 
 class ServerHooks:
+    current: CurrentRound  # that the hooks act in
+
     def __init__(self, federation: Federation, methods: Sequence[Method]) -> None:
-        self.federation, self.methods = federation, methods
-        self._views = {method.name: Server(federation, method.name, method.suits_privacy) for method in methods}
+        self.methods, self._working = methods, federation.model.working
+        self._views = {
+            method.name: Server(federation, lambda: self.current, method.name, method.suits_privacy)
+            for method in methods
+        }
         self._rule = next((method for method in methods if uses(method, "combine_uploads")), None)
         self.has_own_rule, self.holds_uploads = self._rule is not None, any(map(holds_uploads, methods))
         self.concludes = any(uses(method, "conclude") for method in methods)
 
     def _call(self, method: Method, hook: str, *arguments: Any) -> Any:
-        federation = self.federation
+        current, working = self.current, self._working
         if uses(method, hook):
-            seed_all(derive_seed(federation.plan.seed, federation.round, method.name, hook), federation.device)
+            seed_all(derive_seed(current.plan.seed, current.result.round, method.name, hook), working.device)
         result = getattr(method, hook)(self._views[method.name], *arguments)
-        check_result(method, hook, result, [federation.module, federation.change.update, federation.change.statistics])
+        check_result(method, hook, result, [working.module, current.change.update, current.change.statistics])
         return result
 
     def call_each(self, hook: str) -> None:
@@ -41,7 +47,7 @@ class ServerHooks:
         OrderWatch(self.methods, hook, self._model).run(lambda method: self._call(method, hook))
 
     def _model(self) -> Tensor:
-        tensors = self.federation.working.tensors
+        tensors = self._working.tensors
         return torch.cat([tensors.weights.read(), tensors.read_statistics()])
 
     def select(self, clients: Sequence[int]) -> list[int]:
@@ -75,8 +81,7 @@ class ServerHooks:
     def broadcast(self) -> dict[str, Message]:
         return {method.name: sent_copy(self._call(method, "broadcast")) for method in self.methods}
 
-    def revise(self, uploads: list[Upload], answers: dict[str, Answers]) -> None:
-        self.federation.answers = answers
+    def revise(self, uploads: list[Upload]) -> None:
         for method in self.methods:
             if uses(method, "revise_uploads"):
                 self._call(method, "revise_uploads", uploads)
@@ -87,20 +92,19 @@ class ServerHooks:
         return change
 
     @torch.no_grad()
-    def aggregate(self, change: Change, answers: dict[str, Answers]) -> None:
-        federation = self.federation
-        federation.change, federation.answers = change, answers
+    def aggregate(self, change: Change) -> None:
+        current = self.current
+        current.change = change
         watch = OrderWatch(self.methods, "aggregate", lambda: torch.cat([change.update, change.statistics]))
 
         def call(method: Method) -> None:
-            reads = federation.update_reads
+            reads = current.update_reads
             self._call(method, "aggregate")
-            if federation.update_reads > reads:  # a clip depends on the update even when it leaves it alone
+            if current.update_reads > reads:  # a clip depends on the update even when it leaves it alone
                 watch.involve()
 
         watch.run(call)
 
-    def refine(self, answers: dict[str, Answers]) -> None:
-        self.federation.answers = answers
+    def refine(self) -> None:
         self.call_each("refine")
-        self.federation.answers = {}
+        self.current.answers = {}

@@ -3,11 +3,13 @@
 import time
 from typing import Protocol
 
-from fl_lightning.core.federation import Federation
 from fl_lightning.server import metrics
 from fl_lightning.server.combining import apply, check_finite, combine
+from fl_lightning.server.current_round import CurrentRound
+from fl_lightning.server.federation import Federation
 from fl_lightning.server.hooks import ServerHooks
 from fl_lightning.server.sampling import sample
+from fl_lightning.server.state import RoundResult, ServerState
 
 
 class RoundEvents(Protocol):
@@ -17,33 +19,44 @@ class RoundEvents(Protocol):
     def evaluation_begins(self) -> None: ...
 
 
-def run_round(federation: Federation, hooks: ServerHooks, events: RoundEvents, *, evaluates: bool) -> None:
-    with federation.timed("server"):
-        invited, jobs = sample(federation, hooks)  # who trains, with what weight, from what message
+def run_round(
+    state: ServerState,
+    federation: Federation,
+    hooks: ServerHooks,
+    events: RoundEvents,
+    *,
+    lr_factor: float,
+    evaluates: bool,
+) -> RoundResult:
+    """The round after the state's last. It moves the global model, and leaves the state as it is."""
+    result, plan = state.empty_result(state.round + 1, lr_factor), federation.plan
+    current = hooks.current = CurrentRound(federation, state, result)
+    with result.costs.timed("server"):
+        invited, jobs = sample(current, hooks)  # who trains, with what aggregation weight, from what message
     began = time.perf_counter()
-    uploads = federation.executor.train(jobs)  # on each worker: load, train, transform the upload, add it to the sum
-    metrics.record_time(federation, uploads, time.perf_counter() - began)
-    federation.check(
-        uploads, f"round {federation.round}", is_full_cohort=len(jobs) == federation.plan.clients_per_round
-    )
+    uploads = current.run(jobs)  # at each site: load, train, upload
+    metrics.record_time(current, uploads, time.perf_counter() - began)
+    current.check(uploads, f"round {result.round}", is_full_cohort=len(jobs) == plan.clients_per_round)
     events.uploads_arrived()
-    federation.receive(jobs, uploads)
-    metrics.record_cohort(federation, hooks.methods, invited, uploads)
-    if uploads.accepted or federation.plan.has_secret_cohorts:  # noise hides an empty round too
-        with federation.timed("server"):
-            change, answers = combine(federation, hooks, jobs, uploads)  # the mean, unless a method has another rule
-            hooks.aggregate(change, answers)
-            apply(federation, change)
-            hooks.refine(answers)
-            check_finite(federation)
+    current.receive(uploads)
+    metrics.record_cohort(current, hooks.methods, invited, uploads)
+    if uploads.accepted or plan.has_secret_cohorts:  # noise hides an empty round too
+        with result.costs.timed("server"):
+            change = combine(current, hooks, jobs, uploads)  # the mean, unless a method has another rule
+            hooks.aggregate(change)
+            apply(federation.model, change)
+            hooks.refine()
+            check_finite(federation.model, result.round)
     if evaluates:
         events.evaluation_begins()
-        evaluate(federation)
+        evaluate(current)
+    return result
 
 
-def evaluate(federation: Federation) -> None:
-    with federation.timed("evaluation"):
-        metrics.record_evaluation(federation, federation.executor.evaluate(federation.round, federation.row))
-        if held_out := federation.plan.held_out:
-            uploads = federation.executor.evaluate_clients([federation.job(client, {}) for client in held_out])
-            metrics.record_clients(federation, uploads)
+def evaluate(current: CurrentRound) -> None:
+    """The global model on the server's data, and then each client's own model on the client's."""
+    result = current.result
+    with result.costs.timed("evaluation"):
+        metrics.record_evaluation(current, current.federation.own_work.evaluate(result.round, result.metrics))
+        if held_out := current.plan.held_out:
+            metrics.record_clients(current, current.run(current.jobs("evaluate", {client: {} for client in held_out})))

@@ -1,4 +1,4 @@
-"""Per-client state on disk, so that memory does not grow with the number of clients."""
+"""Values that a checkpoint holds in files of their own, so that memory does not grow with the number of clients."""
 
 from pathlib import Path
 from typing import Any
@@ -7,16 +7,12 @@ from fl_common.errors import UserError
 from fl_common.files import flush_to_disk, load_tree, save_tree
 
 
-def client_key(client: int) -> str:
-    return f"client-{client}"
-
-
 class Store:
     """Files are never rewritten: each round makes new ones, and those of the last checkpoint stay until the next."""
 
     def __init__(self, folder: Path, index: dict[str, str]) -> None:
         self.folder, self.index = folder, dict(index)
-        self._checkpointed = set(index.values())
+        self._checkpointed, self._checkpointed_index = set(index.values()), dict(index)
         folder.mkdir(parents=True, exist_ok=True)
         present = {path.name for path in folder.iterdir()}
         if missing := sorted(self._checkpointed - present):
@@ -27,8 +23,13 @@ class Store:
     def get(self, key: str) -> Any:
         return load_tree(self.folder / self.index[key])
 
-    def new_file(self, key: str, round_number: int) -> str:
-        """A survey and a visit may both write in one round."""
+    def get_checkpointed(self, key: str) -> Any:
+        """The value that a resumed run would find, or None."""
+        name = self._checkpointed_index.get(key)
+        return name and load_tree(self.folder / name)
+
+    def _new_file(self, key: str, round_number: int) -> str:
+        """A key may be written twice in one round."""
         name, again = f"{key}.{round_number}.safetensors", 0
         while name == self.index.get(key) or name in self._checkpointed:
             again += 1
@@ -36,7 +37,7 @@ class Store:
         return name
 
     def put(self, key: str, round_number: int, value: Any) -> None:
-        name = self.new_file(key, round_number)
+        name = self._new_file(key, round_number)
         save_tree(self.folder / name, value)
         self.commit(key, name)
 
@@ -54,7 +55,7 @@ class Store:
         flush_to_disk(self.folder)
 
     def checkpointed(self) -> None:
-        current = set(self.index.values())
+        current, self._checkpointed_index = set(self.index.values()), dict(self.index)
         superseded, self._checkpointed = self._checkpointed - current, current
         for name in superseded:
             (self.folder / name).unlink(missing_ok=True)

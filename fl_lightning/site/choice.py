@@ -76,7 +76,9 @@ def notices_about(working: WorkingModel) -> list[str]:
         )
     for layer in working.module.modules():
         if overrides(layer, "get_extra_state"):
-            notices.append(f"{type(layer).__name__}'s extra state is not averaged: every visit starts from its first.")
+            notices.append(
+                f"{type(layer).__name__}'s extra state is not averaged: every local training starts from its first."
+            )
     probe = working.probe if working.plan.evaluates else None
     if probe and probe.logit_source and probe.step_is_random and probe.uses_forward:
         notices.append(

@@ -38,7 +38,7 @@ def score_batches(
         working.reset(working.ready)
         adapt()
         seed_all(derive_seed(working.plan.seed, "evaluation", index), working.device)
-        batch = working.prepared(part.batch(slice(None), working.batch_device))
+        batch = working.read(part, slice(None))
         with evaluating(working.module), working.autocast():
             scores.append(BatchScore(index, len(part), *_score(working, batch)))
     return scores
@@ -60,15 +60,15 @@ def _score(working: WorkingModel, batch: Any) -> tuple[float | None, np.ndarray 
 
 
 def summarise(scores: Iterable[BatchScore], split: str) -> Evaluation:
-    """A figure that any batch lacks is left out. A step that returns None has no loss to count."""
+    """A metric that any batch lacks is left out. A step that returns None has no loss to count."""
     scores = sorted(scores, key=lambda score: score.index)
-    evaluation = Evaluation({})
+    evaluation = Evaluation()
     if losses := [(score.loss, score.samples) for score in scores if score.loss is not None]:
-        evaluation.figures[f"{split}/loss"] = weighted_mean(losses)
+        evaluation.metrics[f"{split}/loss"] = weighted_mean(losses)
     hits = [score.hits for score in scores if score.hits is not None]
     if hits and len(hits) == len(scores) and (counts := _added(hits))[:, 1].any():
         right, total = counts.T
-        evaluation.figures[f"{split}/accuracy"] = int(right.sum()) / int(total.sum())
+        evaluation.metrics[f"{split}/accuracy"] = int(right.sum()) / int(total.sum())
         evaluation.class_accuracy = np.where(total > 0, right / np.maximum(total, 1), np.nan)
     return evaluation
 
@@ -82,26 +82,26 @@ def _added(hits: Sequence[np.ndarray]) -> np.ndarray:
 
 def completed(own: Evaluation, working: WorkingModel, split: str, score: Callable[[], list[BatchScore]]) -> Evaluation:
     """What the module's own evaluation step does not show comes from its training step."""
-    if f"{split}/loss" not in own.figures or (working.probe.logit_source and f"{split}/accuracy" not in own.figures):
+    if f"{split}/loss" not in own.metrics or (working.probe.logit_source and f"{split}/accuracy" not in own.metrics):
         shared = summarise(score(), split)
-        if own.figures and f"{split}/loss" in shared.figures.keys() - own.figures.keys():
+        if own.metrics and f"{split}/loss" in shared.metrics.keys() - own.metrics.keys():
             own.notices = [*own.notices, f"The evaluation step gives no loss, so {split}/loss is training_step's."]
-        own.figures = shared.figures | own.figures
+        own.metrics = shared.metrics | own.metrics
         own.class_accuracy = shared.class_accuracy if own.class_accuracy is None else own.class_accuracy
     own.notices = [*own.notices, *_notices_about(own, working, split)]
     return own
 
 
 def _notices_about(evaluation: Evaluation, working: WorkingModel, split: str) -> list[str]:
-    """Why a figure that the user may expect is missing."""
+    """Why a metric that the user may expect is missing."""
     probe, name, notices = working.probe, type(working.module).__name__, []
-    if f"{split}/loss" not in evaluation.figures:
+    if f"{split}/loss" not in evaluation.metrics:
         failure = "" if probe.step_runs else f" (its training_step fails there: {probe.failure})"
         notices.append(
             f"There is no {split}/loss: {name} gives no single loss in eval mode{failure}. "
             "Return one from validation_step."
         )
-    if f"{split}/accuracy" not in evaluation.figures:
+    if f"{split}/accuracy" not in evaluation.metrics:
         notices.append(
             f"There is no {split}/accuracy: {name}'s steps show no logits of plain inputs that are scored by class "
             "labels."

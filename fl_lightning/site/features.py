@@ -1,4 +1,4 @@
-"""Features computed once for all clients, shared among the ranks and cached on disk."""
+"""Features that are computed once, shared among the ranks and cached on disk."""
 
 import hashlib
 import time
@@ -15,13 +15,13 @@ from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
+from fl_callbacks.maths.wide_head import WideHead
 from fl_common.console import progress
 from fl_common.errors import UserError
 from fl_common.files import load_tree, save_tree
 from fl_common.isolation import derive_seed, evaluating, seed_all
 from fl_common.steps import copy_of, labels_of
 from fl_common.versions import FORMAT_VERSION
-from fl_lightning.core.executor import FeatureHead
 from fl_lightning.core.working_model import WorkingModel
 from fl_lightning.data.decoding import cache_folder
 from fl_lightning.data.shard import Shard, hash_tensors
@@ -52,7 +52,7 @@ def _origin(shard: Shard) -> tuple[int, ...]:
 class Embedding:
     """The features of a group of shards. They are taken in batches that do not depend on the split."""
 
-    def __init__(self, working: WorkingModel, shards: Sequence[Shard], head: FeatureHead | None) -> None:
+    def __init__(self, working: WorkingModel, shards: Sequence[Shard], head: WideHead | None) -> None:
         self.working, self.head, self._shards = working, head, shards
         by_source = defaultdict(list)
         for shard in shards:
@@ -61,7 +61,7 @@ class Embedding:
             key: replace(group[0], indices=np.unique(np.concatenate([shard.indices for shard in group])), loader=None)
             for key, group in by_source.items()
         }
-        self._probe = for_inference(working)
+        self._probe = for_inference(working, working.example_of(max(shards, key=len)))
         self._size = working.inference_batch_size
         self._batches = [(part, start) for part in self._parts.values() for start in range(0, len(part), self._size)]
         self._first = self._compute(0)
@@ -75,9 +75,9 @@ class Embedding:
         working = self.working
         if self._probe is working.probe:
             working.ready.restore()
-        seed_all(derive_seed(working.plan.seed, "features", index), working.device)
+        seed_all(derive_seed(working.plan.seed, "features", start // self._size), working.device)
         positions = np.arange(start, min(start + self._size, len(part)))
-        batch = working.prepared(part.batch(positions, working.batch_device))
+        batch = working.read(part, positions)
         with evaluating(self._probe.module):
             features = self.head.tap(self._probe, batch) if self.head else self._probe.features(batch)
         return features.cpu(), labels_of(batch).cpu()
@@ -121,6 +121,7 @@ class Embedding:
 
     @cached_property
     def shards(self) -> list[Shard]:
+        """The features of each of the shards."""
         table = TensorDataset(self.features, self.labels)
         offsets = dict(zip(self._parts, np.cumsum([0, *map(len, self._parts.values())]), strict=False))
         return [
@@ -134,8 +135,8 @@ def _grouped(clients: Sequence[Shard], test: Shard | None) -> list[list[Shard]]:
     whose features are then those of the whole dataset: tuning finds them in the cache of the final runs."""
     if test is None or test.loader is not None:
         return [list(clients)]
-    first = clients[0]
-    if test.is_repeatable and all(_origin(shard) == _origin(first) for shard in clients):
+    if test.is_repeatable and len({_origin(shard) for shard in clients}) == 1:
+        first = clients[0]
         rows = np.unique(np.concatenate([shard.indices for shard in (*clients, test)]))
         if len(test) < len(rows) == len(first.source) and test.content_hash() == first.content_hash():
             return [[*clients, replace(test, source=first.source)]]
@@ -143,30 +144,39 @@ def _grouped(clients: Sequence[Shard], test: Shard | None) -> list[list[Shard]]:
 
 
 class Features:
-    """A worker's features of the clients' data and of the test set, for as long as the backbone stays the same."""
+    """The features of a process's training data and test set, for as long as the backbone stays the same."""
 
-    def __init__(self, working: WorkingModel) -> None:
-        self.working = working
+    def __init__(self, working: WorkingModel, train: Sequence[Shard], test: Shard | None) -> None:
+        self.working, self._train, self._test = working, train, test
         self.groups: list[Embedding] = []
         self.backbone = ""
 
-    def look_up(self, head: FeatureHead | None) -> list[bool]:
+    def look_up(self) -> list[bool]:
         """For each group: whether this worker has it, or found it on disk."""
-        plan, backbone = self.working.plan, backbone_hash(self.working)
+        head, backbone = self.working.embedding_head, backbone_hash(self.working)
         if head or not self.groups or self.groups[0].head or backbone != self.backbone:
-            groups = _grouped(plan.clients, plan.test or None)
+            groups = [shards for shards in _grouped(self._train, self._test) if shards]
             self.groups, self.backbone = [Embedding(self.working, shards, head) for shards in groups], backbone
         return [len(group.labels) > 0 or group.load() for group in self.groups]
 
-    def of_client(self, client: int) -> Shard:
-        return self.groups[0].shards[client]
+    def compute_alone(self) -> None:
+        for index, is_found in enumerate(self.look_up()):
+            if not is_found:
+                self.groups[index].compute_own_batches(0, 1, shows_progress=False)
+                self.groups[index].save()
 
-    def of_all_clients(self) -> list[Shard]:
-        return self.groups[0].shards[: len(self.working.plan.clients)]
+    @cached_property
+    def _positions(self) -> dict[Shard, int]:
+        return {shard: position for position, shard in enumerate(self._train)}
 
-    def of_test_set(self, head: FeatureHead | None) -> Shard | None:
-        """None unless they were taken for this head, and the backbone has not trained since."""
+    def of(self, train: Shard) -> Shard:
+        return self.groups[0].shards[self._positions[train]]
+
+    def of_test_set(self) -> Shard | None:
+        """None unless they were taken for the head that predicts, and the backbone has not trained since."""
         if self.groups and not self.working.trains_head_only and backbone_hash(self.working) != self.backbone:
             self.groups = []
-        has_test_set = sum(len(group.shards) for group in self.groups) > len(self.working.plan.clients)
-        return self.groups[-1].shards[-1] if has_test_set and type(self.groups[-1].head) is type(head) else None
+        has_test_set = sum(len(group.shards) for group in self.groups) > len(self._train)
+        if has_test_set and type(self.groups[-1].head) is type(self.working.predicting_head):
+            return self.groups[-1].shards[-1]
+        return None

@@ -14,7 +14,7 @@ from fl_lightning.trimming import TrimmedConv2d, use_channels_last
 
 
 @torch.no_grad()
-def for_inference(working: WorkingModel) -> Probe:
+def for_inference(working: WorkingModel, example: Any) -> Probe:
     """A copy with BatchNorm folded into the convolutions, channels last; or the model itself, if it has no
     convolutions, cannot be copied, or would give other features."""
     if not any(isinstance(layer, nn.Conv2d) for layer in working.module.modules()):
@@ -23,7 +23,7 @@ def for_inference(working: WorkingModel) -> Probe:
         # cuDNN's default, TF32, rounds too coarsely for the comparison.
         stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
         torch.backends.cudnn.enabled = False
-        if _fold(fast := working.copied(), working.example):
+        if _fold(fast := working.copied(), example):
             return fast
     return working.probe
 

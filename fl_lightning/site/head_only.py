@@ -17,24 +17,22 @@ def trains_only_the_head(working: WorkingModel) -> bool:
     tensors = working.tensors
     if not tensors.frozen or len(tensors.weights.tensors) > 2 or tensors.local:
         return False
-    is_repeatable = all(shard.is_repeatable and shard.loader is None for shard in working.plan.clients)
+    is_repeatable = all(info.is_repeatable and info.loader_batches is None for info in working.plan.clients)
     if not is_repeatable or working.probe.head_name is None:
         return False
     return set(tensors.weights.tensors) == set(working.probe.head.parameters())
 
 
 @torch.no_grad()
-def layers_to_bypass(working: WorkingModel, *, training: bool) -> list[str]:
+def layers_to_bypass(working: WorkingModel, example: Any, *, training: bool) -> list[str]:
     """The layers that lead from the inputs to the logits, if a step that skips them gives the same loss, and nothing
     before the head is random or adapts."""
     module, probe, start = working.module, working.probe, working.start
-    if working.transfer_hooks or not (
-        probe.uses_forward and probe.head_name and are_labels(targets_of(working.example))
-    ):
+    if working.transfer_hooks or not (probe.uses_forward and probe.head_name and are_labels(targets_of(example))):
         return []
-    if not probe.features_stand_alone(working.example):  # they are computed in other batches, across clients
+    if not probe.features_stand_alone(example):  # they are computed in other batches, across clients
         return []
-    example = copy_of(working.example)
+    example = copy_of(example)
     calls: list[tuple[str, Any, Any]] = []
     with ExitStack() as stack, suppress(Exception):  # a step that looks at its images fails without them
         stack.callback(working.reset, working.ready)

@@ -27,7 +27,7 @@ from fl_lightning.site.log_book import LogBook
 
 
 class LocalTraining:
-    """One visit's passes over a client's data."""
+    """One round's passes over a client's data."""
 
     def __init__(
         self,

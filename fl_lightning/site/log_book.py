@@ -1,4 +1,4 @@
-"""What a module logs during a visit."""
+"""What a module logs during local training."""
 
 from collections import defaultdict
 from typing import Any
@@ -12,7 +12,7 @@ from fl_lightning.core.logged import Logged, reduced, reduction_of
 
 
 class LogBook:
-    """Values stay on their device until the visit ends, so that no step waits for them."""
+    """Values stay on their device until it ends, so that no step waits for them."""
 
     def __init__(self) -> None:
         self.batch_size = 1

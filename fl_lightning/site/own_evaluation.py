@@ -53,7 +53,7 @@ class Task:
 
     stage: str  # "validation" or "test"
     shard: Shard
-    split: str  # "val" or "test": the prefix of its figures
+    split: str  # "val" or "test": the prefix of its metrics
     is_only_set: bool = False  # the server has no other, so what validation keeps on the module stays there
 
     @classmethod
@@ -129,7 +129,7 @@ def run_own_steps(
             f"{stage}_step runs {switched[0]} in training mode, so its scores are left out. To evaluate in that mode "
             f"on purpose, set it in on_{stage}_model_eval."
         )
-        return Evaluation({}, notices=[notice])
+        return Evaluation(notices=[notice])
     logged = {name: value for name, value in trainer.callback_metrics.items() if value is not of_training.get(name)}
     evaluation = _with_logged(summarise(scores, task.split), logged, task)
     if rates_of(trainer) != rates:
@@ -180,10 +180,10 @@ def _set_up_keeping_the_weights(working: WorkingModel, setup: Any, stage: str) -
 
 
 def _with_logged(evaluation: Evaluation, logged: dict[str, Tensor], task: Task) -> Evaluation:
-    figures = {task.column(name): float(value) for name, value in logged.items()}
-    evaluation.figures |= figures  # what the module logs as its accuracy is its accuracy
+    metrics = {task.column(name): float(value) for name, value in logged.items()}
+    evaluation.metrics |= metrics  # what the module logs as its accuracy is its accuracy
     if name := next((name for name in LOSS_NAMES if name in logged), None):
-        evaluation.figures[f"{task.split}/loss"] = float(logged[name])
+        evaluation.metrics[f"{task.split}/loss"] = float(logged[name])
     return evaluation
 
 

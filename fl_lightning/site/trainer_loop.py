@@ -34,7 +34,7 @@ def innermost(optimizer: Optimizer) -> list[Optimizer]:
 
 
 def trainer_options(plan: Plan, shard: Shard, module: Any) -> dict[str, Any]:
-    """Those of a stock Trainer that does one visit's work."""
+    """Those of a stock Trainer that does one local training."""
     steps_as_it_likes = plan.local_steps and not module.automatic_optimization
     return {
         "max_epochs": -1 if steps_as_it_likes else plan.epochs_for(shard),
@@ -56,7 +56,7 @@ class TrainerLoop:
     """One `Trainer.fit`. Methods reach it through the strategy's `training_step` and the optimisers' `step`."""
 
     def __init__(self, training: LocalTraining, hooks_done: Sequence[str]) -> None:
-        """`hooks_done` are the module's hooks that have run once for all visits."""
+        """`hooks_done` are the module's hooks that have run once for all clients."""
         self.training, self.module, self._hooks_done = training, training.module, hooks_done
         own = ("on_fit_start", "on_train_batch_start", "on_before_backward", "on_train_batch_end", "on_train_epoch_end")
         options = trainer_options(training.plan, training.shard, self.module)

@@ -113,7 +113,7 @@ def test_folding_survives_tf32(pretend):
         for norm in layers[1::2]:
             norm.running_var.uniform_(0.1, 2)
         fold = features.for_inference
-        features.for_inference = lambda working: seen.append(probe := fold(working)) or probe
+        features.for_inference = lambda *args: seen.append(probe := fold(*args)) or probe
         fit(module, [TensorDataset(torch.randn(9, 1, 8, 8), torch.arange(9) % 3)], rounds=0, methods=[AFL()], **GPU)
         return seen[0].module is not module
 

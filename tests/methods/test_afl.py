@@ -179,7 +179,7 @@ def test_folding_batchnorm_keeps_the_features():
 
     class Folds(Method):
         def setup(self, server):
-            found.append(for_inference(server._federation.working))
+            found.append(for_inference(server._working, server._working.example))
 
     fit(module, [TensorDataset(*batch)], rounds=0, methods=[Folds()])
     fast, probe = found[0], Probe(module.eval(), batch)

@@ -201,18 +201,18 @@ def test_local_tensors_stay_with_their_client_and_cost_no_traffic():
 
 @pytest.mark.parametrize("place", ["upload sizes", "bytes up", "bytes down"])
 def test_check_uploads_fails_when_counting_is_removed(place, monkeypatch):
-    from fl_lightning.core.federation import Federation
     from fl_lightning.server import sampling
+    from fl_lightning.server.current_round import CurrentRound
 
-    receive = Federation.receive
+    receive = CurrentRound.receive
 
-    def without_replies(self, jobs, uploads):
-        receive(self, jobs, uploads)
-        self.traffic["comm/bytes_up"] -= sum(sum(upload.reply_bytes.values()) for upload in uploads.each)
+    def without_replies(self, uploads):
+        receive(self, uploads)
+        self.result.costs.bytes_up -= sum(sum(upload.reply_bytes.values()) for upload in uploads.each)
 
     removal = {
         "upload sizes": (Reply, "sizes", lambda self: {}),
-        "bytes up": (Federation, "receive", without_replies),
+        "bytes up": (CurrentRound, "receive", without_replies),
         "bytes down": (sampling, "size_of", lambda message: 0),
     }
     monkeypatch.setattr(*removal[place])

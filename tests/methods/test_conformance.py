@@ -1,12 +1,11 @@
 """Every built-in method passes the suite that users can import."""
 
-from functools import partial
-
 import pytest
 import torch
 
 from fl_lightning import testing
 from fl_lightning.methods import Method, built_in
+from quick_methods import maker
 
 WEIGHTS, CLASSES, FEATURES = 3574, 10, 32
 UPLOADS = {
@@ -22,31 +21,12 @@ UPLOADS = {
     "refit": {"gram": 8 * FEATURES * (FEATURES + 1) // 2, "cross": 8 * FEATURES * CLASSES},
     "scaffold": {"c_change": 4 * WEIGHTS},
 }
-# Fewer server steps, for speed alone.
-QUICK = {
-    "fedftg": {"iterations": 1},
-    "fedcl": {"generator_steps": 5, "phase_rounds": 3},
-    "fedrep": {"head_epochs": 1},
-}
-# Settings that learn within the checks' few rounds, where the defaults give up more than that allows.
-NEEDED = {
-    "dp": {"noise_multiplier": 0.005, "key": 7},
-    "faults": {"kind": "ipm"},
-    "krum": {"keep": None},
-    "topk": {"fraction": 0.1},
-}
 
 
 @pytest.fixture(autouse=True)
 def no_figures(monkeypatch):
     for name in ("draw_curves", "draw_partition", "draw_clients"):
         monkeypatch.setattr(f"fl_lightning.run.run_plots.{name}", lambda *_, **__: None)
-
-
-def maker(name):
-    return partial(
-        built_in()[name], *([testing.guiding_data()] if name == "fedegg" else []), **(QUICK | NEEDED).get(name, {})
-    )
 
 
 @pytest.mark.parametrize("check", [check for check in testing.CHECKS if check is not testing.check_uploads])

@@ -20,11 +20,11 @@ from torch.utils.data import DataLoader, TensorDataset
 from fl_callbacks import LossLandscape
 from fl_lightning import ClientData, UserError
 from fl_lightning import methods as m
+from fl_lightning.core.secret import Secret
 from fl_lightning.methods.least_squares import client_sums, from_triangle, pooled_moments
 from fl_lightning.methods.privacy import accounting, private_head, private_lda
 from fl_lightning.methods.privacy.dp import update_noise
 from fl_lightning.run import private_folder
-from fl_lightning.server.secret import Secret
 from support import Net, blobs, everything_in, federation, fit, flat, rows, summary, train, weights_after
 
 MANY = (6,) * 20

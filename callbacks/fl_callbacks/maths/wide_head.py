@@ -115,18 +115,24 @@ class WideHead:
     def _answer(self, outputs: dict[str, Tensor], _: nn.Module, inputs: tuple[Tensor, ...], __: Tensor) -> Tensor:
         return self.classify(torch.cat([*(outputs[stage] for stage in self.stages), inputs[0]], 1))
 
-    def save(self, path: str | Path, *, strip_prefix: str = "") -> None:
+    def as_tree(self, strip_prefix: str = "") -> dict[str, Any]:
         head, *stages = (name.removeprefix(strip_prefix) for name in (self.head, *self.stages))
         layout = {"head": head, "stages": stages, "sizes": self.sizes, "width": self.width, "seed": self.seed}
         # The projection is stored, since another version of torch may draw other numbers from the seed.
-        save_tree(Path(path), {"layout": layout, "projection": self.projection, "weight": self.weight})
+        return {"layout": layout, "projection": self.projection, "weight": self.weight}
+
+    @classmethod
+    def from_tree(cls, tree: dict[str, Any]) -> "WideHead":
+        wide = cls(**tree["layout"])
+        wide.projection, wide.weight = tree["projection"], tree["weight"]
+        return wide
+
+    def save(self, path: str | Path, *, strip_prefix: str = "") -> None:
+        save_tree(Path(path), self.as_tree(strip_prefix))
 
     @classmethod
     def load(cls, path: str | Path) -> "WideHead":
-        saved = load_tree(Path(path))
-        wide = cls(**saved["layout"])
-        wide.projection, wide.weight = saved["projection"], saved["weight"]
-        return wide
+        return cls.from_tree(load_tree(Path(path)))
 
 
 def _keep(outputs: dict[str, Tensor], stage: str, _: nn.Module, __: Any, output: Tensor) -> None:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from fl_lightning.core.messages import Message
+from fl_lightning.core.secret import Secret
 from fl_lightning.methods.least_squares import pooled_moments
-from fl_lightning.server.secret import Secret
 
 # Fixed on held-out CIFAR-100 training images, and the same for all data.
 GRAM_SHARE = 0.3  # of the budget; X'Y gets the rest

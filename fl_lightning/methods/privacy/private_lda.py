@@ -14,8 +14,8 @@ from torch import Tensor
 
 from fl_callbacks.maths.analytic import IGNORED_LABEL
 from fl_lightning.core.messages import Message
+from fl_lightning.core.secret import Secret
 from fl_lightning.methods.least_squares import from_triangle, triangle_of
-from fl_lightning.server.secret import Secret
 
 # Fixed on held-out CIFAR-100 training images, and the same for all data.
 # Shares of the budget that add up to 1 make the releases together one Gaussian release (Dong et al., 2022).

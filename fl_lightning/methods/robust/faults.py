@@ -15,6 +15,7 @@ from fl_lightning.core.messages import Upload
 from fl_lightning.core.method import Method, uses
 from fl_lightning.core.plan import Plan
 from fl_lightning.core.server import Server
+from fl_lightning.data.client_data import Clients
 from fl_lightning.methods import roles
 from fl_lightning.methods.robust.rule import by_coordinate, changes_of
 
@@ -56,7 +57,7 @@ class Faults(Method):
 
     def has_hook(self, hook: str) -> bool:
         """Only the kinds that collude make the server hold every update."""
-        kinds = {"transform_upload": ("sign-flip",), "revise_uploads": ("ipm", "alie")}
+        kinds = {"simulate": ("label-flip",), "transform_upload": ("sign-flip",), "revise_uploads": ("ipm", "alie")}
         return super().has_hook(hook) and self.kind in kinds.get(hook, KINDS)
 
     def conflict_with(self, other: Method) -> str | None:
@@ -67,16 +68,19 @@ class Faults(Method):
         return None
 
     def arrange(self, plan: Plan) -> Plan:
-        with_data = [client for client, shard in enumerate(plan.clients) if len(shard)]
+        with_data = plan.with_data
         if self.clients >= len(with_data):
             raise UserError(f"faults.clients is {self.clients}, which leaves none of {len(with_data)} clients honest.")
         order = np.random.default_rng(derive_seed(plan.seed, "faults")).permutation(with_data)
         self._faulty = set(order[: self.clients].tolist())
-        if self.kind != "label-flip" or not self.clients:
-            return plan
-        classes = 1 + max(int(plan.clients[client].labels().max()) for client in with_data)
-        shards = [replace(own, flipped=classes) if c in self._faulty else own for c, own in enumerate(plan.clients)]
-        return replace(plan, clients=shards)
+        return plan
+
+    def simulate(self, plan: Plan, clients: Clients) -> Clients:
+        if not self._faulty:
+            return clients
+        classes = 1 + max(int(clients.train[client].labels().max()) for client in plan.with_data)
+        train = [replace(own, flipped=classes) if c in self._faulty else own for c, own in enumerate(clients.train)]
+        return replace(clients, train=train)
 
     def setup(self, server: Server) -> None:
         names = ", ".join(server.plan.name_of(client) for client in sorted(self._faulty)[:20])

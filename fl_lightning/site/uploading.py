@@ -1,9 +1,7 @@
-"""One client's visit: load, train, upload. And its answer to a survey."""
+"""What a client uploads after local training, and in answer to a survey."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import torch
 from torch import nn
@@ -12,56 +10,24 @@ from fl_common.errors import UserError
 from fl_common.isolation import derive_seed, seed_all
 from fl_common.torch_internals import norm_of_all
 from fl_lightning.core import privacy_rules
-from fl_lightning.core.failures import ClientError
 from fl_lightning.core.messages import Change, Job, Reply, Upload, size_of
 from fl_lightning.core.method import Method, update_size, uses, uses_vectors
 from fl_lightning.core.progress import Progress
 from fl_lightning.core.stacking import check_result
 from fl_lightning.data.shard import Shard
-from fl_lightning.site.lean_loop import TrainerNeeded
+from fl_lightning.site.client_module import ClientModule
 from fl_lightning.site.local_training import LocalTraining
-from fl_lightning.site.preparation import Prepared
-from fl_lightning.site.turn import LOCAL, States, Turn
+from fl_lightning.site.state_files import LOCAL, States
 
 
-@contextmanager
-def blaming(job: Job, name: str) -> Iterator[None]:
-    where = f"in round {job.round}" if job.round else "before round 1"
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"Client {name} failed {where}: {error}") from error
-    except Exception as error:
-        raise ClientError(f"Client {name} failed {where}: {type(error).__name__}: {error}") from error
-
-
-@dataclass
-class Outcome:
-    upload: Upload
-    states: States | None  # for the client to keep; None if they are as they were
-
-
-def in_either_loop(prepared: Prepared, work: Callable[[bool], Outcome]) -> Outcome:
-    """Work that the lean loop cannot finish starts again. `work` takes whether to use that loop."""
-    if prepared.why_not_plain:
-        return work(False)
-    try:
-        return work(True)
-    except TrainerNeeded as need:
-        outcome = work(False)
-        outcome.upload.notices.append(
-            f"The module asks for trainer.{need}; visits where it does use Lightning's Trainer."
-        )
-        return outcome
-
-
-def train_client(turn: Turn, methods: Sequence[Method]) -> Outcome:
-    working, states = turn.working, turn.states
-    turn.begin("train")
-    clients = turn.train(training := turn.training(), methods, states)
-    upload = _measured(turn.job, training, methods)
+def train_and_upload(client: ClientModule, methods: Sequence[Method]) -> tuple[Upload, States | None]:
+    working, states = client.working, client.states
+    client.begin("train")
+    training = client.training()
+    clients = client.train(training, methods, states)
+    upload = _measured(client.job, training, methods)
     if not upload.accepted:
-        return Outcome(upload, None)
+        return upload, None
     with torch.no_grad():
         upload.replies = {method.name: method.reply(clients[method.name]) or Reply() for method in methods}
         for method in reversed(methods):
@@ -72,20 +38,18 @@ def train_client(turn: Turn, methods: Sequence[Method]) -> Outcome:
     privacy_rules.check_client_states(working.plan, methods, states)
     if working.tensors.local:
         states[LOCAL] = working.start.snapshot(working.tensors.local)
-    return Outcome(upload, states)
+    return upload, states
 
 
 @torch.no_grad()
-def survey_client(turn: Turn, method: Method, features: Shard | None) -> Outcome:
-    job, working, states = turn.job, turn.working, turn.states
+def answer_survey(client: ClientModule, method: Method, features: Shard | None) -> tuple[Upload, States | None]:
+    job, working, states = client.job, client.working, client.states
     seed_all(derive_seed(working.plan.seed, job.round, job.client, "survey"), working.device)
     working.reset(working.ready)
     had_state = bool(states.get(method.name))
-    reply = method.survey(turn.view(method, Progress(), states, embedded=features))
+    reply = method.survey(client.view(method, Progress(), states, embedded=features))
     check_result(method, "survey", reply)
-    return Outcome(
-        Upload(job.client, replies={method.name: reply}), states if had_state or states[method.name] else None
-    )
+    return Upload(job.client, replies={method.name: reply}), states if had_state or states[method.name] else None
 
 
 @torch.no_grad()
@@ -112,12 +76,12 @@ def _measured(job: Job, training: LocalTraining, methods: Sequence[Method]) -> U
     _check_methods_were_served(training, methods, set(moved), drift)
     counters = [name for name in tensors.constants if not _is_an_idle_counter(working.module, name)]
     notices = [
-        f"Training changes the integer buffer {name}. It is not averaged, so every visit starts from its first value."
+        f"Training changes the integer buffer {name}. It is not averaged, so every round starts from its first value."
         for name in start.differing(counters)
     ]
     return Upload(
         job.client, change, size, loss=math.nan if loss is None else loss, drift=drift, logged=training.book.logged(),
-        notices=[*notices, *dict.fromkeys(training.book.notices)],
+        notices=[*notices, *training.book.notices],
     )  # fmt: skip
 
 

@@ -1,4 +1,4 @@
-"""Randomness that a run's published seed does not give away."""
+"""The keys of a run's secret randomness."""
 
 import hashlib
 import secrets
@@ -6,29 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from fl_common.errors import UserError
 from fl_common.files import load_tree, save_tree
+from fl_lightning.core.secret import Secret
 
 KEY_SUFFIX = "-key.safetensors"
-
-
-class Secret:
-    """Each draw is SHAKE-256 of the key and a label. torch's generators take a seed that is short enough to guess."""
-
-    def __init__(self, key: bytes) -> None:
-        self._key = key
-
-    def uniform(self, count: int, *label: object) -> Tensor:
-        """Float64, strictly between 0 and 1, on the CPU."""
-        stream = hashlib.shake_256(self._key + repr(label).encode()).digest(8 * count)
-        return torch.from_numpy(((np.frombuffer(stream, "<u8") >> np.uint64(12)) + 0.5) / 2.0**52)
-
-    def normal(self, count: int, *label: object) -> Tensor:
-        return torch.special.ndtri(self.uniform(count, *label))
 
 
 class Secrets:

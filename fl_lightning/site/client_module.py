@@ -1,4 +1,4 @@
-"""A client's turn with the module: putting it as the client gets it, and training it."""
+"""The module as one client has it for one job."""
 
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
@@ -18,14 +18,12 @@ from fl_lightning.data.shard import Shard
 from fl_lightning.site.lean_loop import train_lean
 from fl_lightning.site.local_training import LocalTraining
 from fl_lightning.site.preparation import Prepared
+from fl_lightning.site.state_files import LOCAL, States
 from fl_lightning.site.trainer_loop import TrainerLoop
 
-LOCAL = "local tensors"  # in a client's states, beside the methods' names
-States = dict[str, dict[str, Any]]
 
-
-class Turn:
-    """One client's piece of work with the module. It depends on nothing but its job and the client's states."""
+class ClientModule:
+    """What it does depends on nothing but the job, the client's data and the client's states."""
 
     def __init__(self, prepared: Prepared, job: Job, shard: Shard, states: States, *, lean: bool = False) -> None:
         self.prepared, self.job, self.shard, self.states, self.lean = prepared, job, shard, states, lean
@@ -54,16 +52,23 @@ class Turn:
     def train(self, training: LocalTraining, methods: Sequence[Method], states: States) -> dict[str, Client]:
         """The methods' `prepare`, then local training. Returns each method's view of the client."""
         working = self.working
-        clients = {method.name: self.view(method, training.progress, states, train=self.extra) for method in methods}
+        clients = {
+            method.name: self.view(method, training.progress, states, train=self.train_auxiliary) for method in methods
+        }
         training.join([(method, clients[method.name]) for method in methods])
         OrderWatch(methods, "prepare", working.tensors.weights.read).run(
             lambda method: check_result(method, "prepare", method.prepare(clients[method.name]), [working.module])  # type: ignore[func-returns-value]
         )
-        train_lean(training) if self.lean else TrainerLoop(training, self.prepared.hooks_done).run()
+        if self.lean:
+            train_lean(training)
+        else:
+            TrainerLoop(training, self.prepared.hooks_done).run()
         return clients
 
-    def extra(self, epochs: int | None, only: Collection[str] | None, methods: Sequence[Method], factor: float) -> None:
-        """`Client.train`. Of all that it does, only the values of the module's tensors last."""
+    def train_auxiliary(
+        self, epochs: int | None, only: Collection[str] | None, methods: Sequence[Method], factor: float
+    ) -> None:
+        """`Client.train`. Keeps the trained parameters and buffers; restores the random state and the attributes."""
         working, tensors = self.working, self.working.tensors
         if epochs == 0 or not len(self.shard):
             return

@@ -1,0 +1,22 @@
+"""Randomness that a run's published seed does not give away."""
+
+import hashlib
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Secret:
+    """Each draw is SHAKE-256 of the key and a label. torch's generators take a seed that is short enough to guess."""
+
+    def __init__(self, key: bytes) -> None:
+        self._key = key
+
+    def uniform(self, count: int, *label: object) -> Tensor:
+        """Float64, strictly between 0 and 1, on the CPU."""
+        stream = hashlib.shake_256(self._key + repr(label).encode()).digest(8 * count)
+        return torch.from_numpy(((np.frombuffer(stream, "<u8") >> np.uint64(12)) + 0.5) / 2.0**52)
+
+    def normal(self, count: int, *label: object) -> Tensor:
+        return torch.special.ndtri(self.uniform(count, *label))

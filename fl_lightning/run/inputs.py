@@ -1,0 +1,72 @@
+"""From what `fit` was given to a plan, and to the data that this process holds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fl_common.errors import UserError
+from fl_lightning.core.method import Method
+from fl_lightning.core.plan import ClientInfo, Plan
+from fl_lightning.core.stacking import arranged, refuse_simulation
+from fl_lightning.data.client_data import Clients, read_clients, read_server_sets, with_training_samples
+from fl_lightning.data.shard import Shard
+from fl_lightning.executors.remote.remote_sites import RemoteSites
+
+
+@dataclass
+class Inputs:
+    """The plan and the clients are there twice: as they were asked for, and as the methods have arranged them."""
+
+    asked: Plan
+    plan: Plan
+    asked_clients: Clients
+    clients: Clients  # without any data, where the sites are remote
+    server_sets: Mapping[str, Shard]
+    remote: RemoteSites | None = None
+
+
+def read_inputs(
+    settings: Plan, methods: Sequence[Method], clients: Any, val: Any, test: Any, eval_train_fraction: float
+) -> Inputs:
+    """`settings` is a plan that has no clients yet."""
+    server_sets = read_server_sets(val, test, settings.collate)
+    settings = replace(settings, server_sets={split: len(shard) for split, shard in server_sets.items()})
+    if isinstance(clients, RemoteSites):
+        infos, held_out = clients.describe(settings, eval_train_fraction)
+        asked, nobody = _with_clients(settings, clients.names, infos, held_out), Clients(clients.names, [], {})
+        return Inputs(asked, arranged(asked, methods, refuse_simulation), nobody, nobody, server_sets, clients)
+    data = with_training_samples(read_clients(clients, settings.collate, settings.seed), eval_train_fraction)
+    held_out = {client: data[client].held_out_sizes for client in data.held_out}
+    asked = _with_clients(settings, data.names, [shard.describe() for shard in data.train], held_out)
+    inputs = Inputs(asked, asked, data, data, server_sets)
+
+    def simulate(method: Method, plan: Plan) -> Plan:
+        inputs.clients = method.simulate(plan, inputs.clients)
+        return replace(plan, clients=[shard.describe() for shard in inputs.clients.train])
+
+    inputs.plan = arranged(asked, methods, simulate)
+    if not inputs.plan.held_out:
+        inputs.clients = replace(inputs.clients, held_out={})
+    _check_server_sets_are_public(inputs)
+    return inputs
+
+
+def _with_clients(
+    settings: Plan, names: Sequence[str], infos: Sequence[ClientInfo], held_out: Mapping[int, Mapping[str, int]]
+) -> Plan:
+    if not any(info.samples for info in infos):
+        raise UserError("No client has any data.")
+    if (cohort := settings.clients_per_round or len(infos)) > len(infos):
+        raise UserError(f"clients_per_round is {cohort}, but there are only {len(infos)} clients.")
+    return replace(settings, clients=infos, clients_per_round=cohort, names=names, held_out=held_out)
+
+
+def _check_server_sets_are_public(inputs: Inputs) -> None:
+    if not (private := inputs.plan.publication.private_method):
+        return
+    for split, shard in inputs.server_sets.items():
+        if inputs.clients.holds_samples_of(shard):
+            raise UserError(
+                f"The {split} data holds samples that clients train on, and {private} would not cover scores on them. "
+                f"Give public data as {split}=, or none."
+            )

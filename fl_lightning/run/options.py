@@ -1,0 +1,28 @@
+"""The trainer's settings that concern rank 0 alone."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lightning.pytorch import Callback
+
+from fl_common.errors import check_range
+
+
+@dataclass(frozen=True)
+class Options:
+    lr_schedule: Callable[[int], float] | None
+    eval_every: int
+    callbacks: Sequence[Callback]
+    loggers: list[Any]
+    enable_progress_bar: bool
+    config: Mapping[str, Any]
+    identity: Mapping[str, Any]  # all that a resumed run must share with the saved one
+    fingerprints: Mapping[str, str]  # the part of it that stands for data and code
+    blueprint: Mapping[str, Any]  # of the module
+    hardware: str  # a description
+
+    def lr_factor(self, round_number: int) -> float:
+        factor = 1.0 if self.lr_schedule is None else self.lr_schedule(round_number)
+        check_range(f"lr_schedule({round_number})", factor)
+        return float(factor)
