@@ -30,7 +30,7 @@ METHODS: dict[str, Callable[[], list[Method]]] = {
 class OwnStatistics(Method):
     """The authors' code sends parameters alone, so each client keeps BatchNorm's running statistics."""
 
-    def keep_local(self, model: nn.Module, head: nn.Linear | None) -> list[str]:
+    def keep_local(self, model: nn.Module, head: nn.Module | None) -> list[str]:
         return [name for name, _ in model.named_buffers()]
 
 

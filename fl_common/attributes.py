@@ -1,26 +1,35 @@
 """Putting back whatever Python state a module holds: counters, lists, hooks, metrics, generators."""
 
+import copy
+import pickle
 import random
 import sys
 from argparse import Namespace
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from io import IOBase
 from operator import is_not
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
+from lightning.fabric.utilities import move_data_to_device
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from fl_common.lightning_internals import LIGHTNINGS_OWN
 from fl_common.torch_internals import gradient_hooks, is_persistent
 
 Setting = bool | int | float | str | None
 Settings = dict[tuple[str, str], Setting]  # by the path of the owner and the attribute's name
+# By its kind, its owner's path and its name there: a value, and whether it was on a GPU.
+ChangedValues = dict[tuple[str, str, str | int], tuple[Any, bool]]
+UNSTORABLE = object()
 
 # Links to the outside, such as files, threads, loggers and the Trainer, are not part of the model.
 OUTSIDE_PACKAGES = sys.stdlib_module_names - {"__main__"} | {
@@ -54,21 +63,26 @@ class Attributes:
     """A snapshot of all that a module holds but the values of its parameters and persistent buffers. Nothing is
     replaced by a copy: each container is refilled, so whatever points at it stays right."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, others: Mapping[str, Any] | None = None, without: Iterable[Any] = ()) -> None:
+        """`others` are further objects to take along, by the names that their paths begin with. The objects in
+        `without` are left alone."""
         self._dicts: dict[str, tuple[dict[Any, Any], dict[Any, Any]]] = {}  # each with its saved content, by path
-        self._collections: list[tuple[Any, list[Any]]] = []
+        self._collections: dict[str, tuple[Any, list[Any]]] = {}
         self.tensors: dict[str, tuple[Tensor, Tensor]] = {}  # that are neither parameters nor persistent buffers
         self.iterators: list[str] = []  # the paths of what cannot be put back
-        self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
-        self._generators: list[tuple[Any, Any]] = []
-        self._gradient_hooks = [(p, [dict(hooks or {}) for hooks in gradient_hooks(p)]) for p in module.parameters()]
+        self._arrays: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        self._generators: dict[str, tuple[Any, Any]] = {}
+        shaped = [parameter for parameter in module.parameters() if not nn.parameter.is_lazy(parameter)]
+        self._gradient_hooks = [(p, [dict(hooks or {}) for hooks in gradient_hooks(p)]) for p in shaped]
         seen = {
             id(buffer)
             for layer in module.modules()
             for name, buffer in layer.named_buffers(recurse=False)
             if is_persistent(layer, name)
         }
-        waiting: deque[tuple[str, Any]] = deque([("", module)])
+        self._persistent = set(seen)
+        seen.update(map(id, without))
+        waiting: deque[tuple[str, Any]] = deque([("", module), *(others or {}).items()])
         while waiting:
             path, value = waiting.popleft()
             if id(value) not in seen:
@@ -82,7 +96,7 @@ class Attributes:
             self._dicts[path] = value, dict(value)
             return value.items()
         if isinstance(value, list | set | deque):
-            self._collections.append((value, list(value)))
+            self._collections[path] = value, list(value)
         if isinstance(value, list | deque | tuple):
             return enumerate(value)
         if _is_part_of_the_model(value):
@@ -90,9 +104,9 @@ class Attributes:
         if isinstance(value, Tensor) and value.is_leaf and value.layout == torch.strided and not value.is_meta:
             self.tensors[path] = value, value.detach().clone()
         elif type(value) is np.ndarray and value.flags.writeable:
-            self._arrays.append((value, value.copy()))
+            self._arrays[path] = value, value.copy()
         elif isinstance(value, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
-            self._generators.append((value, _state_of(value)))
+            self._generators[path] = value, _state_of(value)
         elif isinstance(value, Iterator) and not isinstance(value, IOBase):
             self.iterators.append(path)
         return ()
@@ -102,22 +116,23 @@ class Attributes:
             if (live or saved) and _differs(live, saved):
                 live.clear()
                 live.update(saved)
-        for collection, items in self._collections:
+        for collection, items in self._collections.values():
             if len(collection) != len(items) or any(map(is_not, collection, items)):
-                collection.clear()
-                (collection.update if isinstance(collection, set) else collection.extend)(items)
+                _refill(collection, items)
         for parameter, saved_hooks in self._gradient_hooks:
             for hooks, saved in zip(gradient_hooks(parameter), saved_hooks, strict=True):
                 if hooks is not None and hooks != saved:
                     hooks.clear()
                     hooks.update(saved)
         for tensor, value in self.tensors.values():
-            if not torch.equal(tensor, value):
+            if tensor.shape != value.shape:
+                tensor.data = value.clone()
+            elif not torch.equal(tensor, value):
                 with torch.inference_mode():  # which may write into any tensor
                     tensor.copy_(value)
-        for array, values in self._arrays:
+        for array, values in self._arrays.values():
             array[...] = values
-        for generator, state in self._generators:
+        for generator, state in self._generators.values():
             _set_state(generator, state)
 
     def changes(self) -> tuple[Settings, list[str]]:
@@ -138,6 +153,91 @@ class Attributes:
         for (path, name), value in settings.items():
             if path in self._dicts:
                 self._dicts[path][1][name] = value
+
+    @property
+    def paths(self) -> list[str]:
+        """Of the objects and dicts that it holds."""
+        return list(self._dicts)
+
+    def changed_values(self) -> tuple[ChangedValues, list[str]]:
+        """Since the snapshot: copies of the values that have changed, and the paths of those that no file can hold."""
+        found: dict[tuple[str, str, str | int], Any] = {}
+        for path, (live, saved) in self._dicts.items():
+            for name, value in live.items() if _differs(live, saved) else ():
+                is_replaced_buffer = id(saved.get(name)) in self._persistent
+                is_new = name not in saved or value is not saved[name]
+                if is_new and not isinstance(name, str | int):  # as in the state of an optimiser
+                    found["entry", path, ""] = UNSTORABLE
+                elif is_new and name not in LIGHTNINGS_OWN and not is_replaced_buffer:
+                    found["entry", path, name] = value
+        for path, (collection, items) in self._collections.items():
+            if len(collection) != len(items) or any(map(is_not, collection, items)):
+                found["items", path, ""] = list(collection)
+        for path, (tensor, value) in self.tensors.items():
+            if tensor.shape != value.shape or not torch.equal(tensor, value):
+                found["tensor", path, ""] = tensor
+        for path, (array, values) in self._arrays.items():
+            if array.tobytes() != values.tobytes():
+                found["array", path, ""] = array
+        for path, (generator, state) in self._generators.items():
+            if pickle.dumps(_as_arrays(_state_of(generator))) != pickle.dumps(_as_arrays(state)):
+                found["generator", path, ""] = _state_of(generator)
+        lost = [key for key, value in found.items() if not is_storable(value) and not _is_a_link(value)]
+        kept = {key: (_copied(value), _is_on_a_gpu(value)) for key, value in found.items() if is_storable(value)}
+        return kept, [f"{path}/{name}".strip("/") for _, path, name in lost]
+
+    def take_values(self, changed: ChangedValues, device: torch.device) -> None:
+        """Write what `changed_values` gave, in another process perhaps, into the live objects."""
+        for (kind, path, name), (stored, was_on_a_gpu) in changed.items():
+            value = move_data_to_device(_copied(stored), device if was_on_a_gpu else torch.device("cpu"))
+            if kind == "entry" and path in self._dicts:
+                self._dicts[path][0][name] = value
+            elif kind == "items" and path in self._collections:
+                _refill(self._collections[path][0], value)
+            elif kind == "tensor" and path in self.tensors:
+                self.tensors[path][0].data = value
+            elif kind == "array" and path in self._arrays:
+                self._arrays[path][0][...] = value
+            elif kind == "generator" and path in self._generators:
+                _set_state(self._generators[path][0], value)
+
+
+def is_storable(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return type(value) is Tensor and value.layout == torch.strided
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biuf"
+    if type(value) in (dict, OrderedDict):
+        return all(map(is_storable, (*value, *value.values())))
+    if type(value) in (list, tuple, set):
+        return all(map(is_storable, value))
+    return isinstance(value, Setting | Path)
+
+
+def _is_a_link(value: Any) -> bool:
+    """A hook or a way to the outside, which whoever made it makes again."""
+    if isinstance(value, nn.Module | Tensor):
+        return isinstance(value, nn.Parameter)
+    return callable(value) or bool({kind.__name__ for kind in type(value).__mro__} & OUTSIDE_CLASSES)
+
+
+def _copied(value: Any) -> Any:
+    return copy.deepcopy(apply_to_collection(value, Tensor, Tensor.detach))
+
+
+def _as_arrays(value: Any) -> Any:
+    return apply_to_collection(value, Tensor, Tensor.numpy)
+
+
+def _is_on_a_gpu(value: Any) -> bool:
+    devices: list[bool] = []
+    apply_to_collection(value, Tensor, lambda tensor: devices.append(tensor.is_cuda))
+    return any(devices)
+
+
+def _refill(collection: Any, items: list[Any]) -> None:
+    collection.clear()
+    (collection.update if isinstance(collection, set) else collection.extend)(items)
 
 
 def _differs(live: Mapping[Any, Any], saved: Mapping[Any, Any]) -> bool:

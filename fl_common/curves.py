@@ -20,10 +20,22 @@ def are_shares(accuracies: Iterable[float]) -> bool:
     return all(0 <= value <= 1 for value in accuracies if math.isfinite(value))
 
 
+def late_change_in(history: History) -> str | None:
+    """The method that changes the model after its round, as one that fits a new head does. Such a method logs the
+    test metrics on both sides of the change, as `<method>/accuracy_before` and `<method>/accuracy_after`."""
+    columns = history[-1] if history else {}
+    names = (column.partition("/") for column in columns)
+    return next((method for method, _, metric in names if metric in ("accuracy_before", "loss_before")), None)
+
+
 def as_trained(history: History) -> History:
-    """The rows with the test figures from before Refit, so that a curve or a mean does not mix two kinds of head."""
-    before = {"refit/accuracy_before": "test/accuracy", "refit/loss_before": "test/loss"}
-    return [{**row, **{name: row[own] for own, name in before.items() if own in row}} for row in history]
+    """The rows with the test metrics from before a late change, so that a curve does not mix two kinds of model."""
+    rows = []
+    for row in history:
+        method = late_change_in([row])
+        before = {f"test/{name}": row.get(f"{method}/{name}_before") for name in ("accuracy", "loss")}
+        rows.append({**row, **{name: value for name, value in before.items() if value is not None}})
+    return rows
 
 
 def round_axes(figure: Any, *position: int, **labels: str) -> Any:

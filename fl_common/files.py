@@ -147,6 +147,9 @@ def _outline(node: object, tensors: dict[str, torch.Tensor]) -> Any:
             return node.item()
         case None | bool() | int() | float() | str():
             return node
+        case torch.Tensor() if node.is_sparse:  # as the momentum of a sparse embedding
+            merged = node.coalesce()
+            return {"sparse": _outline([merged.indices(), merged.values(), list(node.shape)], tensors)}
         case torch.Tensor() | np.ndarray():
             key = str(len(tensors))
             tensors[key] = torch.as_tensor(node).detach().cpu()
@@ -168,6 +171,8 @@ def _filled(node: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
     match node:
         case {"tensor": key}:
             return tensors[key]
+        case {"sparse": parts}:
+            return torch.sparse_coo_tensor(*_filled(parts, tensors), check_invariants=True)
         case {"array": key}:
             return tensors[key].numpy()
         case {"dict": pairs}:

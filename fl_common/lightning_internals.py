@@ -11,6 +11,9 @@ from lightning.pytorch.loggers import WandbLogger
 
 from fl_common.isolation import do_nothing, patched
 
+# What a LightningModule notes for the fit that is running.
+LIGHTNINGS_OWN = ("_trainer", "_current_fx_name", "_metric_attributes", "_param_requires_grad_state", "_device")
+
 
 def trainer_of(module: Any) -> Any:
     """None where `module.trainer` would raise."""
@@ -56,6 +59,14 @@ def leave_metrics_on_their_device(trainer: Any) -> None:
 
 def set_logging_step(trainer: Any, step: int) -> None:
     trainer.fit_loop.epoch_loop._batches_that_stepped = step
+
+
+def logging_step(trainer: Any) -> int:
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def mode_of(combined_loader: Any) -> str:
+    return str(combined_loader._mode)
 
 
 def saves_within_epochs(checkpoint: Any) -> bool:

@@ -29,11 +29,13 @@ class HeadActivity:
 
 
 @contextmanager
-def watching(head: nn.Module) -> Iterator[HeadActivity]:
+def watching(head: nn.Module, *, with_gradients: bool = False) -> Iterator[HeadActivity]:
+    """With `with_gradients`, passes that nothing can be learnt from are passed over, such as a teacher's."""
     seen = HeadActivity()
 
     def record(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        seen.features, seen.logits = inputs[0], output
+        if torch.is_grad_enabled() or not with_gradients:
+            seen.features, seen.logits = inputs[0], output
 
     with head.register_forward_hook(record):
         yield seen
@@ -75,15 +77,27 @@ class Probe:
         trial = trials.forward if self.uses_forward else trials.step
         layers = dict(module.named_modules())
         linears = [name for name in (trial.outputs if trial else ()) if isinstance(layers[name], nn.Linear)]
-        if head is not None and head not in linears:
+        if head is not None and head not in layers:
+            raise UserError(f"head={head!r} is no layer of the model.{suggestion(head, layers)}")
+        if head is not None and isinstance(layers[head], nn.Linear) and head not in linears:
             raise UserError(f"head={head!r} is not a Linear layer that the model runs.{suggestion(head, linears)}")
-        candidates = [head] if head is not None else linears[::-1]
-        self.head_name = candidates[0] if candidates else None
+        candidates = [name for name in linears[::-1] if head in (None, name)]
+        self.named_head, self.head_name = head, candidates[0] if candidates else None
         self.head_gives_logits = False
         for name in candidates[:LIKELY_HEADS]:
             if self.logit_source and trials.gives_the_logits(name, self.logit_source):
                 self.head_name, self.head_gives_logits = name, True
                 break
+        # Under PEFT, that Linear is one part of a wrapper.
+        wrappers = [name for name, layer in layers.items() if hasattr(layer, "base_layer")]
+        whole = next((name for name in wrappers if str(self.head_name).startswith(f"{name}.")), self.head_name)
+        is_last = whole is not None and (self.head_gives_logits or trials.gives_the_output(whole))
+        self.last_layer_name = whole if is_last and head is None else head
+
+    @property
+    def last_layer(self) -> nn.Module | None:
+        """The layer that the user has named, or else a Linear one whose output is the model's."""
+        return None if self.last_layer_name is None else self.module.get_submodule(self.last_layer_name)
 
     def findings(self) -> dict[str, Any]:
         """All that the trials have shown, as JSON can hold it."""
@@ -106,6 +120,8 @@ class Probe:
 
     def why_no_head(self) -> str:
         name = type(self.module).__name__
+        if self.named_head is not None:
+            return f"head={self.named_head!r} is no Linear layer"
         if self.step_runs or self.uses_forward:
             return f"{name} runs no Linear layer"
         return f"{name}'s step fails outside training ({self.failure})"

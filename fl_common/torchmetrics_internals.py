@@ -21,6 +21,10 @@ def restoring_metric(metric: Metric) -> Iterator[None]:
         vars(metric).update(state, _update_count=count, _computed=None, dist_sync_on_step=syncs)
 
 
+def forget_computed_value(metric: Metric) -> None:
+    metric._computed = None
+
+
 @contextmanager
 def counting_without_a_mesh() -> Iterator[None]:
     """In deterministic mode a confusion matrix is counted in a table of batch x classes^2 entries, which is 2 GB for

@@ -259,6 +259,19 @@ class Trials:
         straight, flipped = (self._loss_with(layer, classes[0], classes, position, flip) for flip in (False, True))
         return abs(straight - flipped) <= 1e-5 * abs(straight)
 
+    def gives_the_output(self, layer: str) -> bool:
+        """Whether what the model returns is this layer's output, as it is or after a sigmoid or a softmax."""
+        trial = self.forward or self.step
+        if trial is None or (output := trial.only_output(layer)) is None:
+            return False
+        if self.forward or "" in trial.outputs:
+            result = logits_of(trial.outputs[""][-1])
+        else:  # the step calls the layers itself
+            last = next(reversed(trial.outputs))
+            result = trial.only_output(last) if list(self.module.get_submodule(last).parameters()) else output
+        forms = (output, output.sigmoid(), output.softmax(-1), output.log_softmax(-1))
+        return result is not None and any(_equal(form.flatten(), result.flatten()) for form in forms)
+
     def gives_the_logits(self, head: str, source: LogitSource) -> bool:
         """Whether the logits are this Linear layer's output, up to a temperature and a softmax."""
         generator = torch.Generator().manual_seed(0)

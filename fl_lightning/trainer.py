@@ -8,11 +8,11 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule
-from torch.utils.data import DataLoader, Dataset
 
 from fl_common.errors import UserError, check_choice, check_count, check_range
 from fl_common.isolation import own_randomness, patched
@@ -61,6 +61,9 @@ class FederatedTrainer:
         clients_per_round: The size of a round's cohort; all clients by default.
         local_epochs: Passes over its data that a client makes in a round; 1 by default.
         local_steps: Optimiser steps that a client takes in a round (Lightning's `max_steps`), instead of epochs.
+        local_state: With "keep", each client's fit goes on from round to round, with its own optimisers, schedulers and
+            counters. With "reset", each round is a fresh fit. By default it is "reset", unless that visibly defeats
+            the module; then the run asks for one of the two.
         batch_size: The clients' batch size, where they bring no DataLoader.
         eval_batch_size: The same for evaluation and features; by default it follows from the size of the inputs.
         collate_fn: Makes a batch of a list of samples, for every dataset that comes without a DataLoader.
@@ -71,7 +74,8 @@ class FederatedTrainer:
         weighting: A client's weight in the mean: its "size", or "uniform".
         batchnorm: Whether running statistics are updated by clients and then "average"d, or "frozen".
         client_dropout: The chance that a sampled client fails to answer.
-        head: The name of the `Linear` layer whose input counts as the features; by default the last to run.
+        head: The name of the model's last layer; by default the `Linear` that gives the logits. Personal methods keep
+            it local, and its input counts as the features.
         eval_every: Evaluate after every so many rounds, and after the last.
         eval_train_fraction: Also score on this share of each client's training data, as `clients/train/...`.
         accelerator: "auto", "cpu" or "gpu".
@@ -98,6 +102,7 @@ class FederatedTrainer:
         clients_per_round: int | None = None,
         local_epochs: int | None = None,
         local_steps: int | None = None,
+        local_state: str | None = None,
         batch_size: int = 32,
         eval_batch_size: int | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
@@ -139,6 +144,7 @@ class FederatedTrainer:
             check_count(name, 1 if value is None else value)
         if local_epochs is not None and local_steps is not None:
             raise UserError("Give local_epochs or local_steps, not both.")
+        check_choice("local_state", local_state or "reset", ("keep", "reset"))
         check_choice("weighting", weighting, ("size", "uniform"))
         check_choice("batchnorm", batchnorm, ("average", "frozen"))
         check_range("client_dropout", client_dropout, 0, 1)
@@ -157,6 +163,7 @@ class FederatedTrainer:
             batch_size=batch_size, weighting=weighting, batchnorm=batchnorm, client_dropout=client_dropout, head=head,
             seed=seed, accumulate_grad_batches=accumulate_grad_batches, gradient_clip_val=gradient_clip_val,
             precision=self._hardware.precision, eval_batch_size=eval_batch_size, collate=collate_fn,
+            local_state=local_state,
         )  # fmt: skip
         self._lr_schedule, self._eval_every = lr_schedule, eval_every
         self._eval_train_fraction = eval_train_fraction
@@ -177,8 +184,8 @@ class FederatedTrainer:
         self,
         module: LightningModule,
         clients: Sequence[Any] | Mapping[Any, Any] | RemoteSites,
-        test: Dataset[Any] | DataLoader[Any] | None = None,
-        val: Dataset[Any] | DataLoader[Any] | None = None,
+        test: Any = None,
+        val: Any = None,
         *,
         resume: bool = False,
         allow_changes: bool = False,
@@ -186,7 +193,8 @@ class FederatedTrainer:
         """Train `module`. Afterwards it holds the global weights, on every rank.
 
         `clients` is a list, or a dict by name, of Datasets, DataLoaders, LightningDataModules or `ClientData`.
-        `test` and `val` are the server's, on which the global model is scored.
+        `test` and `val` are the server's, on which the global model is scored. Each is a Dataset, a DataLoader, a list
+        or dict of them, or a LightningDataModule.
 
         With `resume`, go on from the checkpoint in `out`, or start afresh if there is none. Changed data or code is
         refused, unless `allow_changes` is given.
@@ -197,7 +205,7 @@ class FederatedTrainer:
         if isinstance(clients, RemoteSites) and self._hardware.start != "single":
             raise UserError("A server of remote sites is one process. Give devices=1.")
         self._fitted = None
-        inputs = read_inputs(self._settings, self._methods, clients, val, test, self._eval_train_fraction)
+        inputs = read_inputs(module, self._settings, self._methods, clients, val, test, self._eval_train_fraction)
         check_monitors_before_training(self._callbacks, inputs.plan)
         self._take_part(module, inputs, resume, allow_changes)
 
@@ -223,12 +231,14 @@ class FederatedTrainer:
             stack.enter_context(own_randomness(plan.seed))
             folder = RunFolder(self._out, plan.publication) if self._out and writes else None
             saved = stack.enter_context(folder.claimed(resume)) if folder else None
-            saved = saved and migration.migrate(saved, module, plan)
+            saved = saved and migration.migrate(saved, module, inputs)
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fl_lightning-")))
             team = stack.enter_context(launched(self._hardware, _Follower(self, module, inputs)))
             stack.enter_context(without_lightnings_advice())
             stack.enter_context(borrowed(module))
             kept = team.announce(self._defaults_to_keep(saved))
+            if "local_state" in kept:
+                plan = replace(plan, local_state=kept["local_state"])
             for method in self._methods:
                 stack.enter_context(patched(method, **migration.arguments_for(method, kept)))
             settings = identity.settings_of(inputs.asked, self._methods)
@@ -246,7 +256,7 @@ class FederatedTrainer:
                     if saved:
                         check_resumable(saved, options, worker, self._out, allow_changes)
                     results = serve(worker, inputs, self._methods, options, folder, saved, self._temporary_folder)
-            if "teardown" in worker.hooks_done:
+            if "teardown" in worker.setup.hooks_done:
                 module.teardown("fit")
             shared = team.announce(results)
             self.history, self.summary, self.client_metrics = shared.history, shared.summary, shared.client_metrics
@@ -258,6 +268,8 @@ class FederatedTrainer:
         kept = {name: value for name, value in former.items() if name not in flattened(self._config)}
         if kept:
             log.info(f"The saved run keeps {' and '.join(f'{name}={value}' for name, value in kept.items())}.")
+        if saved and saved["round"] and saved["identity"]["local_state"] != "keep" and not self._settings.local_state:
+            kept["local_state"] = "reset"  # it has trained so, and a question now would only stop it
         return kept
 
     def _temporary_folder(self) -> Path:

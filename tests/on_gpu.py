@@ -58,6 +58,7 @@ class Scheduled(Convolutional):
     def validation_step(self, batch, batch_idx):
         self.f1.update(self(batch[0]), batch[1])
         self.log("f1", self.f1)
+        return self.training_step(batch, batch_idx)
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), 0.01)

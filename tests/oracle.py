@@ -56,7 +56,7 @@ def assert_trains_as_stock(make, clients=None, *, local_steps=None, local_epochs
     limit = {"max_steps": local_steps} if local_steps else {"max_epochs": local_epochs}
     expected, (one, two) = stock_fedavg(make, clients, 2, 8, **limit, **options), (make(), make())
     for devices, module in ((1, one), (2, two)):
-        fit(module, clients, rounds=2, devices=devices, **work, **options)
+        fit(module, clients, rounds=2, devices=devices, local_state="reset", **work, **options)
     torch.testing.assert_close(one.state_dict(), expected, atol=2e-5, rtol=1e-4)
     torch.testing.assert_close(one.state_dict(), two.state_dict(), atol=0, rtol=0)
     assert any(not torch.equal(a, b) for a, b in zip(one.parameters(), make().parameters(), strict=True))

@@ -81,7 +81,7 @@ class Client:
     def share(self) -> float:
         """This client's weight in the objective of the whole federation."""
         plan = self._working.plan
-        return self.samples / plan.samples if plan.weighting == "size" else 1 / plan.population
+        return plan.weight_of(self.id) / plan.total_weight if plan.weighting == "size" else 1 / plan.population
 
     def weights(self) -> Tensor:
         """The trainable parameters as they are now, as one vector."""
@@ -93,7 +93,12 @@ class Client:
 
     def label_counts(self) -> Tensor:
         """The number of its training samples in each class."""
-        return self._shard.labels().bincount(minlength=self.head.out_features)
+        working, shard = self._working, self._shard
+        if not working.transfer_hooks_for(shard):
+            return shard.labels().bincount(minlength=self.head.out_features)
+        with own_randomness(0, self.device):  # a hook may change the labels
+            labels = [labels_of(batch).cpu() for batch in working.batches(shard, working.inference_batch_size)]
+        return torch.cat(labels).bincount(minlength=self.head.out_features)
 
     def features(self, samples: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """The head's inputs and the labels, batch by batch, in eval mode: of all its data, or of a fixed sample."""

@@ -25,6 +25,7 @@ class Evaluation:
     metrics: dict[str, float] = field(default_factory=dict)  # by their names in the round's row
     class_accuracy: np.ndarray | None = None  # NaN for a class without samples
     notices: Sequence[str] = ()
+    weights: dict[str, float] = field(default_factory=dict)  # of the metrics that do not count by the set's samples
 
 
 class ServerWork(Protocol):

@@ -14,6 +14,7 @@ REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "min": "min", "max": 
 class Logged:
     value: float
     reduction: str = "mean"
+    weight: float | None = None  # in a mean over clients, where the module has logged with a `batch_size` of its own
 
 
 def reduction_of(reduce_fx: Any) -> str:

@@ -87,6 +87,7 @@ class Upload:
     reply_bytes: dict[str, int] = field(default_factory=dict)  # of each "method/entry", counted as it leaves
     loss: float = math.nan
     drift: float = 0.0
+    lr: float | None = None  # the mean over its steps, in the first parameter group
     logged: dict[str, Logged] = field(default_factory=dict)
     accepted: bool = True  # false if it held NaN or overflowed
     has_state: bool | None = None  # whether the client now has a state; None if its old one stands

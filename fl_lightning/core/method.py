@@ -2,7 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor, nn
@@ -34,6 +35,15 @@ GLOBAL_MODEL = "global model"  # no tensor is local
 AUTOMATIC_OPTIMISATION = "automatic optimisation"  # with an optimiser that takes the loss's gradient as it is
 
 
+@dataclass(frozen=True)
+class Display:
+    """How reports show a method."""
+
+    name: str = ""  # where its paper's spelling is not the class's
+    panels: Mapping[str, Sequence[str]] = field(default_factory=dict)  # for the dashboard: columns, by title
+    plots: Sequence[str] = ()  # that it writes into figures/, without .png
+
+
 class Method:
     """A federated method: a class whose hooks are all optional.
 
@@ -50,6 +60,7 @@ class Method:
     weighting: ClassVar[str | None] = None  # "uniform" if the mean of the updates must ignore client sizes
     secrets: ClassVar[tuple[str, ...]] = ()  # arguments that are never stored or logged
     suits_privacy: ClassVar[bool] = False  # its replies, its clients' state and what it logs reveal nothing private
+    display: ClassVar[Display] = Display()
 
     def __init_subclass__(cls) -> None:
         cls.name = cls.__dict__.get("name", cls.__name__.lower())
@@ -78,7 +89,7 @@ class Method:
         """After `arrange`: the clients' data as the simulation shall have it. Real sites refuse such a method."""
         raise NotImplementedError
 
-    def keep_local(self, model: nn.Module, head: nn.Linear | None) -> Iterable[str]:
+    def keep_local(self, model: nn.Module, head: nn.Module | None) -> Iterable[str]:
         """On every worker: the names of the parameters and buffers that each client keeps for itself."""
         return ()
 

@@ -30,6 +30,8 @@ class ClientInfo:
     loader_batch_size: int | None = None  # None if the client brings no loader
     loader_batches: int | None = None
     is_repeatable: bool = False  # whether a sample is known to come out the same on every read
+    weight: float | None = None  # its aggregation weight, where that is not its number of samples
+    can_validate: bool = False  # as it trains
 
     def __len__(self) -> int:
         return self.samples
@@ -61,6 +63,7 @@ class Plan:
     gradient_clip_val: float | None = None
     precision: str = "32-true"
     eval_batch_size: int | None = None
+    local_state: str | None = None  # "keep", "reset", or None for a reset that must do no visible harm
     collate: Callable[..., Any] | None = None  # for the datasets that come without a loader
     names: Sequence[str] = ()  # of the clients as they were given
     server_sets: Mapping[str, int] = field(default_factory=dict)  # the sizes of the server's "val" and "test" data
@@ -70,6 +73,15 @@ class Plan:
     def with_epochs(self, epochs: int, data: Batched) -> "Plan":
         """Where the work is counted in steps, it still is, since a module's schedule may read `max_steps`."""
         return replace(self, local_epochs=epochs, local_steps=self.local_steps and epochs * self.steps_an_epoch(data))
+
+    def as_one_fit(self) -> "Plan":
+        """The local work of the whole fit that a round's local training belongs to."""
+        if self.local_state != "keep":
+            return self
+        rounds = max(self.rounds, 1)
+        return replace(
+            self, local_epochs=self.local_epochs * rounds, local_steps=self.local_steps and self.local_steps * rounds
+        )
 
     def name_of(self, client: int) -> str:
         return self.names[client] if len(self.names) == len(self.clients) else str(client)
@@ -99,9 +111,17 @@ class Plan:
     def population(self) -> int:
         return len(self.with_data)
 
+    def weight_of(self, client: int) -> float:
+        """Its aggregation weight under `weighting="size"`, before it is normalised."""
+        return self.clients[client].weight or self.clients[client].samples
+
+    @cached_property
+    def total_weight(self) -> float:
+        return sum(map(self.weight_of, self.with_data))
+
     def base_weights(self, clients: Iterable[int], weighting: str | None = None) -> dict[int, float]:
         by_size = (weighting or self.weighting) == "size"
-        return normalised({client: self.sizes[client] if by_size else 1 for client in clients})
+        return normalised({client: self.weight_of(client) if by_size else 1 for client in clients})
 
     def steps_an_epoch(self, data: Batched) -> int:
         return math.ceil(data.batches_an_epoch(self.batch_size) / self.accumulate_grad_batches)

@@ -23,6 +23,8 @@ REVEALING = {
 def check_plan(plan: Plan, methods: Sequence[Method]) -> None:
     if not (private := plan.publication.private_method):
         return
+    if plan.local_state == "keep":
+        refuse_memory(plan, 'local_state="keep" carries their fits on')
     for method in methods:
         hook = next((hook for hook in REVEALING if uses(method, hook)), None)
         if hook and not method.suits_privacy:

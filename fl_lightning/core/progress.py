@@ -1,5 +1,6 @@
 """What local training has done so far, as methods need to know it."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -21,21 +22,39 @@ class Step:
     logits: Tensor  # the head's output
 
 
+def mean_of_rates(rates: Sequence[float]) -> float:
+    """A rate that stays the same comes out exactly."""
+    return rates[0] if min(rates) == max(rates) else math.fsum(rates) / len(rates)
+
+
 class OptimiserRecord:
     """For each parameter group, `reach` is how far a constant gradient of 1 would have moved plain or momentum SGD."""
 
-    def __init__(self, optimizer: Optimizer, lr_factor: float, *, is_wrapped: bool = False) -> None:
-        self.groups, self.steps = optimizer.param_groups, 0
+    def __init__(self, optimizer: Optimizer, lr_factor: float, *, is_wrapped: bool, is_continued: bool) -> None:
+        self._optimizer, self.steps = optimizer, 0
+        self.rates: list[float] = []  # of the first group, at each step
         self.lr = float(self.groups[0].get("lr") or 0.0) * lr_factor
         is_exact = type(optimizer) is SGD and not is_wrapped
         self.is_sgd = is_exact and not any(group["dampening"] or group["maximize"] for group in self.groups)
+        if self.is_sgd and is_continued and any(group["momentum"] for group in self.groups):
+            self.is_sgd = False  # the update also holds the momentum of earlier rounds
         self.momentum = float(self.groups[0]["momentum"]) if self.is_sgd else 0.0
         self.reach: dict[int, float] = {}  # by the group's position
         self._inertia: dict[int, float] = {}
 
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return self._optimizer.param_groups
+
+    @property
+    def mean_rate(self) -> float | None:
+        return mean_of_rates(self.rates) if self.rates else None
+
     def count_step(self) -> None:
         """Call this while the groups hold the rates that the step used."""
         self.steps += 1
+        if (rate := self.groups[0].get("lr")) is not None:
+            self.rates.append(float(rate))
         for index, group in enumerate(self.groups) if self.is_sgd else ():
             inertia = self._inertia[index] = group["momentum"] * self._inertia.get(index, 0.0) + 1
             distance = group["momentum"] * inertia + 1 if group["nesterov"] else inertia

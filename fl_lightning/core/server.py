@@ -64,7 +64,7 @@ class Server:
 
     @property
     def lr(self) -> float:
-        """The clients' learning rate in this round."""
+        """The clients' learning rate in this round. From `aggregate` on, it is the mean of those that they used."""
         return self._current().lr
 
     @property

@@ -77,8 +77,21 @@ def arranged(plan: Plan, methods: Sequence[Method], simulate: Callable[[Method, 
             f"{type(changers[-1]).__name__} and {by_client} cannot be stacked: the one regroups the clients, and the "
             "other needs them as they are."
         )
+    _check_weights_count(plan, methods)
     privacy_rules.check_plan(plan, methods)
     return plan
+
+
+def _check_weights_count(plan: Plan, methods: Sequence[Method]) -> None:
+    weights = [plan.clients[client].weight for client in plan.with_data]
+    if not any(weights):
+        return
+    if not all(weights):
+        raise UserError("Only some clients have ClientData's weight. Give it to all of them, or to none.")
+    ignoring = [type(method).__name__ for method in methods if method.weighting or uses(method, "combine_uploads")]
+    if plan.weighting == "uniform" or ignoring:
+        cause = ignoring[0] if ignoring else 'weighting="uniform"'
+        raise UserError(f"ClientData's weight would have no effect, since {cause} counts all clients alike.")
 
 
 def names_used_by(kind: type, until: Sequence[type] = ()) -> set[str]:

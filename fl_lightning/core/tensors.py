@@ -121,7 +121,6 @@ class GlobalValues:
     """The global model as tensors, which every local training starts from. A large frozen base is held only once."""
 
     def __init__(self, tensors: ModelTensors) -> None:
-        self.tensors = tensors
         move_into_own_memory(tensors.module)
         self.weights, self.statistics = tensors.weights.read().to(tensors.device), tensors.read_statistics()
         self.weight_views = tensors.weights.views(self.weights)
@@ -131,6 +130,11 @@ class GlobalValues:
         self.changed_others: set[str] = set()  # since the fit began
         self.own: Mapping[str, Tensor] = {}  # of the client at work, which lie over the global values
         self.requires_grad = {name: parameter.requires_grad for name, parameter in tensors.parameters.items()}
+        self.attach(tensors)
+
+    def attach(self, tensors: ModelTensors) -> None:
+        """From now on, the values are written into these tensors."""
+        self.tensors = tensors
         self._memory = [(parameter, parameter.data) for parameter in tensors.parameters.values()]
 
     def differing(self, names: Collection[str]) -> list[str]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import LightningModule
+from lightning.pytorch.trainer.states import RunningStage
 from torch import Tensor, nn
 
 from fl_callbacks.maths.wide_head import WideHead
@@ -22,8 +23,10 @@ from fl_common.isolation import (
     evaluating,
     is_large_and_frozen,
     own_randomness,
+    patched,
     spare_copy,
 )
+from fl_common.lightning_internals import trainer_of
 from fl_common.probe import Probe
 from fl_common.steps import TRANSFER_HOOKS, overrides, tensors_in
 from fl_lightning.core.plan import Plan
@@ -66,9 +69,6 @@ class WorkingModel:
     when they run outside a fit: for evaluation, features and teachers.
     """
 
-    fresh: Attributes
-    ready: Attributes
-
     def __init__(
         self, tensors: ModelTensors, plan: Plan, device: torch.device, example_data: Sequence["Shard"]
     ) -> None:
@@ -76,13 +76,13 @@ class WorkingModel:
         self.module: LightningModule = tensors.module  # type: ignore[assignment]
         self.plan, self.device, self._example_data = plan, device, example_data
         self.sort_tensors(tensors)
+        self.fresh = self.ready = Attributes(self.module)
         self.bypassed: list[str] = []  # the layers that local training skips, where it trains the head on features
         self.embedding_head: WideHead | None = None  # features are computed for it, and not for the module's own
         self.predicting_head: WideHead | None = None  # evaluation predicts with it
         self._is_head_only = False
+        self.settings: Settings = {}  # what callbacks have set on the module
         self.transfer_hooks = [hook for hook in TRANSFER_HOOKS if overrides(self.module, hook)]
-        # The first two hooks expect a batch on the CPU.
-        self.batch_device = CPU if set(TRANSFER_HOOKS[:2]) & set(self.transfer_hooks) else device
         self._twins: dict[str, tuple[Probe, ModelTensors, Attributes]] = {}
 
     def sort_tensors(self, tensors: ModelTensors) -> None:
@@ -115,6 +115,7 @@ class WorkingModel:
         self.start.restore()
 
     def amend(self, settings: Settings) -> None:
+        self.settings |= settings
         self.fresh.amend(settings)
         self.ready.amend(settings)
 
@@ -122,6 +123,20 @@ class WorkingModel:
         attributes.restore()
         if self._is_head_only:
             bypass(self.module, self.bypassed, self.probe.head)
+
+    @contextmanager
+    def with_other_layers(self, tensors: ModelTensors) -> Iterator[None]:
+        """For a module that has just been built anew. Its present state is the fresh one within the block."""
+        earlier = self.tensors, self.fresh, self.ready, self._twins
+        self.tensors, self._twins = tensors, {}
+        self.fresh = self.ready = Attributes(self.module)
+        self.amend(self.settings)
+        self.start.attach(tensors)
+        try:
+            yield
+        finally:
+            self.tensors, self.fresh, self.ready, self._twins = earlier
+            self.start.attach(self.tensors)
 
     @contextmanager
     def lent(self) -> Iterator[None]:
@@ -154,19 +169,32 @@ class WorkingModel:
             self.ready.restore()
             return Probe(self.module, self.example, self.plan.head)
 
-    def prepared(self, batch: Any) -> Any:
-        """For work outside local training, so in eval mode: a transfer hook may augment `if self.training`."""
-        if not self.transfer_hooks:
+    def transfer_hooks_for(self, shard: "Shard") -> list[str]:
+        return [*self.transfer_hooks, *shard.transfer_hooks]
+
+    def batch_device(self, shard: "Shard") -> torch.device:
+        """The first two hooks expect a batch on the CPU."""
+        return CPU if set(TRANSFER_HOOKS[:2]) & set(self.transfer_hooks_for(shard)) else self.device
+
+    def prepared(self, batch: Any, shard: "Shard | None" = None) -> Any:
+        """After the transfer hooks, as validation would run them: in training they may augment."""
+        module = self.module
+        if not (self.transfer_hooks or (shard and shard.transfer_hooks)):
             return batch
-        with evaluating(module := self.module):
+        with ExitStack() as stack:
+            stack.enter_context(evaluating(module))
+            if (trainer := trainer_of(module)) is not None:
+                stack.enter_context(patched(trainer.state, stage=RunningStage.VALIDATING))
+            if shard:
+                stack.enter_context(shard.attached_to(module, trainer))
             batch = module.transfer_batch_to_device(module.on_before_batch_transfer(batch, 0), self.device, 0)
             return module.on_after_batch_transfer(move_data_to_device(batch, self.device), 0)
 
     def read(self, shard: "Shard", positions: Any) -> Any:
-        return self.prepared(shard.batch(positions, self.batch_device))
+        return self.prepared(shard.batch(positions, self.batch_device(shard)), shard)
 
     def batches(self, shard: "Shard", size: int, order: Any = None) -> Iterator[Any]:
-        return map(self.prepared, shard.batches(size, self.batch_device, order))
+        return (self.prepared(batch, shard) for batch in shard.batches(size, self.batch_device(shard), order))
 
     @cached_property
     def inference_batch_size(self) -> int:

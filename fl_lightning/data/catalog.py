@@ -184,7 +184,7 @@ def _side(files: list[Any], image_size: int | None) -> int:
 
 def own_path(dataset: str, data: str | Path | None) -> Path:
     root = data_folder(data)
-    for path in [root] if dataset in ("custom", "folder") else [Path(dataset).expanduser(), root / dataset]:
+    for path in [root] if dataset == "custom" else [Path(dataset).expanduser(), root / dataset]:
         if path.exists():
             return _descended(_unpacked(path))
     raise UserError(

@@ -2,8 +2,7 @@
 
 import copy
 import math
-import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -19,17 +18,17 @@ from torch.utils.data import (
     RandomSampler,
     SequentialSampler,
     WeightedRandomSampler,
+    get_worker_info,
 )
 
 from fl_common.errors import UserError
 from fl_common.isolation import derive_seed, own_randomness
 from fl_common.torch_internals import iterates_its_own_way
+from fl_lightning.data.generators import GENERATORS, generators_in, seed_generator, seed_generators
 
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 WORKER_OPTIONS = (
     "num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "prefetch_factor",
 )  # fmt: skip
-MOST_EPOCHS, QUIET_PASSES = 100, 8  # in finding the samples of an unknown sampler
 MOST_PASSES = 100  # over the dataset in one epoch
 REPLAYED_EPOCHS = 64
 
@@ -49,36 +48,26 @@ def check_loader(loader: DataLoader[Any], name: str) -> None:
         )
 
 
-def positions_of(loader: DataLoader[Any], name: str) -> np.ndarray:
-    """The samples that the loader can give. Many clients may share a dataset and differ only in their samplers."""
+def positions_of(loader: DataLoader[Any], name: str) -> tuple[np.ndarray, bool]:
+    """The loader's samples, and whether that is all of them. Many clients may share a dataset and differ only in their
+    samplers. For an unknown sampler that draws other samples in each epoch, they are those of one epoch."""
     batches: Any = loader.batch_sampler
     sampler = batches.sampler if type(batches) is BatchSampler else None
     if type(sampler) in (SequentialSampler, RandomSampler):
-        return np.arange(len(sampler.data_source))  # type: ignore[union-attr]
+        return np.arange(len(sampler.data_source)), True  # type: ignore[union-attr]
     if type(sampler) is WeightedRandomSampler:
-        return np.flatnonzero(sampler.weights.numpy())
-    unbatched = batches if sampler is None else BatchSampler(sampler, 1024, drop_last=False)
+        return np.flatnonzero(sampler.weights.numpy()), True
+    epochs = SeededBatches(batches if sampler is None else BatchSampler(sampler, 1024, False), loader.dataset, 0)
     try:
-        return np.array(
-            sorted(_reach_of(SeededBatches(unbatched, loader.dataset, 0), batches if sampler is None else sampler)),
-            np.int64,
-        )
+        first, second = ([position for batch in epochs.of_epoch(epoch) for position in batch] for epoch in (0, 1))
     except (TypeError, ValueError) as error:
         raise UserError(f"{name} has a sampler that cannot be used: {error}") from error
-
-
-def _reach_of(epochs: "SeededBatches", sampler: Any) -> set[int]:
-    """Epochs are drawn until two are the same, or until nothing new has come for long."""
-    seen, quiet = set[int](), 0
-    for epoch in range(MOST_EPOCHS):
-        drawn = [position for batch in epochs.of_epoch(epoch) for position in batch]
-        is_fixed, quiet = epoch == 1 and set(drawn) == seen, quiet + len(drawn) if seen.issuperset(drawn) else 0
-        seen.update(drawn)
-        if is_fixed or quiet > QUIET_PASSES * len(seen) or len(seen) == len(epochs.dataset):
-            return seen
-    if (listed := getattr(sampler, "indices", None)) is None or not seen <= set(map(int, listed)):
-        raise UserError("it keeps giving new samples, so they cannot be counted. List them in its attribute `indices`.")
-    return set(map(int, listed))
+    if set(first) == set(second):
+        return np.unique(np.array(first, np.int64)), True
+    listed = getattr(batches if sampler is None else sampler, "indices", None)
+    if listed is not None and np.ndim(listed) == 1 and np.isin(first, listed).all():
+        return np.unique(np.array(listed, np.int64)), True
+    return np.sort(np.array(first, np.int64)), False
 
 
 class SeededBatches:
@@ -87,14 +76,29 @@ class SeededBatches:
     def __init__(self, batch_sampler: Any, dataset: Any, seed: int, first_epoch: int = 0) -> None:
         self._original, self.dataset, self._seed, self._first_epoch = batch_sampler, dataset, seed, first_epoch
         self.sampler = self  # where Lightning looks for `set_epoch`
+        self.before_pass: Callable[[int, int], None] | None = None  # gets the epoch, and the passes that it has had
         self._epoch, self._drawn_epoch, self._drawn = 0, math.inf, list[list[int]]()
+        self._passes = self._skipped = 0  # the shorter of several loaders makes more than one pass in an epoch
+        samplers = (batch_sampler, getattr(batch_sampler, "sampler", None))
+        self._is_custom = any(type(own).__module__.partition(".")[0] not in ("torch", "builtins") for own in samplers)
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
+        if epoch != self._epoch:
+            self._epoch, self._passes, self._skipped = epoch, 0, 0
+
+    def go_on_from(self, epoch: int, batches: int, *, cycles: bool = True) -> None:
+        """Leave out so many batches of the epoch."""
+        self.set_epoch(epoch)
+        self._passes, self._skipped = divmod(batches, len(self)) if cycles else (0, batches)
+
+    def begin_another_pass(self) -> None:
+        self._passes, self._skipped = self._passes + 1, 0
 
     def of_epoch(self, epoch: int) -> list[list[int]]:
         if epoch < self._drawn_epoch:
             self._begin()
+        if not self._is_custom:  # torch's samplers remember nothing of the epochs between
+            self._drawn_epoch = max(self._drawn_epoch, epoch - 1)
         while self._drawn_epoch < epoch:
             self._drawn_epoch += 1
             self._drawn = self._draw(int(self._drawn_epoch))
@@ -107,15 +111,14 @@ class SeededBatches:
         copies = {id(value): value for value in held if isinstance(value, Dataset) or value is self.dataset}
         self._twin = copy.deepcopy(self._original, copies)
         self._generators = [value for value in copies.values() if isinstance(value, GENERATORS)]
-        is_custom = any(type(own).__module__.partition(".")[0] not in ("torch", "builtins") for own in samplers)
-        keeps_place = self._first_epoch and is_custom and self._draw(0) != self._draw(0)
+        keeps_place = self._first_epoch and self._is_custom and self._draw(0) != self._draw(0)
         self._drawn_epoch = -1 - (self._first_epoch % REPLAYED_EPOCHS if keeps_place else 0)
 
-    def _draw(self, epoch: int) -> list[list[int]]:
+    def _draw(self, epoch: int, passes: int = 0) -> list[list[int]]:
         batches, room = [], MOST_PASSES * len(self.dataset) + 1_000_000
-        with own_randomness(seed := derive_seed(self._seed, epoch)):
-            for number, generator in enumerate(self._generators):
-                _seed(generator, derive_seed(seed, number))
+        seed = derive_seed(self._seed, epoch, passes) if passes else derive_seed(self._seed, epoch)
+        with own_randomness(seed):
+            seed_generators(self._generators, seed)
             for sampler in (self._twin, getattr(self._twin, "sampler", None)):
                 if sampler is not None and hasattr(sampler, "set_epoch"):
                     sampler.set_epoch(self._first_epoch + epoch)
@@ -132,22 +135,19 @@ class SeededBatches:
         return len(self.of_epoch(self._epoch))
 
     def __iter__(self) -> Iterator[list[int]]:
-        return iter(self.of_epoch(self._epoch))
-
-
-def _seed(generator: Any, seed: int) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.manual_seed(seed)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
-    else:
-        generator.seed(seed % 2**32)
+        epoch, passes = self._epoch, self._passes
+        batches = self.of_epoch(epoch)
+        if passes:
+            batches = self._draw(epoch, passes)
+        if self.before_pass:
+            self.before_pass(epoch, passes)
+        yield from batches[self._skipped :]
 
 
 def with_own_generators(collate: Any) -> Any:
     """A collator may hold a generator, as one that masks tokens does. Its copy's are seeded from torch's."""
     if isinstance(collate, GENERATORS):
-        _seed(generator := copy.deepcopy(collate), int(torch.randint(1 << 62, ())))
+        seed_generator(generator := copy.deepcopy(collate), int(torch.randint(1 << 62, ())))
         return generator
     if isinstance(collate, partial):
         keywords = {name: with_own_generators(value) for name, value in collate.keywords.items()}
@@ -162,19 +162,48 @@ def with_own_generators(collate: Any) -> Any:
     return twin
 
 
-def seeded_loader(loader: DataLoader[Any], seed: int, first_epoch: int = 0, then: Any = None) -> DataLoader[Any]:
-    """`first_epoch` is what a sampler's `set_epoch` is told first. `then` changes each batch."""
+def seeded_loader(
+    loader: DataLoader[Any],
+    generators: Sequence[Any],
+    seed: int,
+    *,
+    order_seed: int | None = None,
+    first_epoch: int = 0,
+    then: Any = None,
+) -> DataLoader[Any]:
+    """`generators` are the dataset's. `first_epoch` is what a sampler's `set_epoch` is told first. `then` changes
+    each batch."""
     with own_randomness(seed):
         collate = with_own_generators(loader.collate_fn)
+    batches = SeededBatches(
+        loader.batch_sampler, loader.dataset, seed if order_seed is None else order_seed, first_epoch
+    )
+    options = {name: getattr(loader, name) for name in WORKER_OPTIONS}
+    if generators:
+        batches.before_pass = partial(_seed_a_pass, generators, seed)
+        options["worker_init_fn"] = partial(_seed_a_worker, collate, loader.worker_init_fn)
     twin = DataLoader(
         loader.dataset,
-        batch_sampler=SeededBatches(loader.batch_sampler, loader.dataset, seed, first_epoch),
+        batch_sampler=batches,
         collate_fn=collate if then is None else partial(_both, collate, then),
         generator=torch.Generator().manual_seed(seed),  # it seeds the loader's workers
-        **{name: getattr(loader, name) for name in WORKER_OPTIONS},
+        **options,
     )
     vars(twin).update(batch_size=loader.batch_size, drop_last=loader.drop_last)  # for modules that ask
     return twin
+
+
+def _seed_a_pass(generators: Sequence[Any], seed: int, epoch: int, passes: int) -> None:
+    seed_generators(generators, derive_seed(seed, "dataset", epoch, passes))
+
+
+def _seed_a_worker(collate: Any, users_own: Callable[[int], None] | None, worker: int) -> None:
+    """Each has its own copy of the dataset, and a seed that is new in each epoch."""
+    info = get_worker_info()
+    assert info is not None
+    seed_generators(generators_in(info.dataset, collate), info.seed)
+    if users_own:
+        users_own(worker)
 
 
 def _both(collate: Any, then: Any, samples: Any) -> Any:

@@ -1,8 +1,11 @@
 """A client's samples, and how they are put into batches."""
 
+import copy
 import hashlib
 import math
+import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,9 +17,10 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
 from fl_common.errors import UserError
-from fl_common.isolation import CPU, own_randomness
-from fl_common.steps import are_labels, labels_of, map_tensors, targets_of, tensors_in
+from fl_common.isolation import CPU, own_randomness, patched
+from fl_common.steps import TRANSFER_HOOKS, are_labels, labels_of, map_tensors, overrides, targets_of, tensors_in
 from fl_lightning.core.plan import ClientInfo
+from fl_lightning.data.generators import generators_in, seed_generators
 from fl_lightning.data.seeded_loaders import (
     SeededBatches,
     check_loader,
@@ -44,6 +48,7 @@ class Shard:
     loader: DataLoader[Any] | None = None  # the user's, which decides the batches of training and evaluation
     datamodule: Any = None  # that it came from
     flipped: int = 0  # if not 0, each label y is read as flipped - 1 - y
+    is_complete: bool = True  # false if its loader's sampler draws other rows in each epoch
 
     @classmethod
     def of(cls, dataset: Any, name: str, collate: Callable[..., Any] | None = None) -> "Shard":
@@ -52,8 +57,9 @@ class Shard:
             return dataset
         if isinstance(dataset, DataLoader):
             check_loader(dataset, name)
-            subset = Subset(dataset.dataset, positions_of(dataset, name))  # type: ignore[arg-type]
-            return replace(cls.of(subset, name, dataset.collate_fn), loader=dataset)
+            positions, is_complete = positions_of(dataset, name)
+            subset = Subset(dataset.dataset, positions)  # type: ignore[arg-type]
+            return replace(cls.of(subset, name, dataset.collate_fn), loader=dataset, is_complete=is_complete)
         indices, collate = None, None if collate is default_collate else collate
         while type(dataset) is Subset:
             own = np.asarray(dataset.indices, dtype=np.int64)
@@ -77,6 +83,8 @@ class Shard:
         """The samples of all, without their loaders."""
         collate = next(filter(len, shards), shards[0]).collate
         for shard in filter(len, shards):
+            if shard.transfer_hooks:
+                raise UserError(f"The clients' DataModules have {shard.transfer_hooks[0]}, so they cannot be pooled.")
             if shard.collate is not collate and shard.trial_hash() != replace(shard, collate=collate).trial_hash():
                 raise UserError("The clients' collate functions differ, so their samples cannot be pooled.")
         if all(shard.source is shards[0].source for shard in shards):
@@ -88,7 +96,47 @@ class Shard:
         return len(self.indices)
 
     def part(self, positions: Any) -> "Shard":
-        return Shard(self.source, self.indices[positions], self.collate, flipped=self.flipped)
+        part = Shard(self.source, self.indices[positions], self.collate, None, self.datamodule, self.flipped)
+        part.generators, part._hooks_generators = self.generators, self._hooks_generators
+        return part
+
+    @cached_property
+    def generators(self) -> list[Any]:
+        """The random generators that reading its samples may draw from."""
+        is_plain = type(self.source) is TensorDataset or is_image_set(self.source)
+        return generators_in(None if is_plain else self.source, self.collate)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process has other generators in its classes and globals."""
+        return {name: value for name, value in vars(self).items() if not name.endswith("generators")}
+
+    @property
+    def transfer_hooks(self) -> list[str]:
+        """Those of its DataModule."""
+        return [] if self.datamodule is None else [hook for hook in TRANSFER_HOOKS if overrides(self.datamodule, hook)]
+
+    @cached_property
+    def _hooks_generators(self) -> list[Any]:
+        return generators_in(self.datamodule) if self.transfer_hooks else []
+
+    @contextmanager
+    def attached_to(self, module: Any, trainer: Any) -> Iterator[Any]:
+        """Yields a new copy of its DataModule, if it has one. As in Lightning, that one's transfer hooks take the place
+        of the module's."""
+        if self.datamodule is None:
+            yield None
+            return
+        twin = copy.copy(self.datamodule)
+        twin.trainer = trainer
+        if self._hooks_generators:
+            seed_generators(self._hooks_generators, random.getrandbits(63))
+        with patched(module, **{hook: getattr(twin, hook) for hook in self.transfer_hooks}):
+            yield twin
+
+    @property
+    def members(self) -> list["Shard"]:
+        """One for each of its loaders."""
+        return [self]
 
     @cached_property
     def _loader_batch_sizes(self) -> list[int]:
@@ -104,27 +152,31 @@ class Shard:
         return len(self._loader_batch_sizes) if self.loader is not None else math.ceil(len(self) / batch_size)
 
     def describe(self) -> ClientInfo:
-        if self.loader is None:
+        if self.members[0].loader is None:
             return ClientInfo(len(self), is_repeatable=self.is_repeatable)
         return ClientInfo(len(self), self.batch_size(1), self.batches_an_epoch(1), self.is_repeatable)
 
-    def seeded_loader(self, seed: int, first_epoch: int = 0) -> DataLoader[Any] | None:
+    def seeded_loader(self, seed: int, *, order_seed: int | None = None, first_epoch: int = 0) -> Any:
+        """A new copy of the user's loader, if there is one."""
         if self.loader is None:
             return None
-        return seeded_loader(self.loader, seed, first_epoch, self.relabelled if self.flipped else None)
+        then = self.relabelled if self.flipped else None
+        return seeded_loader(
+            self.loader, self.generators, seed, order_seed=order_seed, first_epoch=first_epoch, then=then
+        )
 
     def evaluation_batches(self, size: int) -> list["Shard"]:
         """Always the same: those of its loader under a fixed seed, or else of this size."""
         if self.loader is None:
             return [self.part(slice(start, start + size)) for start in range(0, len(self), size)]
-        whole = Shard.of(self.loader.dataset, "A loader's data", self.collate)
+        whole = replace(Shard.of(self.loader.dataset, "A loader's data", self.collate), datamodule=self.datamodule)
         return [whole.part(batch) for batch in SeededBatches(self.loader.batch_sampler, self.loader.dataset, 0)]
 
     @property
     def is_repeatable(self) -> bool:
         """Whether a sample is known to come out the same on every read."""
         is_plain = type(self.source) is TensorDataset or (is_image_set(self.source) and not self.source.augment)
-        return is_plain and self.collate is None
+        return is_plain and self.collate is None and not self.transfer_hooks
 
     def batch(self, positions: Any, device: torch.device, *, training: bool = False) -> Any:
         return self.relabelled(self._read(self.indices[positions], device, training))
@@ -139,6 +191,8 @@ class Shard:
         return torch.where(labels < 0, labels, self.flipped - 1 - labels)
 
     def _read(self, rows: np.ndarray, device: torch.device, training: bool) -> Any:
+        if self.generators:
+            seed_generators(self.generators, random.getrandbits(63))
         if is_image_set(self.source):
             images, labels = self.source.batch(rows, CPU if self.collate else device, training=training)
             if self.collate is None:
@@ -163,7 +217,7 @@ class Shard:
 
     def content_hash(self) -> str | None:
         """Of all of the source's content, where that is cheap and decides the batches."""
-        if self.collate is not None or self.flipped:
+        if self.collate is not None or self.flipped or self.transfer_hooks:
             return None
         if is_image_set(self.source):
             return self.source.fingerprint()
@@ -178,7 +232,7 @@ class Shard:
         """The labels, if they can be had without reading the samples."""
         if self.flipped:
             return None if (plain := replace(self, flipped=0).known_labels()) is None else self._flip(plain)
-        if self.collate is not None:
+        if self.collate is not None or self.transfer_hooks:
             return None
         if is_image_set(self.source):
             return torch.from_numpy(self.source.targets[self.indices])

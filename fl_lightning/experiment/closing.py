@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 
 from fl_common.console import in_bytes
-from fl_common.curves import are_shares
+from fl_common.curves import are_shares, late_change_in
 from fl_lightning.experiment.plugins import method_names
 from fl_lightning.experiment.resolve import HARDWARE
 from fl_lightning.experiment.settings import Settings
@@ -15,11 +15,14 @@ from fl_lightning.trainer import FederatedTrainer
 def closing_lines(trainer: FederatedTrainer, settings: Settings, out: Path) -> list[str]:
     summary, lines = trainer.summary, []
     if summary["test_accuracy"] is not None:
-        before = trainer.history[-1].get("refit/accuracy_before")
+        method = late_change_in(trainer.history) or ""
+        before = trainer.history[-1].get(f"{method}/accuracy_before")
         form = _form_of(summary["best_accuracy"])
-        refit = "" if before is None else f" ({before:{form}} before Refit)"
+        earlier = "" if before is None else f" ({before:{form}} before {method.title()})"
         best = f"; the best was {summary['best_accuracy']:{form}}, in round {summary['best_round']}"
-        lines.append(f"Accuracy {summary['test_accuracy']:{form}} at the end{refit}{best if settings.rounds else ''}.")
+        lines.append(
+            f"Accuracy {summary['test_accuracy']:{form}} at the end{earlier}{best if settings.rounds else ''}."
+        )
     if (mean := (own := summary.get("held_out", {})).get("clients/test/accuracy")) is not None:
         form = _form_of(mean)
         lines.append(

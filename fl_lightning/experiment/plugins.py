@@ -157,7 +157,7 @@ def _builds_a_model(value: Any) -> bool:
 
 def method_names(method: str) -> list[str]:
     names = [name.strip() for name in method.split("+")]
-    return [name if ":" in name else name.lower().replace("centralized", "centralised") for name in names]
+    return [name if ":" in name else name.lower() for name in names]
 
 
 def method_classes(method: str) -> list[type[Method]]:

@@ -32,14 +32,6 @@ ALTERNATIVES: list[dict[str, Any]] = [
 ]
 HARDWARE = ("accelerator", "devices", "workers_per_device", "num_nodes")
 ONE_START = ("resume", "allow_changes")  # they concern one start of a run, and are not stored
-WANDB_WORDS = {
-    "true": "auto",
-    "on": "auto",
-    "false": "disabled",
-    "off": "disabled",
-    "none": "disabled",
-    "no": "disabled",
-}
 Presets = Mapping[str, Mapping[str, Any]]
 
 
@@ -119,7 +111,7 @@ def resolve(
             if any(typed(name, layer.get(name), int | None) is not None for name in amounts):
                 merged |= amounts
         merged |= layer
-    merged |= {"preset": preset, "wandb": WANDB_WORDS.get(mode := str(merged.get("wandb", "auto")).lower(), mode)}
+    merged |= {"preset": preset}
     for key in merged:
         if "." not in key and key not in TYPES:
             hint = suggestion(key.replace("learning_rate", "lr"), TYPES)

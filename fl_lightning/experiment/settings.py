@@ -21,6 +21,9 @@ class Settings:
     clients_per_round: int = about(10, "clients sampled in a round")
     local_epochs: int | None = about(1, "passes over its data that a client makes in a round")
     local_steps: int | None = about(None, "optimiser steps that a client takes in a round, instead of --local-epochs")
+    local_state: Literal["keep", "reset"] | None = about(
+        None, "keep or reset a client's optimisers, schedulers and counters between rounds (default: reset, or ask)"
+    )
     batch_size: int = about(32, "the clients' batch size")
     eval_batch_size: int | None = about(None, "the batch size of evaluation (default: by the size of the images)")
     lr: float = about(0.02, "the clients' learning rate")
@@ -75,7 +78,7 @@ class Settings:
     weights: str | None = about(None, "a local file of initial weights, instead of the hub's")
     freeze_backbone: bool = about(False, "train only the head")
     projection: int | None = about(None, "put MOON's projection of this width before the head")
-    head: str | None = about(None, "the Linear layer whose input counts as the features (default: the last)")
+    head: str | None = about(None, "the model's last layer (default: the Linear layer that gives the logits)")
     trim: bool = about(True, "skip convolution taps that only ever meet padding")
 
     guide_data: str = about(

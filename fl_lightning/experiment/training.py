@@ -18,7 +18,7 @@ from fl_callbacks.loss_landscape import LossLandscape
 from fl_common.errors import UserError, check_range
 from fl_common.files import read_json, write_json
 from fl_lightning.core.method import Method, uses
-from fl_lightning.data.client_data import read_clients, read_server_sets, with_training_samples
+from fl_lightning.data.client_data import Reading, read_clients, read_server_sets, with_training_samples
 from fl_lightning.executors.local.hardware import Hardware, is_follower
 from fl_lightning.experiment.closing import closing_lines, resume_command
 from fl_lightning.experiment.datasets import Data, load_data, load_guiding
@@ -37,7 +37,7 @@ LANDSCAPE_SHARE = 0.1
 TRAINER_SETTINGS = (
     "clients_per_round", "local_epochs", "local_steps", "batch_size", "weighting", "batchnorm", "client_dropout",
     "eval_every", "accelerator", "devices", "workers_per_device", "num_nodes", "precision", "seed", "out",
-    "accumulate_grad_batches", "eval_batch_size", "eval_train_fraction",
+    "accumulate_grad_batches", "eval_batch_size", "eval_train_fraction", "local_state",
 )  # fmt: skip
 
 
@@ -79,9 +79,9 @@ def check_unchanged(settings: Settings) -> None:
     for method in methods:
         if isinstance(method, FedEGG):
             method.dataset = load_guiding(settings, data.inputs, out)[0]
-    clients = with_training_samples(read_clients(data.clients, None, 0), settings.eval_train_fraction)
+    clients = with_training_samples(read_clients(data.clients, Reading()), settings.eval_train_fraction)
     module = build_module(data.settings, data.inputs)
-    now = fingerprints(module, methods, clients, read_server_sets(None, data.test, None))
+    now = fingerprints(module, methods, clients, read_server_sets(None, data.test, Reading()))
     if changed := [name for name in before if now.get(name) != before[name]]:
         raise UserError(
             f"{out} is finished, but since then there are changes in {' and '.join(changed)}. "

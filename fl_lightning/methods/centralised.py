@@ -3,10 +3,12 @@
 import logging
 from dataclasses import replace
 
+from fl_common.errors import UserError
 from fl_lightning.core.method import Method
 from fl_lightning.core.plan import Plan
 from fl_lightning.data.client_data import Clients
 from fl_lightning.data.shard import Shard
+from fl_lightning.methods import roles
 
 log = logging.getLogger("fl_lightning")
 
@@ -15,6 +17,7 @@ class Centralised(Method):
     """One client holds all the data. A round is `local_epochs` passes, or as many steps as a whole cohort takes."""
 
     paper = "(no federation)"
+    roles = (roles.POOLS_DATA,)
 
     def arrange(self, plan: Plan) -> Plan:
         size = max(info.batch_size(plan.batch_size) for info in plan.clients if info.samples)
@@ -30,4 +33,14 @@ class Centralised(Method):
         )
 
     def simulate(self, plan: Plan, clients: Clients) -> Clients:
-        return replace(clients, train=[Shard.union(clients.train)])
+        if clients.weights:
+            raise UserError("Centralised pools the samples, so ClientData's weight would have no effect.")
+        validation = list(clients.validation.values())
+        if not all(shard.is_complete for shard in clients.train):
+            raise UserError(
+                "Centralised cannot pool a client that has several loaders, or a sampler that draws other samples in "
+                "each epoch and does not list them all in its attribute `indices`."
+            )
+        can_pool = validation and all(shard.is_complete for shard in validation)
+        pooled_validation = {0: Shard.union(validation)} if can_pool else {}
+        return replace(clients, train=[Shard.union(clients.train)], validation=pooled_validation)

@@ -12,7 +12,7 @@ from fl_common.errors import UserError, check_count, check_range
 from fl_common.steps import labels_of
 from fl_lightning.core.client import Client
 from fl_lightning.core.messages import Message, Reply
-from fl_lightning.core.method import CLASSIFIER, SHARED_HEAD, Method
+from fl_lightning.core.method import CLASSIFIER, SHARED_HEAD, Display, Method
 from fl_lightning.core.progress import Step
 from fl_lightning.core.server import Server
 from fl_lightning.methods import roles
@@ -51,6 +51,14 @@ class FedCL(Method):
     """
 
     paper = "Wang et al., arXiv 2211.07248"
+    display = Display(
+        panels={
+            "Phase": ["fedcl/phase"],
+            "Frozen clients": ["fedcl/frozen"],
+            "Difficulty against its threshold": ["fedcl/difficulty_median", "fedcl/threshold"],
+        },
+        plots=["fedcl_difficulty", "fedcl_frozen"],
+    )
     needs = (CLASSIFIER,)
     order = roles.MIXING
     roles = (roles.GENERATES_FEATURES,)
@@ -213,7 +221,7 @@ class FedCL(Method):
                 server.stop()
             return
         for client in outcome.newly_frozen:
-            weight = server.sizes[client] if server.plan.weighting == "size" else 1
+            weight = server.plan.weight_of(client) if server.plan.weighting == "size" else 1
             terms = [weight, *(weight * part.double() for part in server.recall(f"model-{client}"))]
             self.state["frozen_sums"] = [
                 a + b for a, b in zip(terms, self.state["frozen_sums"] or [0, 0, 0], strict=True)

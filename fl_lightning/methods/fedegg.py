@@ -13,7 +13,7 @@ from fl_callbacks.maths.guidance import Guide, log_similarity, mean_feature, thr
 from fl_common.errors import UserError, check_choice, check_count, check_range
 from fl_lightning.core.client import Client
 from fl_lightning.core.messages import Reply
-from fl_lightning.core.method import FEATURES, OWN_FEATURES, Method
+from fl_lightning.core.method import FEATURES, OWN_FEATURES, Display, Method
 from fl_lightning.core.plan import Plan
 from fl_lightning.core.publication import SCORES
 from fl_lightning.core.server import Server
@@ -43,6 +43,10 @@ class FedEGG(Method):
     """
 
     paper = "Zhai et al., Federated Learning with Explicit Global Guidance"
+    display = Display(
+        panels={"Loss ratio against its threshold": ["fedegg/loss_ratio", "fedegg/tau"], "Guided": ["fedegg/guided"]},
+        plots=["fedegg_gate"],
+    )
     needs = (FEATURES, OWN_FEATURES)
     order = roles.GUIDING
     suits_privacy = True  # see `arrange`

@@ -7,7 +7,7 @@ from fl_callbacks.maths import analytic
 from fl_common.errors import check_choice, check_count, check_range
 from fl_lightning.core.client import Client
 from fl_lightning.core.messages import Reply
-from fl_lightning.core.method import CLASSIFIER, OWN_FEATURES, PLAIN_HEAD, SHARED_HEAD, Method
+from fl_lightning.core.method import CLASSIFIER, OWN_FEATURES, PLAIN_HEAD, SHARED_HEAD, Display, Method
 from fl_lightning.core.server import Server
 from fl_lightning.methods import roles
 from fl_lightning.methods.least_squares import CLASSIFIERS, Classifier, client_sums, pooled_moments, require_bias
@@ -28,6 +28,7 @@ class Refit(Method):
     """
 
     paper = "AFL's head (He et al.), on the trained backbone"
+    display = Display(panels={"Accuracy before and after": ["refit/accuracy_before", "refit/accuracy_after"]})
     needs = (CLASSIFIER, PLAIN_HEAD, OWN_FEATURES, SHARED_HEAD)
     order = roles.LAST
     roles = (roles.FITS_LAST_HEAD,)

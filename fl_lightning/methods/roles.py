@@ -7,6 +7,7 @@ GENERATES_FEATURES = "trains a feature generator, and the two would pull the hea
 FITS_LAST_HEAD = "fits the head that the run ends with"
 KEEPS_HEAD = "keeps the head local, and trains it in its own way"
 MIXES_MODELS = "mixes the clients' earlier models into the mean"
+POOLS_DATA = "pools the clients' data"
 PROMISES_PRIVACY = "promises privacy for another unit, and neither covers what the other releases"
 
 FIRST, MIXING, OPTIMISING, DISTILLING, GUIDING, LAST = -10, 10, 20, 30, 40, 100

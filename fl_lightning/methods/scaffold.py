@@ -7,7 +7,7 @@ import torch
 from fl_common.errors import check_range
 from fl_lightning.core.client import Client
 from fl_lightning.core.messages import Message, Reply
-from fl_lightning.core.method import Method
+from fl_lightning.core.method import Display, Method
 from fl_lightning.core.server import Server
 from fl_lightning.methods import roles
 
@@ -17,6 +17,7 @@ class Scaffold(Method):
     """Each gradient is corrected by c - c_i: the federation's usual gradient less the client's own."""
 
     paper = "Karimireddy et al., ICML 2020"
+    display = Display(name="SCAFFOLD")
     roles = (roles.CORRECTS_DRIFT,)
     commutes_with = ("fednova",)  # both only scale the update
 

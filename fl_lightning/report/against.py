@@ -16,7 +16,7 @@ from fl_lightning.report.metric import Metric, columns_of, nearest
 from fl_lightning.report.paper_table import proper_name
 from fl_lightning.report.runs import Run, finished, missing_seeds
 from fl_lightning.report.sweep_record import described, is_number
-from fl_lightning.report.table import figure_of, finite
+from fl_lightning.report.table import finite, value_of
 
 LOGARITHMIC_FROM = 16  # the ratio of the largest value to the smallest
 MARKERS = "osD^v"
@@ -90,7 +90,7 @@ def _points(runs: Sequence[Run], name: str, is_column: bool, metric: Metric, las
     for seeds in grouped(runs, lambda run: repr([run.config.get(setting) for setting in names])).values():
         # A method that a case does not touch has run once in each, to the same result.
         results = {
-            (run.seed, y): run for run in finished(seeds) if math.isfinite(y := figure_of(run, metric.name, last))
+            (run.seed, y): run for run in finished(seeds) if math.isfinite(y := value_of(run, metric.name, last))
         }
         if not results:
             continue

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fl_common.curves import late_change_in
+from fl_lightning.methods import Method, built_in, roles
 from fl_lightning.report.runs import Run
 from fl_lightning.report.sweep_record import Choice, budget_warnings, described
 
@@ -122,6 +124,16 @@ def _tuning_warnings(groups: dict[str, list[Run]]) -> list[str]:
     return found + [text for label, choice in choices.items() if choice for text in choice.warnings(label)]
 
 
+def methods_of(run: Run) -> list[type[Method]]:
+    """Those that are built in."""
+    return [built_in()[name] for name in str(run.config["method"]).split("+") if name in built_in()]
+
+
+def late_changes(runs: Sequence[Run]) -> list[str]:
+    """The methods that change the runs' models after the last round."""
+    return sorted({method.title() for run in runs if (method := late_change_in(run.history))})
+
+
 def _warnings(groups: dict[str, list[Run]]) -> list[str]:
     runs = [run for group in groups.values() for run in group]
     with_rounds = [run for run in runs if run.config["rounds"]]
@@ -133,12 +145,15 @@ def _warnings(groups: dict[str, list[Run]]) -> list[str]:
     if differing(with_rounds, ["eval_every"]):
         found.append("The runs differ in eval_every, so only their final values are comparable.")
     summarised = [run for run in runs if run.summary]
-    if len({"refit" in str(run.config["method"]).split("+") for run in with_rounds}) > 1:
-        found.append("Only some of the runs end with Refit, so their final accuracies also differ by what it gains.")
+    ended = [run for run in with_rounds if run.summary]
+    if (changes := late_changes(ended)) and not all(late_change_in(run.history) for run in ended):
+        found.append(
+            f"Only some of the runs end with {changes[0]}, so their final accuracies also differ by what it gains."
+        )
     if len({run.summary.get("test_fingerprint") for run in summarised} - {None}) > 1:
         found.append("The runs are not comparable: they were scored on different test data.")
     # A private run does not tell its split, and pooled training has none.
-    federated = [run for run in summarised if "centralised" not in str(run.config["method"]).split("+")]
+    federated = [run for run in summarised if not any(roles.POOLS_DATA in kind.roles for kind in methods_of(run))]
     splits = {(run.seed, split) for run in federated if (split := run.summary.get("partition_fingerprint"))}
     if len(splits) > len({seed for seed, _ in splits}):
         found.append("The runs are not comparable: some with the same seed had different splits.")

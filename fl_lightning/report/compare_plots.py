@@ -13,7 +13,7 @@ import torch
 from fl_callbacks.loss_landscape import load_path, measure_grid
 from fl_callbacks.maths import landscape
 from fl_callbacks.maths.landscape import Plane, Point
-from fl_common.curves import as_trained, round_axes, series
+from fl_common.curves import as_trained, late_change_in, round_axes, series
 from fl_common.errors import UserError
 from fl_common.files import write_json
 from fl_common.isolation import CPU
@@ -93,10 +93,11 @@ def _curve(axes: Any, runs: Sequence[Run], name: str, unit: float, x: str, style
     if len(values) > 1:
         deviation = values.std(0, ddof=1)
         axes.fill_between(along, mean - deviation, mean + deviation, color=style["color"], alpha=0.12, linewidth=0)
-    refitted = [run.history[-1].get("refit/accuracy_after") for run in runs]
-    if name == "test/accuracy" and None not in refitted:
-        axes.plot(along[-1], unit * np.mean(np.array(refitted)), "*", markersize=11, color=style["color"])
-        axes.set_title("Stars: after Refit")
+    method = late_change_in(runs[0].history)
+    changed = [run.history[-1].get(f"{method}/accuracy_after") for run in runs]
+    if method and name == "test/accuracy" and None not in changed:
+        axes.plot(along[-1], unit * np.mean(np.array(changed)), "*", markersize=11, color=style["color"])
+        axes.set_title(f"Stars: after {method.title()}")
     return axes.plot(along, mean, marker="o" if len(rounds) == 1 else None, **style)[0]
 
 

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from fl_common.errors import UserError
+from fl_lightning.methods import built_in
 from fl_lightning.run.tracking import has_wandb_key
 
 CURVES = {
@@ -24,14 +25,6 @@ CURVES = {
         "Bytes so far": ["comm/total_bytes"],
         "Seconds a round": ["time/round_seconds"],
     },
-    "Privacy": {"Epsilon spent": ["dp/epsilon"], "Clipping norm": ["dp/clip"]},
-    "FedEGG": {"Loss ratio against its threshold": ["fedegg/loss_ratio", "fedegg/tau"], "Guided": ["fedegg/guided"]},
-    "Refit": {"Accuracy before and after": ["refit/accuracy_before", "refit/accuracy_after"]},
-    "FedCL": {
-        "Phase": ["fedcl/phase"],
-        "Frozen clients": ["fedcl/frozen"],
-        "Difficulty against its threshold": ["fedcl/difficulty_median", "fedcl/threshold"],
-    },
 }
 # Columns whose names the user's module chooses. Each also gets a panel of its own, which W&B generates.
 PATTERNS = {
@@ -50,7 +43,7 @@ PATTERNS = {
         )
     },
 }
-FIGURES = ("landscape", "landscape_path", "partition", "clients", "fedegg_gate", "fedcl_difficulty", "fedcl_frozen")
+PLOTS = ("landscape", "landscape_path", "partition", "clients")
 
 
 def workspace(entity: str, project: str) -> Any:
@@ -58,14 +51,19 @@ def workspace(entity: str, project: str) -> Any:
     import wandb_workspaces.workspaces as workspaces
 
     line_plot = partial(panels.LinePlot, x="round", groupby_aggfunc="mean", groupby_rangefunc="stddev")
+    methods = built_in().values()
+    curves = CURVES | {
+        kind.display.name or kind.__name__: kind.display.panels for kind in methods if kind.display.panels
+    }
+    plots = [*PLOTS, *(name for kind in methods for name in kind.display.plots)]
     sections: dict[str, list[Any]] = {
-        name: [line_plot(title=title, y=list(keys)) for title, keys in plots.items()] for name, plots in CURVES.items()
+        name: [line_plot(title=title, y=list(keys)) for title, keys in own.items()] for name, own in curves.items()
     }
     for name, patterns in PATTERNS.items():
         sections[name] = [line_plot(title=title, metric_regex=pattern) for title, pattern in patterns.items()]
     sections["Figures"] = [
         panels.BarPlot(title="Sharpness", metrics=["landscape/sharpness"]),
-        *(panels.MediaBrowser(title=name, media_keys=[f"figures/{name}"]) for name in FIGURES),
+        *(panels.MediaBrowser(title=name, media_keys=[f"figures/{name}"]) for name in plots),
         panels.WeavePanelSummaryTable(table_name="clients/table"),
     ]
     return workspaces.Workspace(

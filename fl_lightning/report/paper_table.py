@@ -6,16 +6,16 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
+from inspect import signature
 from pathlib import Path
 
 from fl_lightning.methods import built_in
 from fl_lightning.report import layout
-from fl_lightning.report.cases import choice_of
+from fl_lightning.report.cases import choice_of, methods_of
 from fl_lightning.report.metric import MISSING, Metric
 from fl_lightning.report.runs import Run, finished
-from fl_lightning.report.table import Table, figure_of, finite, last_rounds, on_held_out, subject
+from fl_lightning.report.table import Table, finite, last_rounds, on_held_out, subject, value_of
 
-SPELLINGS = {"scaffold": "SCAFFOLD"}  # where a paper's spelling is not the class's
 INCOMPLETE = "†"
 TEXT_WIDTH = 70  # characters that surely fit a page
 
@@ -25,7 +25,7 @@ def proper_name(label: str, run: Run) -> str:
     method = str(run.config["method"])
     if label != method and not label.startswith(f"{method} "):
         return label
-    names = {name: kind.__name__ for name, kind in built_in().items()} | SPELLINGS
+    names = {name: kind.display.name or kind.__name__ for name, kind in built_in().items()}
     return "+".join(names.get(name, name.rpartition(":")[2]) for name in method.split("+")) + label[len(method) :]
 
 
@@ -91,7 +91,7 @@ def _cells(groups: dict[str, list[Run]], metric: Metric, last: int | None) -> di
     """One column, by label."""
     cells, means = {}, {}
     for label, runs in groups.items():
-        if values := finite(figure_of(run, metric.name, last) for run in finished(runs)):
+        if values := finite(value_of(run, metric.name, last) for run in finished(runs)):
             whole = len(values) == len(runs) and all(run.summary for run in runs)
             cells[label] = metric.shown(values) + INCOMPLETE * (not whole)
             if whole:  # as printed, so that figures which read the same are both bold
@@ -114,16 +114,16 @@ def _caption(tables: Sequence[Table], shared: str, last: int | None) -> str:
     groups = [runs for table in tables for runs in table.case.groups.values()]
     every_run = [run for runs in groups for run in runs]
     when = "at the end" if last is None else f"over {last_rounds(every_run, metric.name, last)}"
-    if last is not None and any(line.before_refit for table in tables for line in table.lines):
-        when += ", before Refit"
+    if last is not None and (changes := [table.late_change for table in tables if table.late_change]):
+        when += f", before {changes[0]}"
     when += on_held_out(every_run)
     seeds = [len(runs) for runs in groups]
     spread = f"Mean ± standard deviation over {_span(seeds, 'seed')}" if max(seeds) > 1 else "One seed"
     text = f"{subject(metric)}{f' in {metric.symbol}' * bool(metric.symbol)} {when}{f' ({shared})' * bool(shared)}."
     text += f" {spread}; the best is in bold."
-    guided = [run for run in every_run if "fedegg" in str(run.config["method"]).split("+")]
-    if sources := sorted({Path(str(run.config["guide_data"])).name for run in guided if "guide_data" in run.config}):
-        text += f" FedEGG is guided by {' or '.join(sources)}."
+    guided = [(kind, run) for run in every_run for kind in methods_of(run) if "dataset" in signature(kind).parameters]
+    if sources := sorted({Path(str(run.config["guide_data"])).name for _, run in guided if "guide_data" in run.config}):
+        text += f" {guided[0][0].__name__} is guided by {' or '.join(sources)}."
     trials = [len(choice.trials) if (choice := choice_of(runs)) else 0 for runs in groups]
     if any(trials):
         text += f" Tuned on held-out training data, with {_span(trials, 'trial')} per method."

@@ -1,4 +1,4 @@
-"""The figures of one case, and their forms as text."""
+"""The table of one case, and their forms as text."""
 
 import math
 import statistics
@@ -10,16 +10,16 @@ from html import escape
 import numpy as np
 
 from fl_common.csv_text import as_text, csv_line
-from fl_common.curves import as_trained, series
+from fl_common.curves import as_trained, late_change_in, series
+from fl_lightning.core.method import PLAIN_AVERAGING
 from fl_lightning.report import layout
-from fl_lightning.report.cases import Case, choice_of
+from fl_lightning.report.cases import Case, choice_of, late_changes
 from fl_lightning.report.metric import ACCURACY, MISSING, Metric, mean_and_deviation
 from fl_lightning.report.runs import Run, finished
 from fl_lightning.report.sweep_record import Choice, described
 from fl_lightning.run.display import counted
 
 TARGET_SHARE = 0.95
-BEFORE_REFIT = {ACCURACY: "refit/accuracy_before", "test/loss": "refit/loss_before"}
 
 
 @dataclass
@@ -34,10 +34,10 @@ class Line:
     rounds: list[float]
     traffic: list[float]
     sharpness: list[float]
-    # Only where runs end with Refit.
+    # Only where a method changes the model after the last round.
     final_difference: list[float]
-    before_refit: list[float]
-    before_refit_difference: list[float]
+    before_change: list[float]
+    before_change_difference: list[float]
     extra: dict[str, list[float]]  # by column
     choice: Choice | None
 
@@ -53,14 +53,21 @@ class Table:
     extra: Sequence[Metric]
 
     @property
+    def late_change(self) -> str | None:
+        """The method that changes the model after the last round, if the table has scores from before it."""
+        if not any(line.before_change for line in self.lines):
+            return None
+        return next(iter(late_changes(self.case.runs)))
+
+    @property
     def caption(self) -> str:
         target = f"{self.target:.1%}" if self.metric.percent else self.metric.shown([self.target]) + self.metric.symbol
         target = "" if math.isnan(self.target) else f" The target is {target}."
-        refit = " The last rounds count as they were before Refit." * any(line.before_refit for line in self.lines)
+        before = f" The last rounds count as they were before {self.late_change}." if self.late_change else ""
         return (
             f"{subject(self.metric)} as mean ± standard deviation over seeds, at the end and over "
             f"{last_rounds(self.case.runs, self.metric.name, self.last)}{on_held_out(self.case.runs)}. "
-            f"The difference is that mean minus {self.baseline}'s with the same seed.{refit}{target}"
+            f"The difference is that mean minus {self.baseline}'s with the same seed.{before}{target}"
         )
 
 
@@ -86,7 +93,7 @@ def subject(metric: Metric) -> str:
     return f"{metric.name} ({'higher' if metric.mode == 'max' else 'lower'} is better)"
 
 
-def figure_of(run: Run, name: str, last: int | None = None) -> float:
+def value_of(run: Run, name: str, last: int | None = None) -> float:
     """A column at the end, or its mean over the last rounds."""
     if last is None or math.isnan(run.final(name)):
         return run.final(name)
@@ -98,8 +105,10 @@ def finite(values: Iterable[float]) -> list[float]:
     return list(filter(math.isfinite, values))
 
 
-def _before_refit(run: Run, name: str) -> float:
-    return run.history[-1].get(BEFORE_REFIT.get(name, ""), math.nan) if run.history else math.nan
+def _before_change(run: Run, name: str) -> float:
+    if not (name.startswith("test/") and (method := late_change_in(run.history))):
+        return math.nan
+    return run.history[-1].get(f"{method}/{name.removeprefix('test/')}_before", math.nan)
 
 
 def _to_target(run: Run, metric: Metric, target: float) -> tuple[float, float]:
@@ -110,13 +119,13 @@ def _to_target(run: Run, metric: Metric, target: float) -> tuple[float, float]:
 
 
 def _baseline_in(case: Case, name: str | None) -> str:
-    """The one of that name, or else plain FedAvg, a stack on FedAvg, or the first."""
+    """The one of that name, or else plain averaging, a stack on that, or the first."""
     by_name = {label.lower(): label for label in case.groups}
     stacks = {label: str(runs[0].config["method"]).split("+") for label, runs in case.groups.items()}
-    fallback = min(stacks, key=lambda label: (stacks[label] != ["fedavg"], "fedavg" not in stacks[label]))
+    fallback = min(stacks, key=lambda label: (stacks[label] != [PLAIN_AVERAGING], PLAIN_AVERAGING not in stacks[label]))
     if name and name.lower() not in by_name:
         case.warnings.append(f"{name} has no run here, so the baseline is {fallback}.")
-    return by_name.get((name or "fedavg").lower(), fallback)
+    return by_name.get((name or PLAIN_AVERAGING).lower(), fallback)
 
 
 def tabulate(
@@ -124,17 +133,17 @@ def tabulate(
 ) -> Table:
     baseline = _baseline_in(case, baseline)
     reference = {run.seed: run for run in finished(case.groups[baseline])}
-    final, late = partial(figure_of, name=metric.name), partial(figure_of, name=metric.name, last=last)
-    before_refit = partial(_before_refit, name=metric.name)
+    final, late = partial(value_of, name=metric.name), partial(value_of, name=metric.name, last=last)
+    before_change = partial(_before_change, name=metric.name)
     if target is None:
         level = float(np.mean(list(map(late, reference.values()))))
         # A share of a loss, or of a negative score, is better than the baseline's own.
         target = TARGET_SHARE * level if metric.mode == "max" and level >= 0 else math.nan
-    has_refit = any(not math.isnan(before_refit(run)) for run in case.runs)
+    has_change = any(not math.isnan(before_change(run)) for run in case.runs)
 
-    def differences(label: str, figure: Callable[[Run], float]) -> list[float]:
+    def differences(label: str, value: Callable[[Run], float]) -> list[float]:
         paired = [run for run in finished(case.groups[label]) if run.seed in reference and label != baseline]
-        return [figure(run) - figure(reference[run.seed]) for run in paired]
+        return [value(run) - value(reference[run.seed]) for run in paired]
 
     lines = []
     for label, seeds in sorted(case.groups.items(), key=lambda item: item[0] != baseline):
@@ -149,9 +158,9 @@ def tabulate(
             rounds=finite(rounds for rounds, _ in reached),
             traffic=finite(traffic for _, traffic in reached),
             sharpness=finite(run.sharpness for run in runs),
-            final_difference=finite(differences(label, final)) if has_refit else [],
-            before_refit=finite(map(before_refit, runs)),
-            before_refit_difference=finite(differences(label, before_refit)),
+            final_difference=finite(differences(label, final)) if has_change else [],
+            before_change=finite(map(before_change, runs)),
+            before_change_difference=finite(differences(label, before_change)),
             extra={own.name: finite(run.final(own.name) for run in runs) for own in extra},
             choice=choice_of(runs),
         )
@@ -183,8 +192,8 @@ def _cells(table: Table, line: Line) -> dict[str, str]:
         "Seeds": str(line.seeds),
         f"Final{unit}": shown(line.final) + of_seeds(line.final),
         "Final difference": shown(line.final_difference, "+"),
-        f"Before Refit{unit}": shown(line.before_refit),
-        "Difference before Refit": shown(line.before_refit_difference, "+"),
+        f"Before {table.late_change}{unit}": shown(line.before_change),
+        f"Difference before {table.late_change}": shown(line.before_change_difference, "+"),
         f"Last rounds{unit}": shown(line.late) + of_seeds(line.late),
         "Difference": shown(line.difference, "+"),
         "Rounds to target": mean_and_deviation(line.rounds, 1, ".1f") + of_seeds(line.rounds)
@@ -230,8 +239,9 @@ def as_csv(tables: Sequence[Table]) -> str:
     kind = "_accuracy" * (metric.name == ACCURACY)
     names = {"final": f"final{kind}", "late": f"last_rounds{kind}", "difference": "difference"}
     names |= {"rounds": "rounds_to_target", "traffic": "bytes_to_target", "sharpness": "sharpness"}
-    if any(line.before_refit for _, line in lines):
-        names |= {name: name for name in ("final_difference", "before_refit", "before_refit_difference")}
+    if method := next((table.late_change.lower() for table in tables if table.late_change), None):
+        names |= {"final_difference": "final_difference", "before_change": f"before_{method}"}
+        names["before_change_difference"] = f"before_{method}_difference"
     tuned, rows = any(line.choice for _, line in lines), []
     for table, line in lines:
         row: dict[str, object] = {"case": as_text(table.case.title), "method": as_text(line.label), "seeds": line.seeds}

@@ -121,6 +121,7 @@ class RoundTrainer(Trainer):
         self.round = 0  # that is running, or else the last
         self._logged: dict[str, float] = {}
         self.wrote_model = False
+        self.first_attributes = Attributes(self._model.module)
 
     @property
     def run_on_workers(self) -> Any:
@@ -135,6 +136,8 @@ class RoundTrainer(Trainer):
             raise UserError("A callback such as LossLandscape needs a global model, and clients keep a part local.")
         if not self._workers.own.clients.train:
             raise UserError("A callback such as LossLandscape reads the clients' data, which only a simulation has.")
+        if any(shard.transfer_hooks for shard in self._workers.own.clients.train):
+            raise UserError("A callback such as LossLandscape pools the clients' data, past their DataModules' hooks.")
         return self._workers.run_on_workers
 
     @contextmanager

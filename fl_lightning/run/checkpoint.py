@@ -24,6 +24,7 @@ def content_of(
         "base": hashes,
         "requires_grad": {name: parameter.requires_grad for name, parameter in model.module.named_parameters()},
         "settings": model.settings,
+        "attributes": trainer.first_attributes.changed_values()[0],  # such as the best score that validation has seen
         "methods": {method.name: saved_state(method) for method in methods},
         "callbacks": {callback.state_key: callback.state_dict() for callback in trainer.callbacks},
         "stopped": bool(trainer.should_stop),
@@ -56,6 +57,7 @@ def restore(saved: Mapping[str, Any], model: GlobalModel, methods: Sequence[Meth
     attributes = Attributes(module)
     attributes.amend(saved["settings"])
     attributes.restore()
+    attributes.take_values(saved["attributes"], model.working.device)
     for method in methods:
         restore_state(method, move_data_to_device(saved["methods"][method.name], model.working.device))
     for callback in trainer.callbacks:

@@ -47,6 +47,7 @@ def identity_of(
     module: LightningModule, clients: Clients, server_sets: Mapping[str, Shard], settings: Mapping[str, Any]
 ) -> dict[str, Any]:
     test, val = server_sets.get("test"), server_sets.get("val")
+    members = [member for shard in clients.train for member in shard.members]
     shapes = [
         (name, tuple(value.shape), str(value.dtype), value.requires_grad) for name, value in module.named_parameters()
     ]
@@ -62,7 +63,8 @@ def identity_of(
         "the clients' names": _digest(
             [clients.names, [(client, list(own)) for client, own in clients.held_out.items()]]
         ),
-        "the clients' loaders": _digest([describe(own.loader) for own in clients.train if own.loader is not None]),
+        "the clients' loaders": _digest([describe(own.loader) for own in members if own.loader is not None]),
+        **({"the clients' weights": _digest(clients.weights)} if clients.weights else {}),
     }
 
 

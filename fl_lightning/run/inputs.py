@@ -11,6 +11,7 @@ from fl_lightning.core.stacking import arranged, refuse_simulation
 from fl_lightning.data.client_data import Clients, read_clients, read_server_sets, with_training_samples
 from fl_lightning.data.shard import Shard
 from fl_lightning.executors.remote.remote_sites import RemoteSites
+from fl_lightning.site.site_setup import reading_for
 
 
 @dataclass
@@ -26,23 +27,30 @@ class Inputs:
 
 
 def read_inputs(
-    settings: Plan, methods: Sequence[Method], clients: Any, val: Any, test: Any, eval_train_fraction: float
+    module: Any,
+    settings: Plan,
+    methods: Sequence[Method],
+    clients: Any,
+    val: Any,
+    test: Any,
+    eval_train_fraction: float,
 ) -> Inputs:
     """`settings` is a plan that has no clients yet."""
-    server_sets = read_server_sets(val, test, settings.collate)
+    reading = reading_for(module, settings)
+    server_sets = read_server_sets(val, test, reading)
     settings = replace(settings, server_sets={split: len(shard) for split, shard in server_sets.items()})
     if isinstance(clients, RemoteSites):
         infos, held_out = clients.describe(settings, eval_train_fraction)
         asked, nobody = _with_clients(settings, clients.names, infos, held_out), Clients(clients.names, [], {})
         return Inputs(asked, arranged(asked, methods, refuse_simulation), nobody, nobody, server_sets, clients)
-    data = with_training_samples(read_clients(clients, settings.collate, settings.seed), eval_train_fraction)
+    data = with_training_samples(read_clients(clients, reading), eval_train_fraction)
     held_out = {client: data[client].held_out_sizes for client in data.held_out}
-    asked = _with_clients(settings, data.names, [shard.describe() for shard in data.train], held_out)
+    asked = _with_clients(settings, data.names, data.describe(), held_out)
     inputs = Inputs(asked, asked, data, data, server_sets)
 
     def simulate(method: Method, plan: Plan) -> Plan:
         inputs.clients = method.simulate(plan, inputs.clients)
-        return replace(plan, clients=[shard.describe() for shard in inputs.clients.train])
+        return replace(plan, clients=inputs.clients.describe())
 
     inputs.plan = arranged(asked, methods, simulate)
     if not inputs.plan.held_out:

@@ -222,7 +222,7 @@ class RunLoop:
         return summary
 
     def _model_version(self) -> int:
-        self.model.refresh()
+        self.workers.catch_up()  # every rank ends with the last model
         return self.model.version
 
     def _conclude(self, current: CurrentRound) -> None:

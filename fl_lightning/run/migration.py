@@ -1,6 +1,8 @@
 """All that is known about runs of earlier releases. The rest of the code sees only today's form."""
 
 import inspect
+import logging
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,15 +10,20 @@ from lightning.pytorch import LightningModule
 
 from fl_common.plain_values import plain
 from fl_lightning.core.method import Method
-from fl_lightning.core.plan import Plan
 from fl_lightning.core.publication import SCORES
+from fl_lightning.run.inputs import Inputs
 from fl_lightning.site.own_evaluation import VALIDATION_NAMES, stages_of
 
+log = logging.getLogger("fl_lightning")
+OF_DATA = (
+    "the partition", "the clients' data", "the clients' held-out data", "the test data", "the validation data",
+    "the training samples", "the test samples", "the held-out samples",
+)  # fmt: skip
 # What a stored run that does not name these settings was made with.
 UNSTATED: dict[str, Any] = {
     "accumulate_grad_batches": 1, "gradient_clip_val": None, "extra_methods": None, "eval_batch_size": None,
     "client_holdout": 0.0, "resize": "torch", "normalise": "model", "dirichlet_cap": False, "classes": [],
-    "eval_train_fraction": 0.0,
+    "eval_train_fraction": 0.0, "local_state": None,
 }  # fmt: skip
 # The same for arguments of methods, whose defaults are others today.
 FORMER_DEFAULTS = {
@@ -26,11 +33,12 @@ FORMER_DEFAULTS = {
 }  # fmt: skip
 
 
-def migrate(saved: Mapping[str, Any], module: LightningModule, plan: Plan) -> dict[str, Any]:
-    """A checkpoint of any release, as today's would be. `module` and `plan` are those of the run that resumes it."""
+def migrate(saved: Mapping[str, Any], module: LightningModule, inputs: Inputs) -> dict[str, Any]:
+    """A checkpoint of any release, as today's would be. `module` and `inputs` are those of the run that resumes it."""
+    plan = inputs.plan
     added_since = {
         "base": {}, "client_figures": (0, {}), "requires_grad": {}, "settings": {}, "left_out": [], "samples": {},
-        "preparation": saved.get("survey_bytes", {}), "jobs_issued": 0,
+        "preparation": saved.get("survey_bytes", {}), "jobs_issued": 0, "attributes": {},
     }  # fmt: skip
     migrated = added_since | dict(saved) | {"identity": migrate_settings(saved["identity"])}
     if not saved.get("columns_name_their_split") and "val" not in plan.server_sets and stages_of(module):
@@ -38,14 +46,30 @@ def migrate(saved: Mapping[str, Any], module: LightningModule, plan: Plan) -> di
     if "test" not in plan.server_sets and not plan.publication.allows("fact", SCORES):
         for name in ("the test data", "the test samples"):  # private runs were scored on the clients' own test samples
             migrated["identity"].pop(name, None)
+    if "jobs_issued" not in saved and _is_read_differently(inputs):
+        log.warning(
+            "The saved run read its data before generators in datasets were seeded and samplers were counted by their "
+            "length. So its data cannot be checked for changes, and from here on its draws and client sizes differ."
+        )
+        migrated["identity"] = {name: value for name, value in migrated["identity"].items() if name not in OF_DATA}
     return migrated
+
+
+def _is_read_differently(inputs: Inputs) -> bool:
+    shards = [*inputs.asked_clients.all_shards, *inputs.server_sets.values()]
+    return any(shard.generators or not shard.is_complete for shard in shards)
 
 
 def migrate_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     """A stored run's flattened settings, with what it was made with where it names nothing."""
     methods = {name.partition(".")[0] for name in stored if "." in name}
     former = {name: value for name, value in FORMER_DEFAULTS.items() if name.partition(".")[0] in methods}
-    return {**UNSTATED, **former, **stored}
+    migrated = {**UNSTATED, **former, **stored}
+    if isinstance(method := stored.get("method"), str):
+        migrated["method"] = re.sub(r"(?i)(?<![^+])centralized(?![^+])", "centralised", method)
+    if stored.get("dataset") == "folder":
+        migrated["dataset"] = "custom"
+    return migrated
 
 
 def defaults_to_keep(stored: Mapping[str, Any], methods: Sequence[Method]) -> dict[str, Any]:

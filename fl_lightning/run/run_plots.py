@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fl_common.curves import History, are_shares, as_trained, round_axes, series
+from fl_common.curves import History, are_shares, as_trained, late_change_in, round_axes, series
 from fl_common.plotting import COLOURS, drawing
 from fl_lightning.run.client_table import columns_of
 from fl_lightning.server.state import ClientMetrics
@@ -52,9 +52,9 @@ def draw_curves(path: Path, history: History, title: str) -> None:
             axes = round_axes(figure, rows, across, panel, ylabel=_label(metric))
             for (prefix, source), colour in zip(SOURCES.items(), COLOURS, strict=False):
                 _plot(axes, trained, prefix + metric, source, metric, color=colour)
-            if metric == "accuracy":
+            if metric == "accuracy" and (method := late_change_in(history)):
                 star = {"marker": "*", "ms": 11, "ls": "", "color": COLOURS[0]}
-                _plot(axes, history, "refit/accuracy_after", "test, after Refit", metric, **star)
+                _plot(axes, history, f"{method}/accuracy_after", f"test, after {method.title()}", metric, **star)
             handles |= {line.get_label(): line for line in axes.lines}
         if handles:
             figure.legend(handles=list(handles.values()), loc="outside lower center", ncols=max(across, 2))

@@ -24,7 +24,7 @@ from fl_lightning.server.federation import Federation
 from fl_lightning.server.keys import Secrets
 from fl_lightning.server.store import Store
 from fl_lightning.site.choice import notices_about
-from fl_lightning.site.own_model import is_personal
+from fl_lightning.site.own_model import has_own_models
 
 log = logging.getLogger("fl_lightning")
 
@@ -67,17 +67,20 @@ def serve(
     shows_labels = plan.publication.allows("fact", SIZES) and not inputs.remote
     label_counts = inputs.clients.label_counts() if shows_labels else None
     out = folder.path if folder else None
-    federation = Federation(plan, model, executor, workers, store, secrets, out, prepared.lr, label_counts)
+    has_scheduler = bool(prepared.trainer.lr_scheduler_configs)
+    federation = Federation(
+        plan, model, executor, workers, store, secrets, out, prepared.lr, has_scheduler, label_counts
+    )
     if options.enable_progress_bar:
         _introduce(federation, options, folder, prepared.why_not_plain)
-    federation.notice(notices_about(working))
-    has_own_models, home = is_personal(working, methods), Path()
+    federation.notice(notices_about(working, prepared.in_eval_mode))
+    is_personal, home = has_own_models(prepared, methods), Path()
     if folder:
         home = folder.place_of(client_models.FOLDER)
-    elif has_own_models:
+    elif is_personal:
         home = temporary_folder()
-    models = ClientModels(home, plan.names, has_own_models, model.is_whole)
-    reason = why_no_copy(working) if has_own_models else None
+    models = ClientModels(home, plan.names, is_personal, model.is_whole)
+    reason = why_no_copy(working) if is_personal else None
     loop = RunLoop(federation, workers, methods, options, folder, saved, models)
     summary = loop.run()
     client_metrics = {plan.names[client]: own for client, own in loop.state.client_metrics.items()}
@@ -92,7 +95,7 @@ def _introduce(federation: Federation, options: Options, folder: RunFolder | Non
     if folder and plan.publication.private_method:
         log.info(f"The run's key and what else is private go to {folder.private_folder()}. A resume needs it.")
     if plan.rounds:
-        log.info(display.describe_rounds(plan, federation.base_lr * options.lr_factor(1)))
+        log.info(display.describe_rounds(plan, federation.base_lr * options.lr_factor(1), federation.has_scheduler))
         loop = f"Lightning's Trainer, since {why_not_plain}" if why_not_plain else "the lean loop"
         log.info(f"The module runs in {loop}.")
 

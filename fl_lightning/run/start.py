@@ -15,6 +15,7 @@ from fl_lightning.run.frozen_base import changes_in_base
 from fl_lightning.run.inputs import Inputs
 from fl_lightning.run.options import Options
 from fl_lightning.site.evaluation import score_batches
+from fl_lightning.site.site_setup import names_that_differ
 
 log = logging.getLogger("fl_lightning")
 
@@ -57,6 +58,9 @@ def prepare_workers(worker: RunWorker, inputs: Inputs) -> dict[str, Any]:
         first, *others = run(worker, Worker.hash_frozen)
         run(worker, Worker.take_initial_values, {name for name in first if all(o[name] == first[name] for o in others)})
     run(worker, Worker.prepare)
+    if worker.setup.unbuilt:
+        hashes = [own for of_rank in run(worker, Worker.hash_setups) for own in of_rank]
+        run(worker, Worker.take_site_tensors, names_that_differ(hashes, worker.plan))
     if any(run(worker, RunWorker.is_new_process)):
         _agreed(run(worker, RunWorker.trial_loss))
     del agreed["rounds"]  # a resumed run may have more
@@ -80,6 +84,9 @@ def check_resumable(
     plan, before, now = worker.plan, saved["identity"], options.identity
     contents = {*options.fingerprints, "the clients' data", "the test data", "the validation data"}
     contents.add("the clients' held-out data")
+    # A run may have stopped to ask for local_state. If it has trained without an answer, it has reset.
+    if not saved["round"] or (before["local_state"] == "keep") == (plan.local_state == "keep"):
+        before = {name: value for name, value in before.items() if name != "local_state"}
     if changed := differences({name: before[name] for name in before if name not in contents}, now):
         raise UserError(f"Cannot resume {out}: the saved run differs from this one in {changed}. {cure}")
     changes = [name for name in before if name in contents and now.get(name) != before[name]]

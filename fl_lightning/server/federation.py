@@ -26,6 +26,7 @@ class Federation:
     secrets: Secrets
     out: Path | None
     base_lr: float  # the module's own, before any scheduler
+    has_scheduler: bool
     label_counts: np.ndarray | None  # clients by classes, for plots and metrics; only a simulation has them
     _noticed: set[str] = field(default_factory=set)
 

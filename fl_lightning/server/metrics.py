@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from fl_lightning.core.executor import Evaluation
 from fl_lightning.core.logged import Logged, reduced, weighted_mean
 from fl_lightning.core.messages import FROZEN, Uploads
 from fl_lightning.core.method import Method, update_size
+from fl_lightning.core.progress import mean_of_rates
 from fl_lightning.server.current_round import CurrentRound
 from fl_lightning.server.sampling import Invitation
 
@@ -32,16 +33,29 @@ def record_cohort(current: CurrentRound, methods: Sequence[Method], invited: Inv
     row |= {"clients/trained": len(accepted), "clients/left_out": len(uploads.each) - len(accepted)}
     if not accepted:
         return
-    logged: dict[str, list[tuple[Logged, int]]] = defaultdict(list)
+    logged: dict[str, dict[int, Logged]] = defaultdict(dict)
     for upload in accepted:
         for name, entry in upload.logged.items():
-            logged[name if "/" in name else f"train/{name}"].append((entry, plan.sizes[upload.client]))
-    for name, entries in logged.items():
-        row[name] = reduced([(entry.value, size) for entry, size in entries], entries[0][0].reduction)
+            logged[name if "/" in name else f"train/{name}"][upload.client] = entry
+    for name, by_client in logged.items():
+        row[name] = _over_cohort(current, name, by_client)
     losses = [(upload.loss, plan.sizes[upload.client]) for upload in accepted if not math.isnan(upload.loss)]
     row["train/loss"] = weighted_mean(losses) if losses else math.nan
+    if rates := [upload.lr for upload in accepted if upload.lr is not None]:
+        current.lr = mean_of_rates(rates)
     row.setdefault("train/lr", current.lr)
     row["clients/drift"] = math.fsum(upload.drift for upload in accepted) / len(accepted)
+
+
+def _over_cohort(current: CurrentRound, name: str, by_client: Mapping[int, Logged]) -> float:
+    plan = current.plan
+    counted = {client: entry for client, entry in by_client.items() if not math.isnan(entry.value)}
+    if not counted:
+        return math.nan
+    if lacking := [plan.name_of(client) for client in by_client if client not in counted]:
+        current.federation.notice([f"{name} leaves out a client in a round in which it has no value: {lacking[0]}."])
+    entries = [(entry.value, entry.weight or plan.sizes[client]) for client, entry in counted.items()]
+    return reduced(entries, next(iter(counted.values())).reduction)
 
 
 def _record_private_cohort(current: CurrentRound, methods: Sequence[Method], invited: Invitation) -> None:
@@ -49,26 +63,28 @@ def _record_private_cohort(current: CurrentRound, methods: Sequence[Method], inv
     working, clients, costs = current.federation.model.working, current.plan.clients_per_round, current.result.costs
     costs.bytes_down = clients * (working.tensors.shared_bytes + invited.message_bytes)
     costs.bytes_up = clients * update_size(methods, working.update)
-    current.record({"train/lr": current.lr})
+    if not current.federation.has_scheduler:  # else the rate in use depends on how many samples the clients have
+        current.record({"train/lr": current.lr})
 
 
 def record_clients(current: CurrentRound, uploads: Uploads) -> None:
     """The clients' own metrics, and the spread of each."""
     plan, notice = current.plan, current.federation.notice
-    by_metric: dict[str, dict[int, float]] = defaultdict(dict)
+    by_metric: dict[str, dict[int, Logged]] = defaultdict(dict)
     current.result.client_metrics = {}
     for upload in uploads.each:
         notice(upload.notices)
         current.result.client_metrics[upload.client] = {name: own.value for name, own in upload.logged.items()}
         for name, own in upload.logged.items():
-            by_metric[name][upload.client] = own.value
+            by_metric[name][upload.client] = own
     for name, values in by_metric.items():
         split = name.partition("/")[0]
-        counted = {client: value for client, value in values.items() if not math.isnan(value)}
+        counted = {client: own for client, own in values.items() if not math.isnan(own.value)}
         if lacking := [plan.names[c] for c, parts in plan.held_out.items() if split in parts and c not in counted]:
             notice([f"clients/{name} leaves out the clients that have no value: {_some(lacking)}."])
         if counted:
-            scores, sizes = np.array(list(counted.values())), [plan.held_out[client][split] for client in counted]
+            scores = np.array([own.value for own in counted.values()])
+            sizes = [own.weight or plan.held_out[client][split] for client, own in counted.items()]
             spread = {"": scores.mean(), "_weighted": np.average(scores, weights=sizes), "_min": scores.min()}
             spread |= {"_p10": np.quantile(scores, 0.1), "_max": scores.max()}
             current.record({f"clients/{name}{suffix}": float(value) for suffix, value in spread.items()})

@@ -15,10 +15,13 @@ from fl_common.torch_internals import has_step_hooks
 from fl_lightning.core import method as needs
 from fl_lightning.core import privacy_rules
 from fl_lightning.core.method import Method, uses, works_on_shared_weights
+from fl_lightning.core.plan import Plan
 from fl_lightning.core.stacking import names_used_by
 from fl_lightning.core.working_model import WorkingModel
+from fl_lightning.data.several_loaders import SeveralLoaders
+from fl_lightning.data.shard import Shard
+from fl_lightning.site.optimisers import innermost
 from fl_lightning.site.solo_trainer import lightning_of
-from fl_lightning.site.trainer_loop import innermost
 
 # What a plain module may define of all that a LightningModule has. Any other hook takes the Trainer.
 PLAIN_HOOKS = ("forward", "training_step", "configure_optimizers", "prepare_data", "freeze", "unfreeze")
@@ -41,7 +44,7 @@ def check_layers(module: nn.Module) -> None:
     if any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules()):
         raise UserError(f"{name} has SyncBatchNorm layers, which would mix clients' data. Use BatchNorm.")
     if any(nn.parameter.is_lazy(parameter) for parameter in module.parameters()):
-        raise UserError(f"{name} has lazy layers. Run one batch through it before fit, so that they have a shape.")
+        raise UserError(f"{name} has a lazy layer that its first training step does not run. Give that one a shape.")
     dtypes = {parameter.dtype for parameter in module.parameters() if parameter.requires_grad}
     if dtypes not in ({torch.float32}, {torch.float64}):
         odd = [own for own, p in module.named_parameters() if p.requires_grad and p.dtype != torch.float32]
@@ -61,24 +64,27 @@ def check_optimisers(module: nn.Module, trainer: Any) -> None:
             )
 
 
-def notices_about(working: WorkingModel) -> list[str]:
-    """What the module has that a federation serves only in part."""
+def notices_about(working: WorkingModel, in_eval_mode: Sequence[str]) -> list[str]:
+    """What the module has that a federation serves only in part, or that Lightning would warn of."""
     notices = [
         f"The module's {path[1:]} is an iterator, which cannot be put back between clients. If training uses it, the "
         "result depends on the number of workers."
         for path in working.fresh.iterators
     ]
     if (local := working.tensors.local) and (working.plan.server_sets or not working.plan.held_out):
-        cure = " Give the clients test data of their own (ClientData, --client-holdout)." * (not working.plan.held_out)
+        cure = (
+            "" if working.plan.held_out else " Give the clients test data of their own (ClientData, --client-holdout)."
+        )
         notices.append(
             f"{working.tensors.keepers[local[0]]} keeps a part of the model local, so there is no global model to "
             f"score on the server's data.{cure}"
         )
-    for layer in working.module.modules():
-        if overrides(layer, "get_extra_state"):
-            notices.append(
-                f"{type(layer).__name__}'s extra state is not averaged: every local training starts from its first."
-            )
+    if in_eval_mode and working.plan.rounds:
+        notices.append(
+            f"{len(in_eval_mode):,} of the module's layers are in eval mode as training starts, such as "
+            f"{in_eval_mode[0] or 'the module itself'}. As under Lightning, they stay so, without dropout or new "
+            "statistics. If that is not meant, call .train() on them before fit."
+        )
     probe = working.probe if working.plan.evaluates else None
     if probe and probe.logit_source and probe.step_is_random and probe.uses_forward:
         notices.append(
@@ -87,9 +93,13 @@ def notices_about(working: WorkingModel) -> list[str]:
     return notices
 
 
-def why_not_plain(module: Any, trainer: Any) -> str | None:
+def why_not_plain(module: Any, trainer: Any, plan: Plan, data: Shard) -> str | None:
     """None if the lean loop will do. `trainer` has begun to fit the module."""
     optimizer = trainer.optimizers[0]
+    if plan.local_state == "keep":
+        return "the clients keep their state"
+    if reason := why_data_needs_the_trainer(data):
+        return reason
     if not module.automatic_optimization:
         return "it uses manual optimisation"
     if trainer.accumulate_grad_batches > 1:
@@ -117,12 +127,19 @@ def why_not_plain(module: Any, trainer: Any) -> str | None:
     return None
 
 
+def why_data_needs_the_trainer(data: Shard) -> str | None:
+    if data.transfer_hooks:
+        return f"the DataModule has {data.transfer_hooks[0]}"
+    return "there are several training loaders" if isinstance(data, SeveralLoaders) else None
+
+
 def check_methods(methods: Sequence[Method], working: WorkingModel, trainer: Any) -> None:
     """Refuse, by name, a method that cannot serve the module."""
     for method in methods:
         name = type(method).__name__
-        implied = [needs.AUTOMATIC_OPTIMISATION] * uses(method, "loss")
-        implied += [needs.SHARED_WEIGHTS] * works_on_shared_weights(method)
+        implied = [needs.AUTOMATIC_OPTIMISATION] if uses(method, "loss") else []
+        if works_on_shared_weights(method):
+            implied.append(needs.SHARED_WEIGHTS)
         for need in (*method.needs, *implied):
             check_choice(f"need of {name}", need, NEEDS)
             NEEDS[need](name, working, trainer)

@@ -1,34 +1,65 @@
 """The module as one client has it for one job."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
+from torch import Tensor
 
 from fl_common.attributes import Attributes
+from fl_common.errors import UserError
 from fl_common.isolation import derive_seed, own_randomness, seed_all
+from fl_common.steps import overrides
 from fl_lightning.core.client import Client
 from fl_lightning.core.messages import Job
 from fl_lightning.core.method import Method
 from fl_lightning.core.progress import Progress
 from fl_lightning.core.stacking import OrderWatch, check_result
-from fl_lightning.data.shard import Shard
+from fl_lightning.data.client_data import SiteData
+from fl_lightning.site.continued_fit import take_kept_attributes
+from fl_lightning.site.fresh_start import rate_is_still_rising
 from fl_lightning.site.lean_loop import train_lean
 from fl_lightning.site.local_training import LocalTraining
-from fl_lightning.site.preparation import Prepared
-from fl_lightning.site.state_files import LOCAL, States
+from fl_lightning.site.preparation import Prepared, begin_a_fit
+from fl_lightning.site.state_files import FIT, LOCAL, States
 from fl_lightning.site.trainer_loop import TrainerLoop
+
+# What these leave on the module may depend on the client's data.
+STARTING_HOOKS = ("setup", "on_fit_start", "on_train_start", "on_train_epoch_start", "configure_callbacks")
 
 
 class ClientModule:
     """What it does depends on nothing but the job, the client's data and the client's states."""
 
-    def __init__(self, prepared: Prepared, job: Job, shard: Shard, states: States, *, lean: bool = False) -> None:
-        self.prepared, self.job, self.shard, self.states, self.lean = prepared, job, shard, states, lean
-        self.working = prepared.working
-        self.working.start.own = states.get(LOCAL, {})
+    def __init__(
+        self,
+        prepared: Prepared,
+        job: Job,
+        data: SiteData,
+        states: States,
+        site_tensors: Mapping[str, Tensor],
+        *,
+        lean: bool,
+    ) -> None:
+        """`site_tensors` are those to which this site's `setup` gives values of its own."""
+        self.prepared, self.job, self.data, self.states, self.lean = prepared, job, data, states, lean
+        self.working, self.shard = prepared.working, data.train
+        kept = move_data_to_device(states.get(FIT, {}).get("tensors", {}), self.working.device)
+        self.working.start.own = {**site_tensors, **kept, **states.get(LOCAL, {})}
+
+    def make_ready(self) -> None:
+        """For work outside a fit: the ready module is the one that this client's own fit begins, and has kept."""
+        working, module = self.working, self.working.module
+        if len(self.shard) and (self.prepared.setup.unbuilt or any(overrides(module, hook) for hook in STARTING_HOOKS)):
+            working.reset(working.fresh)
+            with torch.enable_grad():
+                begin_a_fit(working, self.prepared.setup, self.shard)
+        if kept := self.states.get(FIT):
+            working.reset(working.ready)
+            take_kept_attributes(module, Attributes(module), kept, working.device)
+            working.ready = Attributes(module)
 
     def begin(self, purpose: str) -> None:
         """Put the module as the client gets it, and seed everything."""
@@ -45,9 +76,18 @@ class ClientModule:
             state=states.setdefault(method.name, {}), progress=progress, **options,
         )  # fmt: skip
 
-    def training(self, epochs: int | None = None, lr_factor: float = 1.0) -> LocalTraining:
-        factor = self.job.lr_factor * lr_factor
-        return LocalTraining(self.working, self.shard, self.seed, factor, round_number=self.job.round, epochs=epochs)
+    def _training(self, lr_factor: float = 1.0, **options: Any) -> LocalTraining:
+        job, validation = self.job, self.data.validation
+        factor = job.lr_factor * lr_factor
+        return LocalTraining(
+            self.working, self.shard, self.seed, factor, round_number=job.round, validation=validation, **options
+        )
+
+    def round_of_training(self) -> LocalTraining:
+        plan = self.working.plan
+        if plan.local_state != "keep":
+            return self._training()
+        return self._training(fit_seed=derive_seed(plan.seed, self.job.client, "fit"), kept=self.states.get(FIT))
 
     def train(self, training: LocalTraining, methods: Sequence[Method], states: States) -> dict[str, Client]:
         """The methods' `prepare`, then local training. Returns each method's view of the client."""
@@ -62,7 +102,10 @@ class ClientModule:
         if self.lean:
             train_lean(training)
         else:
-            TrainerLoop(training, self.prepared.hooks_done).run()
+            loop = TrainerLoop(training, self.prepared.setup.hooks_done)
+            loop.run()
+            if loop.continued:
+                states[FIT] = loop.continued.left
         return clients
 
     def train_auxiliary(
@@ -79,10 +122,15 @@ class ClientModule:
                 stack.callback(parameter.requires_grad_, parameter.requires_grad)
             stack.enter_context(torch.enable_grad())
             working.take_attributes(working.fresh)
-            training = self.training(epochs, factor)
+            training = self._training(factor, epochs=epochs)
             free = set(tensors.names if only is None else only)
             training.progress.freeze([tensors[name] for name in tensors.names if name not in free])
             self.train(training, methods, {})
+            if working.plan.local_state != "reset" and rate_is_still_rising(training):
+                raise UserError(
+                    "A method trains the client's own model in a fit of its own, and the learning rate is still "
+                    'warming up as that ends. Shorten the warm-up, or accept it with local_state="reset".'
+                )
             training.drop_gradients()
             trained = {name: tensors[name] for name in free if name not in tensors.parameters}
         for name, value in trained.items():  # a module may replace a buffer, and the old one is back by now

@@ -10,7 +10,7 @@ import torch
 
 from fl_common.isolation import derive_seed, evaluating, seed_all
 from fl_common.logits import Prediction, count_hits
-from fl_common.steps import copy_of, step_loss
+from fl_common.steps import copy_of, overrides, step_loss
 from fl_lightning.core.executor import Evaluation
 from fl_lightning.core.logged import weighted_mean
 from fl_lightning.core.working_model import WorkingModel
@@ -80,30 +80,31 @@ def _added(hits: Sequence[np.ndarray]) -> np.ndarray:
     return total
 
 
-def completed(own: Evaluation, working: WorkingModel, split: str, score: Callable[[], list[BatchScore]]) -> Evaluation:
-    """What the module's own evaluation step does not show comes from its training step."""
-    if f"{split}/loss" not in own.metrics or (working.probe.logit_source and f"{split}/accuracy" not in own.metrics):
-        shared = summarise(score(), split)
-        if own.metrics and f"{split}/loss" in shared.metrics.keys() - own.metrics.keys():
-            own.notices = [*own.notices, f"The evaluation step gives no loss, so {split}/loss is training_step's."]
-        own.metrics = shared.metrics | own.metrics
-        own.class_accuracy = shared.class_accuracy if own.class_accuracy is None else own.class_accuracy
-    own.notices = [*own.notices, *_notices_about(own, working, split)]
-    return own
+def by_loader(scores: Sequence[Sequence[BatchScore]], split: str) -> Evaluation:
+    """From each loader's scores. Several are kept apart, under the names that Lightning gives them."""
+    if len(scores) == 1:
+        return summarise(scores[0], split)
+    evaluation = Evaluation()
+    for index, own in enumerate(scores):
+        for name, value in summarise(own, split).metrics.items():
+            column = f"{name}/dataloader_idx_{index}"
+            evaluation.metrics[column], evaluation.weights[column] = value, sum(score.samples for score in own)
+    return evaluation
 
 
-def _notices_about(evaluation: Evaluation, working: WorkingModel, split: str) -> list[str]:
-    """Why a metric that the user may expect is missing."""
-    probe, name, notices = working.probe, type(working.module).__name__, []
-    if f"{split}/loss" not in evaluation.metrics:
-        failure = "" if probe.step_runs else f" (its training_step fails there: {probe.failure})"
-        notices.append(
-            f"There is no {split}/loss: {name} gives no single loss in eval mode{failure}. "
-            "Return one from validation_step."
-        )
-    if f"{split}/accuracy" not in evaluation.metrics:
-        notices.append(
-            f"There is no {split}/accuracy: {name}'s steps show no logits of plain inputs that are scored by class "
-            "labels."
-        )
+def missing_metrics(evaluation: Evaluation, working: WorkingModel, split: str) -> list[str]:
+    """Why a metric that the user may expect is not there."""
+    probe, module, notices = working.probe, working.module, []
+    names = {name.partition("/dataloader_idx_")[0] for name in evaluation.metrics}
+    if f"{split}/loss" not in names:
+        if overrides(module, "validation_step") or overrides(module, "test_step"):
+            cause = "the evaluation step gives none. Return one from it, or log `loss` there"
+        else:
+            failure = "" if probe.step_runs else f" (its training_step fails there: {probe.failure})"
+            cause = (
+                f"{type(module).__name__} gives no single loss in eval mode{failure}. Return one from validation_step"
+            )
+        notices.append(f"There is no {split}/loss: {cause}.")
+    if f"{split}/accuracy" not in names:
+        notices.append(f"There is no {split}/accuracy: could not find the logits. Log `accuracy` in validation_step.")
     return notices

@@ -19,7 +19,7 @@ from fl_callbacks.maths.wide_head import WideHead
 from fl_common.console import progress
 from fl_common.errors import UserError
 from fl_common.files import load_tree, save_tree
-from fl_common.isolation import derive_seed, evaluating, seed_all
+from fl_common.isolation import CPU, derive_seed, evaluating, seed_all
 from fl_common.steps import copy_of, labels_of
 from fl_common.versions import FORMAT_VERSION
 from fl_lightning.core.working_model import WorkingModel
@@ -40,13 +40,13 @@ def features_of(working: WorkingModel, batch: Any, index: int) -> tuple[Tensor, 
     """The features and labels of a batch that is kept for later, whatever this worker ran before it."""
     working.ready.restore()
     seed_all(derive_seed(working.plan.seed, "features", index), working.device)
-    batch = working.prepared(move_data_to_device(copy_of(batch), working.batch_device))
+    batch = working.prepared(move_data_to_device(copy_of(batch), CPU if working.transfer_hooks else working.device))
     with evaluating(working.module), working.autocast():
         return working.probe.features(batch).cpu(), labels_of(batch).cpu()
 
 
 def _origin(shard: Shard) -> tuple[int, ...]:
-    return id(shard.source), id(shard.collate), shard.flipped
+    return id(shard.source), id(shard.collate), shard.flipped, id(shard.datamodule) if shard.transfer_hooks else 0
 
 
 class Embedding:
@@ -133,7 +133,7 @@ class Embedding:
 def _grouped(clients: Sequence[Shard], test: Shard | None) -> list[list[Shard]]:
     """The clients come first and the test set last. One that was held out of the clients' dataset joins their group,
     whose features are then those of the whole dataset: tuning finds them in the cache of the final runs."""
-    if test is None or test.loader is not None:
+    if test is None or test.members[0].loader is not None or len(test.members) > 1:
         return [list(clients)]
     if test.is_repeatable and len({_origin(shard) for shard in clients}) == 1:
         first = clients[0]

@@ -12,7 +12,8 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 from fl_common.errors import UserError
 from fl_common.steps import loss_of, run_step
 from fl_common.torch_internals import add_each
-from fl_lightning.site.local_training import LocalTraining, Stepper
+from fl_lightning.site.local_training import LocalTraining
+from fl_lightning.site.optimisers import Stepper
 
 
 def train_lean(training: LocalTraining) -> None:
@@ -54,6 +55,9 @@ class TrainerNeeded(BaseException):
 
 class _NoTrainer:
     def __getattr__(self, name: str) -> Any:
+        raise TrainerNeeded(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
         raise TrainerNeeded(name)
 
 

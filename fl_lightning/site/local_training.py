@@ -1,7 +1,7 @@
 """What both client loops share: the order of the data, the methods' terms and corrections, and the round's rate."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import islice
@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from fl_common.errors import UserError
 from fl_common.isolation import Values, keeping_its_mode, norm_layers, patched, unobserved
@@ -22,6 +21,7 @@ from fl_lightning.core.method import Method, uses
 from fl_lightning.core.progress import OptimiserRecord, Progress, Step
 from fl_lightning.core.stacking import OrderWatch, check_result
 from fl_lightning.core.working_model import WorkingModel
+from fl_lightning.data.several_loaders import SeveralLoaders
 from fl_lightning.data.shard import Shard
 from fl_lightning.site.log_book import LogBook
 
@@ -38,13 +38,22 @@ class LocalTraining:
         *,
         round_number: int = 1,
         epochs: int | None = None,
+        validation: Shard | None = None,
+        fit_seed: int | None = None,
+        kept: Mapping[str, Any] | None = None,
     ) -> None:
-        """`epochs` takes the place of the plan's local work."""
-        self.working, self.module, self.shard = working, working.module, shard
+        """`epochs` takes the place of the plan's local work.
+
+        With `fit_seed`, this is one part of a fit that lasts through all rounds: that seed orders its samples, and
+        `kept` is what its last part left.
+        """
+        self.working, self.module, self.shard, self.validation = working, working.module, shard, validation
         self.plan = working.plan if epochs is None else working.plan.with_epochs(epochs, shard)
         self.lr_factor, self.progress, self.book = lr_factor, Progress(), LogBook()
-        earlier_epochs = max(round_number - 1, 0) * self.plan.epochs_for(shard)
-        self.loader: Any = shard.seeded_loader(seed, earlier_epochs)
+        self.fit_seed, self.kept = fit_seed, kept or {}
+        self.trainer: Any = None  # Lightning's, if that runs it
+        earlier_epochs = max(round_number - 1, 0) * self.plan.epochs_for(shard) if fit_seed is None else 0
+        self.loader: Any = shard.seeded_loader(seed, order_seed=fit_seed, first_epoch=earlier_epochs)
         self.thawed: set[str] = set()  # frozen parameters that have had a gradient at a step
         self._rng = np.random.default_rng(seed)
         self._orders: list[np.ndarray] = []
@@ -59,6 +68,8 @@ class LocalTraining:
         self.progress.adding = self.corrections.adding
 
     def order(self, epoch: int) -> np.ndarray:
+        if self.fit_seed is not None:
+            return np.random.default_rng([self.fit_seed, epoch]).permutation(len(self.shard))
         while len(self._orders) <= epoch:
             self._orders.append(self._rng.permutation(len(self.shard)))
         return self._orders[epoch]
@@ -74,6 +85,8 @@ class LocalTraining:
     def begin_batch(self, index: int) -> None:
         if self.loader is None:
             self.book.batch_size = min(self.plan.batch_size, len(self.shard) - index * self.plan.batch_size)
+        elif isinstance(self.shard, SeveralLoaders):
+            self.book.batch_size = self.shard.batch_size(self.plan.batch_size)
         else:
             self.book.batch_size = self.loader.batch_sampler.size_of(index)
 
@@ -81,7 +94,7 @@ class LocalTraining:
     def running(self) -> Iterator[None]:
         with ExitStack() as stack:
             if self._adding_terms and self.working.probe.head_name is not None:
-                self._head = stack.enter_context(watching(self.working.probe.head))
+                self._head = stack.enter_context(watching(self.working.probe.head, with_gradients=True))
             for layer in norm_layers(self.module) if self.plan.batchnorm == "frozen" else ():
                 stack.enter_context(patched(layer, train=partial(keeping_its_mode, layer)))
             if self.loader is not None or len(self.shard) % self.plan.batch_size == 1 or self.plan.batch_size == 1:
@@ -90,11 +103,26 @@ class LocalTraining:
             yield
 
     def with_terms(self, batch: Any, loss: Tensor) -> Tensor:
-        total = loss
+        if not self._adding_terms:
+            return loss
+        total, step = loss, Step(batch, loss, self._head.features, self._head.logits)
+        self._head.features = self._head.logits = None  # type: ignore[assignment]
         for method in self._adding_terms:
-            term = method.loss(self._clients[method.name], Step(batch, loss, self._head.features, self._head.logits))
+            term = self._term_of(method, step)
             total = total if term is None else total + term
         return total
+
+    def _term_of(self, method: Method, step: Step) -> Tensor | None:
+        lacks_head = step.features is None and self.working.probe.head_name is not None
+        try:
+            return method.loss(self._clients[method.name], step)
+        except (AttributeError, TypeError) as error:
+            if not lacks_head:
+                raise
+            raise UserError(
+                f"{type(method).__name__} adds a term on the head's input or output, and in this step the head has not "
+                "run with gradients. Under gradient checkpointing, give use_reentrant=False."
+            ) from error
 
     def note_loss(self, loss: Tensor) -> None:
         if self.book.batch_size:  # a Poisson sampler may draw nothing, and the mean of that is NaN
@@ -139,67 +167,6 @@ class LocalTraining:
             return loss
 
         self.progress.recompute_gradients = again
-
-
-class Stepper:
-    """Stands in for an optimiser's `step`: corrects the gradients first, and steps at the round's rate. The module and
-    its schedulers never see the round's factor, so they may set the rate whenever they like."""
-
-    def __init__(
-        self, training: LocalTraining, optimizer: Optimizer, step: Callable[..., Any], *, is_wrapped: bool = False
-    ) -> None:
-        self.training, self._step, self._factor = training, step, training.lr_factor
-        self._groups, self._rates, self._has_gradients = optimizer.param_groups, list[Any](), False
-        if self._factor != 1 and any(group.get("lr") is None for group in self._groups):
-            raise UserError(f"lr_schedule multiplies the learning rate, and this {type(optimizer).__name__} has none.")
-        record = self.record = OptimiserRecord(optimizer, self._factor, is_wrapped=is_wrapped)
-        progress = training.progress
-        progress.optimisers.append(record)
-        shows_in_update = record.is_sgd and all(group["lr"] * self._factor for group in self._groups)
-        if progress.tracks_gradients and (not shows_in_update or len(progress.optimisers) > 1):
-            progress.gradient_sum = torch.zeros_like(training.working.start.weights)
-
-    def __call__(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
-        if closure is None:
-            self._correct()
-        else:
-            options["closure"] = partial(self._corrected, closure)
-        self._scale_rates()
-        result = self._step(**options)
-        if self._has_gradients:  # a training_step that returns None moves nothing
-            self.record.count_step()
-        self._restore_rates()
-        self._add_up_gradients()
-        return result
-
-    def _corrected(self, closure: Callable[[], Any]) -> Any:
-        self._restore_rates()
-        loss = closure()
-        self._correct()
-        self._scale_rates()
-        return loss
-
-    def _correct(self) -> None:
-        self._has_gradients = any(parameter.grad is not None for group in self._groups for parameter in group["params"])
-        if self._has_gradients:
-            self.training.correct_gradients(self.record)
-
-    def _scale_rates(self) -> None:
-        if self._factor != 1:
-            self._rates = [group["lr"] for group in self._groups]
-            for group in self._groups:
-                group["lr"] = group["lr"] * self._factor
-
-    def _restore_rates(self) -> None:
-        for group, rate in zip(self._groups, self._rates, strict=False):
-            group["lr"] = rate
-
-    def _add_up_gradients(self) -> None:
-        if (summed := self.training.progress.gradient_sum) is not None:
-            layout, own = self.training.working.tensors.weights, set(self.record.parameters())
-            for parameter, total in zip(layout.tensors, layout.views(summed), strict=True):
-                if parameter.grad is not None and parameter in own:
-                    total += parameter.grad
 
 
 @contextmanager

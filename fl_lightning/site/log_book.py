@@ -1,14 +1,17 @@
 """What a module logs during local training."""
 
 from collections import defaultdict
+from functools import cached_property
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor
-from torchmetrics import Metric
+from torchmetrics import MeanMetric, Metric
 
 from fl_common.isolation import do_nothing
 from fl_lightning.core.logged import Logged, reduced, reduction_of
+from fl_lightning.site.undefined_metrics import defined_or_nan
 
 
 class LogBook:
@@ -19,6 +22,7 @@ class LogBook:
         self.notices: list[str] = []
         self._values: dict[str, list[tuple[Any, int]]] = defaultdict(list)
         self._reductions: dict[str, str] = {}
+        self._with_own_weights: set[str] = set()
         self._metrics: dict[str, Metric] = {}
         self._last_epoch: dict[str, Logged] = {}
 
@@ -29,6 +33,8 @@ class LogBook:
             return
         self._reductions[name] = reduction_of(flags[4] if len(flags) > 4 else options.get("reduce_fx", "mean"))
         kept = value.detach().clone() if isinstance(value, Tensor) else value
+        if batch_size is not None:
+            self._with_own_weights.add(name)
         if size := batch_size or self.batch_size:
             self._values[name].append((kept, size))
 
@@ -36,7 +42,7 @@ class LogBook:
         """Read the metrics that were logged, which start again with each epoch."""
         for name, metric in self._metrics.items():
             if metric.update_called:
-                self._last_epoch[name] = Logged(float(metric.compute()))
+                self._last_epoch[name] = Logged(float(defined_or_nan(metric, metric.compute)), weight=weight_of(metric))
         for metric in self._metrics.values() if reset else ():
             metric.reset()
 
@@ -44,23 +50,48 @@ class LogBook:
         found = dict(self._last_epoch)
         for name, entries in self._values.items():
             reduction = self._reductions[name]
-            found[name] = Logged(reduced([(float(value), size) for value, size in entries], reduction), reduction)
+            values = [(float(value), float(size)) for value, size in entries]
+            weight = sum(size for _, size in values) if name in self._with_own_weights else None
+            found[name] = Logged(reduced(values, reduction), reduction, weight)
         return found
 
 
-class ClientLogger(DummyLogger):
-    """A client's `self.logger`. The run's loggers are on the server, which gets numbers alone."""
+def weight_of(metric: Metric) -> float | None:
+    """Of the metrics that say what they are a mean over."""
+    if isinstance(metric, MeanMetric):
+        return float(metric.weight)
+    return float(metric.count) if type(metric).__name__ == "Perplexity" else None  # type: ignore[arg-type]
 
-    def __init__(self, book: LogBook) -> None:
+
+class ClientLogger(DummyLogger):
+    """A client's `self.logger`. The run's loggers are on the server, which gets numbers alone.
+
+    It also stands in on a server that has no logger.
+    """
+
+    def __init__(self, book: LogBook, users: str = "clients give") -> None:
         super().__init__()
-        self.book = book
+        self.book, self._users = book, users
 
     def log_metrics(self, metrics: Any, *_: Any, **__: Any) -> None:
         for name, value in metrics.items():
             self.book.log(name, value)
 
     def _note(self, name: str) -> None:
-        self.book.notices.append(f"What clients give to self.logger.{name} is dropped. Numbers go through self.log.")
+        self.book.notices.append(f"What {self._users} to self.logger.{name} is dropped. Numbers go through self.log.")
+
+    @cached_property
+    def _folder(self) -> TemporaryDirectory[str]:
+        self._note("log_dir")
+        return TemporaryDirectory(prefix="fl_lightning-")
+
+    @property
+    def log_dir(self) -> str:
+        return self._folder.name
+
+    @property
+    def save_dir(self) -> str:
+        return self._folder.name
 
     @property
     def experiment(self) -> Any:

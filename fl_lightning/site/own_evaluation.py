@@ -1,6 +1,8 @@
 """A module's own `validation_step` or `test_step` with its hooks, run by Lightning's Trainer over the whole set."""
 
+import math
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
@@ -10,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torchmetrics import Metric
 
 from fl_common.attributes import Attributes, restoring_attributes
 from fl_common.errors import UserError
@@ -27,16 +30,18 @@ from fl_common.steps import loss_of, overrides, tensors_in
 from fl_lightning.core.executor import Evaluation
 from fl_lightning.core.working_model import WorkingModel
 from fl_lightning.data.shard import Shard
-from fl_lightning.site.evaluation import BatchScore, hits_of, summarise
+from fl_lightning.site.evaluation import BatchScore, by_loader, hits_of
+from fl_lightning.site.log_book import ClientLogger, LogBook, weight_of
 from fl_lightning.site.preparation import Prepared
 from fl_lightning.site.solo_trainer import (
     lightning_of,
     lightnings_log,
-    loader_of,
     refusals_as_user_errors,
+    skipping,
     solo_trainer,
 )
-from fl_lightning.site.trainer_loop import skipping
+from fl_lightning.site.trainer_loaders import evaluation_loaders
+from fl_lightning.site.undefined_metrics import undefined_as_nan
 
 VALIDATION_NAMES = ("val", "valid", "validation")
 STAGE_NAMES = (*VALIDATION_NAMES, "test")
@@ -55,6 +60,7 @@ class Task:
     shard: Shard
     split: str  # "val" or "test": the prefix of its metrics
     is_only_set: bool = False  # the server has no other, so what validation keeps on the module stays there
+    is_clients: bool = False
 
     @classmethod
     def of(cls, stages: Sequence[str], shard: Shard, split: str) -> "Task":
@@ -72,8 +78,6 @@ def run_own_steps(
     """What validation keeps on the module, such as a best value, stays there for the next one, as in one long fit.
     The module's tensors are put back, and after a test all of it is."""
     working, module, stage = prepared.working, prepared.working.module, task.stage
-    source, size = working.probe.logit_source, working.inference_batch_size
-    sizes = list(map(len, task.shard.evaluation_batches(size)))
     of_training = {key: torch.tensor(value) for name, value in row.items() for key in _names_in_training(name)}
     modes_before, eval_modes = modes_of(module), dict[nn.Module, bool]()
 
@@ -87,20 +91,12 @@ def run_own_steps(
             layer.training = training
         restore_modes(modes_before)
 
-    trainer = _trainer_within_the_fit(prepared, {f"on_{stage}_start": begin}, round_number)
-    trainer.shown_datamodule = task.shard.datamodule or prepared.trainer.datamodule
-    own_step, scores = getattr(trainer.strategy, f"{stage}_step"), list[BatchScore]()
-
-    def watched_step(batch: Any, *arguments: Any) -> Any:
-        with ExitStack() as stack:
-            sighting = source and stack.enter_context(source.watching(module, batch))
-            output = own_step(batch, *arguments)
-        loss, index = loss_of(output), len(scores)
-        hits = hits_of(sighting.prediction()) if sighting else None
-        scores.append(BatchScore(index, sizes[index], loss if loss is None else float(loss), hits))
-        return output
-
-    setattr(trainer.strategy, f"{stage}_step", watched_step)
+    trainer, book = _trainer_within_the_fit(prepared, {f"on_{stage}_start": begin}, round_number), LogBook()
+    if task.is_clients:
+        trainer.logger = ClientLogger(book)
+    elif trainer.logger is None or isinstance(trainer.logger, ClientLogger):
+        trainer.logger = ClientLogger(book, "a run without logger= gives")
+    steps = _WatchedSteps(working, task, trainer)
     seed_all(derive_seed(working.plan.seed, "evaluation"), working.device)
     rates = rates_of(trainer)
     with ExitStack() as stack:
@@ -112,18 +108,23 @@ def run_own_steps(
         stack.callback(leave_eval_mode)
         switched = stack.enter_context(noting_training_mode(module, eval_modes))
         if task.split == "test":
+            logger = trainer.logger
             stack.enter_context(diverting_wandb(partial(_log_as_test_scores, task)))
-        if task.split == "test" and (logger := trainer.logger) is not None:
             stack.enter_context(patched(logger, log_metrics=partial(_log_as_test_scores, task, logger.log_metrics)))
+        datamodule = stack.enter_context(task.shard.attached_to(module, trainer))
+        trainer.shown_datamodule = prepared.trainer.datamodule if datamodule is None else datamodule
         own_setup = module.setup
-        stack.enter_context(skipping(module, [*prepared.hooks_done, "setup", "teardown"]))
+        stack.enter_context(skipping(module, [*prepared.setup.hooks_done, "setup", "teardown"]))
         if stage == "test":  # validation belongs to the fit, whose `setup` has run
             stack.enter_context(patched(module, setup=partial(_set_up_keeping_the_weights, working, own_setup)))
+        if task.is_clients:
+            steps.undefined = stack.enter_context(undefined_as_nan(module))
         for layer in filter(lightning_of, module.modules()):
-            stack.enter_context(patched(layer, log=partial(lightnings_log, layer)))
+            stack.enter_context(patched(layer, log=partial(steps.log, layer)))
         run = trainer.validate if stage == "validation" else trainer.test
+        loaders = evaluation_loaders(task.shard, working.inference_batch_size, working.batch_device(task.shard))
         with watch or nullcontext():
-            run(module, loader_of(task.shard, size, working.batch_device), verbose=False)
+            run(module, loaders, verbose=False)
     if switched:
         notice = (
             f"{stage}_step runs {switched[0]} in training mode, so its scores are left out. To evaluate in that mode "
@@ -131,10 +132,67 @@ def run_own_steps(
         )
         return Evaluation(notices=[notice])
     logged = {name: value for name, value in trainer.callback_metrics.items() if value is not of_training.get(name)}
-    evaluation = _with_logged(summarise(scores, task.split), logged, task)
+    evaluation = steps.evaluation(logged)
+    evaluation.metrics = {task.column(name): own.value for name, own in book.logged().items()} | evaluation.metrics
+    evaluation.notices = book.notices
     if rates_of(trainer) != rates:
-        evaluation.notices = ["Evaluation has changed an optimiser's rate, which reaches no client. Use lr_schedule."]
+        book.notices.append("Evaluation has changed an optimiser's rate, which reaches no client. Use lr_schedule.")
     return evaluation
+
+
+class _WatchedSteps:
+    """What the steps return, the logits that they show, and the weights that they log with."""
+
+    def __init__(self, working: WorkingModel, task: Task, trainer: Any) -> None:
+        self._working, self._task = working, task
+        size, members = working.inference_batch_size, task.shard.members
+        self._sizes = [list(map(len, member.evaluation_batches(size))) for member in members]
+        self._scores: list[list[BatchScore]] = [[] for _ in members]
+        self._loader: int | None = None  # whose step is running
+        self._weights: Counter[str] = Counter()
+        self.undefined: list[str] = []  # the warnings of this step's metrics
+        self._own_step = getattr(trainer.strategy, f"{task.stage}_step")
+        setattr(trainer.strategy, f"{task.stage}_step", self._step)
+
+    def _step(self, batch: Any, *arguments: Any) -> Any:
+        source, loader = self._working.probe.logit_source, arguments[-1] if len(self._scores) > 1 else 0
+        self._loader = loader
+        self.undefined.clear()
+        with source.watching(self._working.module, batch) if source else nullcontext() as sighting:
+            output = self._own_step(batch, *arguments)
+        self._loader = None
+        loss, index = loss_of(output), len(self._scores[loader])
+        hits = hits_of(sighting.prediction()) if sighting else None
+        self._scores[loader].append(
+            BatchScore(index, self._sizes[loader][index], loss if loss is None else float(loss), hits)
+        )
+        return output
+
+    def log(self, layer: Any, name: str, value: Any, *flags: Any, **options: Any) -> None:
+        if self.undefined and not isinstance(value, Metric) and value == 0:
+            value = math.nan
+        lightnings_log(layer, name, value, *flags, **options)
+        names_loader = len(self._scores) > 1 and self._loader is not None and options.get("add_dataloader_idx", True)
+        suffix = f"/dataloader_idx_{self._loader}" if names_loader else ""
+        for key in (f"{name}{suffix}", f"{name}_epoch{suffix}"):
+            if isinstance(value, Metric):
+                self._weights[key] = weight_of(value) or 0  # type: ignore[assignment]
+            elif options.get("batch_size") is not None:
+                self._weights[key] += float(options["batch_size"])  # type: ignore[assignment]
+
+    def evaluation(self, logged: Mapping[str, Tensor]) -> Evaluation:
+        """What the module logs as its accuracy or its loss is its accuracy or its loss."""
+        task, evaluation = self._task, by_loader(self._scores, self._task.split)
+        columns = {task.column(name): name for name in logged}
+        for suffix in ("", *(f"/dataloader_idx_{index}" for index in range(len(self._scores)))):
+            if name := next((name + suffix for name in LOSS_NAMES if name + suffix in logged), None):
+                columns[f"{task.split}/loss{suffix}"] = name
+        for column, name in columns.items():
+            evaluation.metrics[column] = float(logged[name])
+            _, names_loader, index = name.rpartition("/dataloader_idx_")
+            if weight := self._weights[name] or (names_loader and sum(self._sizes[int(index)])):
+                evaluation.weights[column] = weight
+        return evaluation
 
 
 def _log_as_test_scores(task: Task, log: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -177,14 +235,6 @@ def _set_up_keeping_the_weights(working: WorkingModel, setup: Any, stage: str) -
     if not set(working.tensors.parameters.values()) <= set(working.module.parameters()):
         before.restore()
     working.start.restore()
-
-
-def _with_logged(evaluation: Evaluation, logged: dict[str, Tensor], task: Task) -> Evaluation:
-    metrics = {task.column(name): float(value) for name, value in logged.items()}
-    evaluation.metrics |= metrics  # what the module logs as its accuracy is its accuracy
-    if name := next((name for name in LOSS_NAMES if name in logged), None):
-        evaluation.metrics[f"{task.split}/loss"] = float(logged[name])
-    return evaluation
 
 
 def check_uses_no_stale_weights(prepared: Prepared, shard: Shard) -> None:

@@ -1,26 +1,28 @@
 """A client's own model: making it, scoring it on the client's held-out data, and writing it down."""
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import replace
 
-from fl_common.isolation import patched
-from fl_lightning.core.executor import Evaluation
 from fl_lightning.core.logged import Logged
 from fl_lightning.core.messages import Upload
 from fl_lightning.core.method import Method, uses
 from fl_lightning.core.progress import Progress
 from fl_lightning.core.stacking import check_result
 from fl_lightning.core.working_model import WorkingModel
-from fl_lightning.data.shard import Shard
+from fl_lightning.data.several_loaders import SeveralLoaders
 from fl_lightning.site.client_module import ClientModule
-from fl_lightning.site.evaluation import completed, score_batches
-from fl_lightning.site.log_book import ClientLogger, LogBook
+from fl_lightning.site.evaluation import by_loader, missing_metrics, score_batches
 from fl_lightning.site.own_evaluation import Task, run_own_steps, stages_of
+from fl_lightning.site.preparation import Prepared
 from fl_lightning.site.state_files import EXPORTED, States
 
 
-def is_personal(working: WorkingModel, methods: Sequence[Method]) -> bool:
-    return bool(working.tensors.local) or any(uses(method, "personalise") for method in methods)
+def has_own_models(prepared: Prepared, methods: Sequence[Method]) -> bool:
+    """Whether a client's model has any tensor that is not the global model's."""
+    tensors, keeps_state = prepared.working.tensors, prepared.working.plan.local_state == "keep"
+    if tensors.local or prepared.setup.site_tensors or (keeps_state and tensors.constants):
+        return True
+    return any(uses(method, "personalise") for method in methods)
 
 
 def personalise(client: ClientModule, methods: Sequence[Method]) -> None:
@@ -34,28 +36,26 @@ def personalise(client: ClientModule, methods: Sequence[Method]) -> None:
         working.start.own = working.start.snapshot(working.tensors.names)
 
 
-def score(client: ClientModule, held_out: Mapping[str, Shard]) -> Upload:
+def score(client: ClientModule) -> Upload:
     prepared, working, job, module = client.prepared, client.working, client.job, client.working.module
     upload, stages, head = Upload(job.client), stages_of(module), working.predicting_head
+    client.make_ready()
 
     def adapt() -> None:
         if head:
             head.attach(module)
 
-    for split, shard in held_out.items():
-        own = Evaluation()
-        if stages:
+    for split, shard in client.data.held_out.items():
+        if stages and not (split == "train" and isinstance(client.shard, SeveralLoaders)):
             working.reset(working.ready)
             adapt()
-            task, book = Task.of(stages, shard, split), LogBook()
-            with patched(prepared.trainer, logger=ClientLogger(book)):
-                own = run_own_steps(prepared, task, job.round, {})
-            own.metrics = {task.column(name): entry.value for name, entry in book.logged().items()} | own.metrics
-            upload.notices += book.notices
-        batches = partial(score_batches, working, shard, working.inference_batch_size, 0, 1, adapt)
-        own = completed(own, working, split, batches)
-        upload.logged |= {name: Logged(value) for name, value in own.metrics.items()}
-        upload.notices += own.notices
+            task = replace(Task.of(stages, shard, split), is_clients=True)
+            own = run_own_steps(prepared, task, job.round, {})
+        else:
+            size = working.inference_batch_size
+            own = by_loader([score_batches(working, member, size, 0, 1, adapt) for member in shard.members], split)
+        upload.logged |= {name: Logged(value, weight=own.weights.get(name)) for name, value in own.metrics.items()}
+        upload.notices += [*own.notices, *missing_metrics(own, working, split)]
     return upload
 
 

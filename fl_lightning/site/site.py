@@ -1,24 +1,27 @@
 """A client: its data, its state, and the jobs that it does with them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 
 from lightning.fabric.utilities import move_data_to_device
 
 from fl_common.errors import UserError
-from fl_common.isolation import diverting_wandb
+from fl_common.isolation import patched
 from fl_lightning.core.failures import ClientError
 from fl_lightning.core.messages import Job, Upload
 from fl_lightning.core.method import Method
 from fl_lightning.data.client_data import SiteData
+from fl_lightning.data.shard import Shard
 from fl_lightning.site import own_model
+from fl_lightning.site.choice import why_data_needs_the_trainer
 from fl_lightning.site.client_module import ClientModule
 from fl_lightning.site.features import Features
 from fl_lightning.site.lean_loop import TrainerNeeded
+from fl_lightning.site.notices import gathering_notices
 from fl_lightning.site.preparation import Prepared
-from fl_lightning.site.state_files import StateFiles, States, version_after
+from fl_lightning.site.site_setup import at_site
+from fl_lightning.site.state_files import FIT, StateFiles, States, version_after
 from fl_lightning.site.uploading import answer_survey, train_and_upload
 
 
@@ -38,7 +41,7 @@ class Site:
 
     def handle(self, job: Job) -> Upload:
         """Do the job, and write down the state that it leaves, if that is a new one."""
-        with _blaming(job, self.data.name), _gathering_notices() as notices:
+        with _blaming(job, self.data.name), gathering_notices() as notices:
             upload, states = self._in_either_loop(job)
             if upload.accepted and states is not None:
                 upload.has_state = any(states.values())
@@ -49,7 +52,7 @@ class Site:
 
     def _in_either_loop(self, job: Job) -> tuple[Upload, States | None]:
         """A job that the lean loop cannot finish starts again."""
-        if self.host.prepared.why_not_plain:
+        if self.host.prepared.why_not_plain or why_data_needs_the_trainer(self.data.train):
             return self._do(job, lean=False)
         try:
             return self._do(job, lean=True)
@@ -60,23 +63,41 @@ class Site:
 
     def _do(self, job: Job, *, lean: bool) -> tuple[Upload, States | None]:
         """Returns the upload, and the client's new states, or None if they are as they were."""
-        host, working = self.host, self.host.prepared.working
-        states = move_data_to_device(host.files.load(job.client, job.state), working.device)
-        trains_on_features = working.trains_head_only and job.kind != "survey"
-        train = host.features.of(self.data.train) if trains_on_features else self.data.train
-        client = ClientModule(host.prepared, job, train, states, lean=lean)
+        host, prepared, working, data = self.host, self.host.prepared, self.host.prepared.working, self.data
+        states = host.files.load(job.client, job.state)
+        states |= {key: move_data_to_device(states[key], working.device) for key in states.keys() - {FIT}}
+        if working.trains_head_only and job.kind != "survey":
+            data = replace(data, train=host.features.of(data.train))
+        with ExitStack() as stack:
+            stack.callback(setattr, working, "ready", working.ready)
+            stack.enter_context(patched(prepared.trainer, shown_datamodule=data.train.datamodule))
+            site_tensors = stack.enter_context(at_site(working, prepared.setup, data.train))
+            return self._work(ClientModule(prepared, job, data, states, site_tensors, lean=lean))
+
+    def _work(self, client: ClientModule) -> tuple[Upload, States | None]:
+        job, methods = client.job, self.host.methods
         match job.kind:
             case "train":
-                return train_and_upload(client, host.methods)
+                return train_and_upload(client, methods)
             case "survey":
-                (method,) = (method for method in host.methods if method.name in job.messages)
-                return answer_survey(client, method, host.features.of(train) if job.embedded else None)
+                (method,) = (method for method in methods if method.name in job.messages)
+                client.make_ready()
+                return answer_survey(client, method, self._features() if job.embedded else None)
             case "evaluate":
-                own_model.personalise(client, host.methods)
-                return own_model.score(client, self.data.held_out), None
+                own_model.personalise(client, methods)
+                return own_model.score(client), None
             case "export":
-                own_model.personalise(client, host.methods)
-                return Upload(job.client), own_model.exported(working)
+                own_model.personalise(client, methods)
+                return Upload(job.client), own_model.exported(client.working)
+
+    def _features(self) -> Shard:
+        features, train = self.host.features, self.data.train
+        if self.host.prepared.needs_own_features(train):
+            working = self.host.prepared.working
+            working.reset(working.ready)
+            features = Features(working, [train], None)
+            features.compute_alone()
+        return features.of(train)
 
 
 @contextmanager
@@ -88,15 +109,3 @@ def _blaming(job: Job, name: str) -> Iterator[None]:
         raise UserError(f"Client {name} failed {where}: {error}") from error
     except Exception as error:
         raise ClientError(f"Client {name} failed {where}: {type(error).__name__}: {error}") from error
-
-
-@contextmanager
-def _gathering_notices() -> Iterator[list[str]]:
-    notices: list[str] = []
-
-    def drop(*_: Any, **__: Any) -> None:
-        """It would reach the run's record from rank 0's clients alone, and whether or not the run is private."""
-        notices.append("What clients give to wandb.log is dropped. Numbers go through self.log.")
-
-    with diverting_wandb(drop):
-        yield notices

@@ -1,4 +1,4 @@
-"""Lightning's own Trainer on a worker's one device, and a DataLoader for it."""
+"""Lightning's own Trainer on a worker's one device."""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -7,17 +7,16 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, Sampler
 
 from fl_common.errors import UserError
-from fl_common.isolation import do_nothing
+from fl_common.isolation import do_nothing, patched
 from fl_common.lightning_internals import (
     leave_metrics_on_their_device,
     leave_signals_alone,
     sparing_plugin_search,
 )
+from fl_lightning.core.plan import Plan
 from fl_lightning.data.shard import Shard
 
 # A module from `import pytorch_lightning` needs that package's Trainer.
@@ -110,45 +109,29 @@ def refusals_as_user_errors() -> Iterator[None]:
         raise
 
 
-class _Samples(Dataset[Any]):
-    def __init__(self, shard: Shard, device: torch.device, training: bool) -> None:
-        self.shard, self.device, self.training = shard, device, training
-
-    def __len__(self) -> int:
-        return len(self.shard)
-
-    def __getitem__(self, position: int) -> Any:
-        return self.shard.source[int(self.shard.indices[position])]
-
-    def __getitems__(self, positions: Sequence[int]) -> Any:
-        """A whole batch, which needs no collating."""
-        return self.shard.batch(positions, self.device, training=self.training)
-
-
-class _Shuffle(Sampler[int]):
-    def __init__(self, order: Callable[[int], np.ndarray]) -> None:
-        self.order, self.epoch = order, 0
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
-
-    def __len__(self) -> int:
-        return len(self.order(0))
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self.order(self.epoch).tolist())
+def trainer_options(plan: Plan, shard: Shard | None, module: Any) -> dict[str, Any]:
+    """Those of a stock Trainer that does this local work. Without the data, steps cannot be counted in epochs."""
+    has_open_end = plan.local_steps and (shard is None or not module.automatic_optimization)
+    return {
+        "max_epochs": -1 if has_open_end else plan.local_epochs if shard is None else plan.epochs_for(shard),
+        "max_steps": plan.local_steps or -1,
+        "accumulate_grad_batches": plan.accumulate_grad_batches,
+        "gradient_clip_val": plan.gradient_clip_val,
+        "precision": plan.precision,
+        "limit_val_batches": 0,
+        "num_sanity_val_steps": 0,
+    }
 
 
-def _as_it_is(batch: Any) -> Any:
-    return batch
+@contextmanager
+def skipping(module: Any, hooks: Sequence[str]) -> Iterator[None]:
+    with patched(module, **dict.fromkeys(hooks, do_nothing)):
+        yield
 
 
-def loader_of(
-    shard: Shard, batch_size: int, device: torch.device, order: Callable[[int], np.ndarray] | None = None
-) -> DataLoader[Any]:
-    """With `order`, from the epoch to its permutation, it is a training loader."""
-    if (own := shard.seeded_loader(0)) is not None:
-        return own
-    samples, sampler = _Samples(shard, device, training=order is not None), _Shuffle(order) if order else None
-    # A generator of its own, or each epoch would draw a number from the stream that dropout uses.
-    return DataLoader(samples, batch_size, sampler=sampler, collate_fn=_as_it_is, generator=torch.Generator())
+class FarEnough(BaseException):
+    """Ends a fit that was only begun to see what the module does."""
+
+
+def end_fit(*_: Any) -> None:
+    raise FarEnough

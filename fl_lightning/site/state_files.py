@@ -8,6 +8,7 @@ from fl_common.files import load_tree, save_tree
 
 States = dict[str, dict[str, Any]]  # by method, and under the keys below
 LOCAL = "local tensors"
+FIT = "the paused fit"
 EXPORTED = "own tensors"
 
 

@@ -1,55 +1,30 @@
 """Local training by Lightning's own Trainer, for every module that is not plain."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial, wraps
-from types import MethodType
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from fl_common.errors import UserError
-from fl_common.isolation import do_nothing, patched
-from fl_common.steps import loss_of
-from fl_lightning.core.plan import Plan
-from fl_lightning.data.shard import Shard
-from fl_lightning.site.local_training import LocalTraining, Stepper
+from fl_common.isolation import patched
+from fl_common.steps import loss_of, overrides
+from fl_lightning.site.continued_fit import ContinuedFit
+from fl_lightning.site.local_training import LocalTraining
 from fl_lightning.site.log_book import ClientLogger
+from fl_lightning.site.optimisers import Stepper, as_method, innermost
 from fl_lightning.site.solo_trainer import (
     lightning_of,
     lightnings_log,
-    loader_of,
     refusals_as_user_errors,
+    skipping,
     solo_trainer,
+    trainer_options,
 )
-
-
-def innermost(optimizer: Optimizer) -> list[Optimizer]:
-    """The optimisers that really step. A wrapper, such as Opacus's, finishes the gradients before it calls them."""
-    held = [item for value in vars(optimizer).values() for item in (value if isinstance(value, list) else [value])]
-    inner = dict.fromkeys(item for item in held if isinstance(item, Optimizer))
-    return [found for item in inner for found in innermost(item)] or [optimizer] * bool(optimizer.param_groups)
-
-
-def trainer_options(plan: Plan, shard: Shard, module: Any) -> dict[str, Any]:
-    """Those of a stock Trainer that does one local training."""
-    steps_as_it_likes = plan.local_steps and not module.automatic_optimization
-    return {
-        "max_epochs": -1 if steps_as_it_likes else plan.epochs_for(shard),
-        "max_steps": plan.local_steps or -1,
-        "accumulate_grad_batches": plan.accumulate_grad_batches,
-        "gradient_clip_val": plan.gradient_clip_val,
-        "precision": plan.precision,
-        "limit_val_batches": 0,
-    }
-
-
-@contextmanager
-def skipping(module: Any, hooks: Sequence[str]) -> Iterator[None]:
-    with patched(module, **dict.fromkeys(hooks, do_nothing)):
-        yield
+from fl_lightning.site.trainer_loaders import evaluation_loaders, training_loaders
 
 
 class TrainerLoop:
@@ -59,36 +34,62 @@ class TrainerLoop:
         """`hooks_done` are the module's hooks that have run once for all clients."""
         self.training, self.module, self._hooks_done = training, training.module, hooks_done
         own = ("on_fit_start", "on_train_batch_start", "on_before_backward", "on_train_batch_end", "on_train_epoch_end")
-        options = trainer_options(training.plan, training.shard, self.module)
+        is_one_part = training.fit_seed is not None
+        options = trainer_options(
+            training.plan.as_one_fit() if is_one_part else training.plan, training.shard, self.module
+        )
         hooks = {name: getattr(self, name) for name in own}
-        self.trainer = solo_trainer(self.module, training.working.device, hooks, **options)
-        self.trainer.logger, self.trainer.shown_datamodule = ClientLogger(training.book), training.shard.datamodule
+        self.trainer = training.trainer = solo_trainer(self.module, training.working.device, hooks, **options)
+        self.trainer.logger = ClientLogger(training.book)
+        self.continued = ContinuedFit(self.trainer, training) if is_one_part else None
+        self.ignores_monitors = False
         self._own_step, self.trainer.strategy.training_step = self.trainer.strategy.training_step, self._training_step
         self._batches_of_step: list[tuple[Any, ...]] = []  # the arguments of each training_step since the last step
         self._is_new_batch = self._epoch_has_ended = False
-        self._steps_at_batch = self._steps_at_epoch = 0
+        self._steps_at_batch = self._steps_at_epoch = training.kept.get("global_step", 0)
+        self._can_validate = False
         self._returned: Tensor | None = None
         self._backward_losses: list[Tensor] = []
-        self._stand_ins: dict[str, Tensor] = {}
 
     def run(self) -> None:
-        training, module = self.training, self.module
-        if (loader := training.loader) is None:
-            loader = loader_of(training.shard, training.plan.batch_size, training.working.batch_device, training.order)
+        training, module, size = self.training, self.module, self.training.plan.batch_size
+        working, shard, validation = training.working, training.shard, training.validation
+        start = self.continued.position if self.continued else (0, 0)
+        loaders = training_loaders(
+            module, shard, training.loader, size, working.batch_device(shard), training.order, start
+        )
+        val_loaders = None
+        if validation and overrides(module, "validation_step"):
+            val_loaders = evaluation_loaders(validation, working.inference_batch_size, working.batch_device(validation))
+        self._can_validate = val_loaders is not None
         with ExitStack() as stack:
-            for context in (refusals_as_user_errors(), skipping(module, self._hooks_done), training.running()):
-                stack.enter_context(context)
+            stack.enter_context(self._explaining_monitors())
+            stack.enter_context(refusals_as_user_errors())
+            stack.enter_context(skipping(module, self._hooks_done))
+            stack.enter_context(training.running())
+            self.trainer.shown_datamodule = stack.enter_context(shard.attached_to(module, self.trainer))
             for layer in filter(lightning_of, module.modules()):
                 stack.enter_context(patched(layer, log=partial(self._log, layer)))
-            self.trainer.fit(module, loader)
-        for monitor, value in self._stand_ins.items():
-            if self.trainer.callback_metrics.get(monitor) is value and monitor not in training.book.logged():
-                training.book.notices.append(
-                    f"Clients do not validate as they train: ReduceLROnPlateau gets their training loss as {monitor}."
-                )
+            self.trainer.fit(module, loaders, val_loaders)
+
+    @contextmanager
+    def _explaining_monitors(self) -> Iterator[None]:
+        try:
+            yield
+        except (UserError, RuntimeError) as error:
+            if "conditioned on metric" not in str(error):
+                raise
+            if self._can_validate:
+                raise UserError(str(error)) from error
+            raise UserError(
+                f"{error}. To validate as it trains, a client needs validation data of its own (ClientData's val, or "
+                "a val_dataloader), and the module a validation_step."
+            ) from error
 
     def _log(self, layer: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         lightnings_log(layer, name, value, *args, **kwargs)
+        if self.trainer.validating:  # it steers local training; the reported scores are those after aggregation
+            return
         self.training.book.log(name, value, *args, **kwargs)
         if self._epoch_has_ended:  # the module's hook runs after ours
             self.training.book.end_epoch(reset=False)
@@ -121,10 +122,17 @@ class TrainerLoop:
         return torch.stack(losses).sum() if losses else None
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
+        if self.continued:
+            self.continued.begin()
+        if self._can_validate and _is_monitored(trainer, module):
+            trainer.limit_val_batches = 1.0
+        if self.ignores_monitors:
+            for watcher in (*trainer.lr_scheduler_configs, *trainer.early_stopping_callbacks):
+                watcher.strict = False
         for optimizer in trainer.optimizers:
             for inner in innermost(optimizer):
                 stepper = Stepper(self.training, inner, inner.step, is_wrapped=inner is not optimizer)
-                inner.step = _as_method(stepper, inner)  # type: ignore[method-assign]
+                inner.step = as_method(stepper, inner)  # type: ignore[method-assign]
         if module.automatic_optimization and innermost(trainer.optimizers[0]) == trainer.optimizers:
             self.training.offer_recomputing(self._compute_gradients)
 
@@ -144,15 +152,6 @@ class TrainerLoop:
             self.training.note_loss(self._returned)
         elif self._backward_losses:  # a manual step that returns nothing
             self.training.note_loss(torch.stack(self._backward_losses).sum())
-        for config in trainer.lr_scheduler_configs:
-            if config.reduce_on_plateau and "loss" in config.monitor and config.scheduler.mode == "min":
-                self._stand_in_for(config.monitor)
-
-    def _stand_in_for(self, monitor: str) -> None:
-        """A loss that only validation would log is replaced by the training loss. Whatever is logged later wins."""
-        metrics = self.trainer.callback_metrics
-        if metrics.get(monitor) is self._stand_ins.get(monitor) and (loss := self.training.mean_loss()) is not None:
-            metrics[monitor] = self._stand_ins[monitor] = torch.tensor(loss)
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         self.training.book.end_epoch(reset=False)
@@ -162,11 +161,15 @@ class TrainerLoop:
         self._steps_at_epoch = trainer.global_step
 
 
-def _as_method(stepper: Stepper, optimizer: Optimizer) -> Callable[..., Any]:
-    """Schedulers look for their mark on `step`, and wrap it as a bound method."""
-
-    @wraps(optimizer.step)
-    def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        return stepper(*args, **kwargs)
-
-    return MethodType(step, optimizer)
+def _is_monitored(trainer: Any, module: Any) -> bool:
+    """Whether a scheduler or a callback may steer training by what validation finds."""
+    schedulers = [*(config.scheduler for config in trainer.lr_scheduler_configs), *vars(module).values()]
+    if any(isinstance(scheduler, ReduceLROnPlateau) for scheduler in schedulers):
+        return True
+    if any(config.monitor for config in trainer.lr_scheduler_configs):
+        return True
+    hooks = ("on_validation_batch_end", "on_validation_epoch_end", "on_validation_end")
+    return any(
+        getattr(callback, "monitor", None) or any(overrides(callback, hook) for hook in hooks)
+        for callback in trainer.callbacks
+    )

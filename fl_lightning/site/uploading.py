@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 import torch
-from torch import nn
 
 from fl_common.errors import UserError
 from fl_common.isolation import derive_seed, seed_all
@@ -16,6 +15,8 @@ from fl_lightning.core.progress import Progress
 from fl_lightning.core.stacking import check_result
 from fl_lightning.data.shard import Shard
 from fl_lightning.site.client_module import ClientModule
+from fl_lightning.site.continued_fit import extra_states
+from fl_lightning.site.fresh_start import check_nothing_is_lost
 from fl_lightning.site.local_training import LocalTraining
 from fl_lightning.site.state_files import LOCAL, States
 
@@ -23,11 +24,15 @@ from fl_lightning.site.state_files import LOCAL, States
 def train_and_upload(client: ClientModule, methods: Sequence[Method]) -> tuple[Upload, States | None]:
     working, states = client.working, client.states
     client.begin("train")
-    training = client.training()
+    must_lose_nothing = working.plan.local_state is None and working.plan.rounds > 1
+    extra_states_before = extra_states(working.module) if must_lose_nothing else {}
+    training = client.round_of_training()
     clients = client.train(training, methods, states)
     upload = _measured(client.job, training, methods)
     if not upload.accepted:
         return upload, None
+    if must_lose_nothing:
+        check_nothing_is_lost(training, extra_states_before)
     with torch.no_grad():
         upload.replies = {method.name: method.reply(clients[method.name]) or Reply() for method in methods}
         for method in reversed(methods):
@@ -74,21 +79,11 @@ def _measured(job: Job, training: LocalTraining, methods: Sequence[Method]) -> U
     if not math.isfinite(drift + (loss or 0.0) + float(local)):
         return Upload(job.client, change_bytes=size, accepted=False)
     _check_methods_were_served(training, methods, set(moved), drift)
-    counters = [name for name in tensors.constants if not _is_an_idle_counter(working.module, name)]
-    notices = [
-        f"Training changes the integer buffer {name}. It is not averaged, so every round starts from its first value."
-        for name in start.differing(counters)
-    ]
+    optimisers = training.progress.optimisers
     return Upload(
         job.client, change, size, loss=math.nan if loss is None else loss, drift=drift, logged=training.book.logged(),
-        notices=[*notices, *training.book.notices],
+        lr=optimisers[0].mean_rate if optimisers else None, notices=training.book.notices,
     )  # fmt: skip
-
-
-def _is_an_idle_counter(module: nn.Module, name: str) -> bool:
-    """BatchNorm counts its batches, but uses the count only where it has no momentum."""
-    layer, _, buffer = name.rpartition(".")
-    return buffer == "num_batches_tracked" and getattr(module.get_submodule(layer), "momentum", None) is not None
 
 
 def _check_methods_were_served(
@@ -102,5 +97,7 @@ def _check_methods_were_served(
         )
     if drift and not any(record.steps for record in training.progress.optimisers):
         waiting = [type(method).__name__ for method in methods if uses(method, "adjust_gradients")]
-        if waiting := waiting + ["lr_schedule"] * (training.lr_factor != 1):
+        if training.lr_factor != 1:
+            waiting.append("lr_schedule")
+        if waiting:
             raise UserError(f"{waiting[0]} acts at an optimiser's step, and the weights changed without one.")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch import LightningDataModule
 from safetensors.torch import load_file
 from torch.utils.data import DataLoader, Subset
 
@@ -128,6 +129,42 @@ def test_a_frozen_backbone_is_skipped_at_the_sites_too(caplog):
 
     assert_same_bits(head_only, list)
     assert caplog.text.count("Only the head trains") == 2
+
+
+class Hospital(LightningDataModule):
+    def __init__(self, name):
+        super().__init__()
+        self.data = data_of(name)
+
+    def train_dataloader(self):
+        return DataLoader(self.data.train, 8, shuffle=True)
+
+    def test_dataloader(self):
+        return DataLoader(self.data.test, 8)
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return [batch[0] / len(self.data.train) ** 0.2, batch[1]]
+
+
+class SetUpBySite(Net):
+    def setup(self, stage):
+        self.register_buffer("centre", self.trainer.datamodule.data.train.tensors[0].mean(0))
+        self.body[0] = torch.nn.LazyLinear(8)
+
+    def forward(self, x):
+        return super().forward(x - self.centre)
+
+
+@pytest.mark.parametrize("methods", [list, lambda: [AFL()]])
+def test_sites_with_datamodules_their_own_setup_and_kept_state(methods):
+    """The server sets its module up on its own DataModule, as the simulation does on the largest client's."""
+    options = {"local_state": "keep", "local_steps": 2}
+    assert_same_bits(lambda: SetUpBySite(momentum=0.9), methods, Hospital, Hospital("west"), **options)
+
+
+def test_a_server_that_cannot_set_the_module_up_says_what_it_needs():
+    with sites(SetUpBySite, list, Hospital) as links, pytest.raises(UserError, match="LightningDataModule as val="):
+        fit(SetUpBySite(), RemoteSites(links))
 
 
 def test_no_sample_reaches_the_server():

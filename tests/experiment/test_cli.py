@@ -100,7 +100,7 @@ def test_a_flag_beats_the_config_which_beats_the_preset(resolved):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_yaml_as_people_write_it(encoding, resolved):
-    text = "lr: 1e-3\r\nClients-Per-Round: 010\r\nwandb: off\r\naugment: yes\r\n"
+    text = "lr: 1e-3\r\nClients-Per-Round: 010\r\nwandb: disabled\r\naugment: yes\r\n"
     text += "method: FedCL\r\nfedcl:\r\n\tthresholds: [0.8, .4]\r\n"
     Path("c.yaml").write_bytes(text.encode(encoding))
     config = resolved("--config", "c.yaml")

@@ -135,7 +135,7 @@ def stopping_in_round(number, monkeypatch):
     uploads_arrived = RunLoop.uploads_arrived
 
     def stop(self):
-        if self.federation.round == number:
+        if self.trainer.round == number:
             raise KeyboardInterrupt
         uploads_arrived(self)
 

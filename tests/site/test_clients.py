@@ -175,11 +175,6 @@ class Endless(data.Sampler):
         return itertools.repeat(0)
 
 
-class DrawsOne(data.Sampler):
-    def __iter__(self):
-        return iter([random.randrange(900)])
-
-
 def test_a_module_and_its_datamodule_find_each_other_and_both_stages_split_alike():
     class Splits(Site):
         classes = 3
@@ -218,11 +213,6 @@ def test_a_sampler_that_keeps_its_place_goes_on_in_the_next_round():
     assert len(seen) == 12
 
 
-class Moves(Site):
-    def on_after_batch_transfer(self, batch, index):
-        return batch
-
-
 class Prefetching(DataLoader):
     def __iter__(self):
         return iter([])
@@ -240,8 +230,6 @@ class Prefetching(DataLoader):
         ([(torch.ones(size), 0) for size in (5, 6)], "collate_fn"),
         (Repoints(), "changes its training data"),
         (DataLoader(blobs(5), sampler=Endless()), "does not end"),
-        (DataLoader(blobs(900), sampler=DrawsOne()), "cannot be counted"),
-        (Moves(), "on_after_batch_transfer"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(client, message):

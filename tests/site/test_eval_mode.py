@@ -79,7 +79,10 @@ class SwitchesAfterwards(Net):
 def test_scores_are_those_of_eval_mode_and_evaluating_changes_no_training(kind, caplog):
     row = fit(module := kind(norm=True), None, by_class(), eval_batch_size=30).history[-1]
     assert torch.equal(flat(module), weights_after(kind(norm=True)))
-    assert (row["test/accuracy"], row["test/loss"]) == pytest.approx(true_scores(module, by_class()))
+    if kind is ValidatesInTrainingMode:
+        assert not [name for name in row if name.startswith("test/")]
+    else:
+        assert (row["test/accuracy"], row["test/loss"]) == pytest.approx(true_scores(module, by_class()))
     assert ("test/val_loss" in row) == (kind is SwitchesAfterwards)
     assert ("in training mode, so its scores are left out" in caplog.text) == (kind is ValidatesInTrainingMode)
 

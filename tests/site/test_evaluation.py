@@ -154,6 +154,7 @@ def test_a_moving_average_that_the_server_would_never_see_is_refused(is_used):
         def validation_step(self, batch, batch_idx):
             for parameter, shadow in zip(self.parameters(), self.shadow, strict=True) if is_used else ():
                 parameter.data.copy_(shadow.data)
+            self(batch[0])
 
     with pytest.raises(UserError, match="shadow/0, a copy of the weights") if is_used else nullcontext():
         assert fit(Shadowed(), test=TEST).summary["test_accuracy"] > 0.7

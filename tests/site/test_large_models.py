@@ -141,7 +141,7 @@ def test_a_causal_language_model_leaves_an_adapter_that_peft_loads():
 def test_personal_adapters(caplog):
     texts = [torch.arange(1, 6)] * 4
     with pytest.raises(UserError, match="head is frozen"):
-        fit(Causal(), [texts], collate_fn=padded, methods=[m.FedPer()])
+        fit(Causal(), [texts], collate_fn=padded, methods=[m.FedPer()], head="model.base_model.model.lm_head")
     fit(Causal(), [texts], collate_fn=padded, methods=[m.LocalOnly()], rounds=1, out="run")
     assert "none is written" in caplog.text and not Path("run/adapter").exists()
     assert Path("run/client_models/0.safetensors").stat().st_size < 5000

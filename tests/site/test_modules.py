@@ -63,7 +63,8 @@ def test_logs_and_metrics_are_the_same_on_any_worker_count():
     for devices in (1, 3):
         module = Busy()
         runs.append(fit(module, clients, as_dicts(test), devices=devices, local_epochs=2).history[-1])
-    assert all(runs[0][name] == runs[1][name] for name in ("train/f1", "test/f1", "test/loss", "test/accuracy"))
+    assert all(runs[0][name] == runs[1][name] for name in ("train/f1", "test/f1", "test/accuracy"))
+    assert "test/loss" not in runs[0]  # its validation_step gives none, and training_step does not stand in
     assert runs[0]["train/epoch_seen"] == 0.5
     assert runs[0]["test/f1"] == pytest.approx(
         float(MulticlassF1Score(3)(module(2 * test.tensors[0]), test.tensors[1]))
@@ -105,14 +106,15 @@ def test_other_optimisers_learn(kind):
     class Other(Net):
         def training_step(self, batch, batch_idx):
             self.head.requires_grad_(kind != "late gradient" or batch_idx > 0)
-            return super().training_step(batch, batch_idx)
+            self.log("loss", loss := super().training_step(batch, batch_idx))
+            return loss
 
         def configure_optimizers(self):
             if kind == "lbfgs":
                 return torch.optim.LBFGS(self.parameters(), 0.3, max_iter=3)
             optimizer = torch.optim.SGD(self.parameters(), 0.1, momentum=0.9)
             return [optimizer], [
-                {"scheduler": torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer), "monitor": "val_loss"}
+                {"scheduler": torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer), "monitor": "loss"}
             ]
 
     assert fit(Other(), federation((40, 40)), blobs(200), batch_size=20, local_epochs=2).summary["test_accuracy"] > 0.7
@@ -154,7 +156,7 @@ class SparselyOptimised(Net):
     [
         (nn.Linear(6, 3), [], "LightningModule"),
         (TwoOptimisers(), [], "multiple optimizers is only supported with manual"),
-        (WaitsForValidation(), [], "val_accuracy(.|\n)*Clients do not validate"),
+        (WaitsForValidation(), [], "val_accuracy(.|\n)*needs validation data"),
         (TrainsALooseTensor(), [], r"shape \(3,\) that is none of its parameters"),
         (zoo.GAN(), [FedNova()], "FedNova needs one optimiser, and GAN has 2"),
         (zoo.Manual(), [FedNTD()], "FedNTD needs the loss of training_step"),
@@ -259,7 +261,8 @@ def test_the_rounds_factor_multiplies_a_rate_that_the_module_sets():
             optimizer.param_groups[0]["lr"] /= 2
             super().optimizer_step(epoch, batch_idx, optimizer, closure)
 
-    assert torch.equal(weights_after(zoo.WarmsUpByHand(), lr_schedule=lambda _: 0.5), weights_after(Halved()))
+    scheduled = weights_after(zoo.WarmsUpByHand(), lr_schedule=lambda _: 0.5, local_state="reset")
+    assert torch.equal(scheduled, weights_after(Halved(), local_state="reset"))
 
 
 @pytest.mark.parametrize("hook", ["setup", "configure_model"])
@@ -286,17 +289,12 @@ def test_logged_values_keep_their_reduction(kind):
 
 def test_what_cannot_leave_a_client_is_said(caplog):
     class Writes(Net):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("pointer", torch.tensor(0))
-
         def on_train_epoch_end(self):
-            self.pointer += 1
             self.logger.log_metrics({"number": 3})
             self.logger.experiment.add_image("picture", torch.zeros(3, 2, 2))
 
     assert fit(Writes()).history[-1]["train/number"] == 3
-    assert caplog.text.count("self.logger.experiment is dropped") == caplog.text.count("integer buffer pointer") == 1
+    assert caplog.text.count("self.logger.experiment is dropped") == 1
 
 
 def test_frozen_batchnorm_stays_frozen_when_a_hook_calls_train():

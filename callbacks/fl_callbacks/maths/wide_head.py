@@ -97,7 +97,8 @@ class WideHead:
         gram, penalty = joint[:size, :size], ridge * float(joint.diagonal()[: self.width].mean())
         gram.diagonal()[: self.width] += penalty
         gram.diagonal()[self.width :] += penalty / self.width  # z has length 1, the cosines about sqrt(width)
-        self.weight = torch.cholesky_solve(joint[:size, size:], torch.linalg.cholesky(gram)).float().cpu()
+        weight = torch.cholesky_solve(joint[:size, size:], torch.linalg.cholesky(gram))
+        self.weight = weight.float().cpu().contiguous()  # as a loaded copy is, which must round alike
 
     def classify(self, features: Tensor) -> Tensor:
         self.weight = self.weight.to(features.device)

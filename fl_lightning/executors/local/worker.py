@@ -15,21 +15,22 @@ from torch import Tensor
 
 from fl_common.console import progress
 from fl_common.files import atomic
-from fl_common.isolation import diverting_wandb, do_nothing, own_randomness
+from fl_common.isolation import own_randomness
 from fl_common.training_data import spread
 from fl_lightning.core.global_model import Extras
 from fl_lightning.core.messages import Job, Key, Upload
 from fl_lightning.core.method import Method
 from fl_lightning.core.plan import Plan
-from fl_lightning.core.tensors import ModelTensors, is_dense
+from fl_lightning.core.tensors import is_dense
 from fl_lightning.core.working_model import WorkingModel, bypass
 from fl_lightning.data.client_data import Clients
 from fl_lightning.data.shard import Shard, hash_tensors
 from fl_lightning.executors.collecting import Collector
 from fl_lightning.executors.local.team import Team
 from fl_lightning.executors.sums import Bin, Form, Sums
-from fl_lightning.site import evaluation, head_only, preparation
+from fl_lightning.site import evaluation, head_only, preparation, site_setup
 from fl_lightning.site.features import Features, features_of
+from fl_lightning.site.notices import gathering_notices
 from fl_lightning.site.site import Host, Site
 from fl_lightning.site.state_files import StateFiles, version_after
 
@@ -62,7 +63,7 @@ class Worker:
         self.clients, self.server_sets, self.scratch = clients, server_sets, scratch
         self.rank, self.world_size, self.device = team.rank, team.size, team.device
         self.example_data = clients.largest()
-        self.hooks_done: list[str] = []
+        self.setup = site_setup.SetUp([])
         self.shows_progress = False
         self._sums = Sums(1, team.device)
         self._kept: dict[str, dict[int, Any]] = {}  # its share of the server's batches, by owner and position
@@ -76,7 +77,8 @@ class Worker:
         return preparation.trial_data(self.plan, self.example_data[0], self.server_sets)
 
     def set_up(self) -> None:
-        self.hooks_done = preparation.set_up(self.module, self.plan, self.device, self._trial_data)
+        with gathering_notices():  # local training will give them again
+            self.setup = site_setup.set_up(self.module, self.plan, self.device, self._trial_data)
 
     def hash_frozen(self) -> dict[str, str]:
         return {name: hash_tensors([own]) for name, own in self.module.named_parameters() if not own.requires_grad}
@@ -91,11 +93,33 @@ class Worker:
                 tensor.copy_(value)
 
     def prepare(self, findings: preparation.Findings | None = None) -> None:
-        working = self.working = WorkingModel(ModelTensors(self.module), self.plan, self.device, self.example_data)
-        with diverting_wandb(do_nothing):  # the trial steps run on a client's data
-            prepared = preparation.prepare(working, self.methods, self.hooks_done, self._trial_data, findings)
-        features = Features(working, self.clients.train, self.server_sets.get("test"))
+        with gathering_notices():  # of trial steps on a client's data
+            prepared = preparation.prepare(
+                self.module,
+                self.plan,
+                self.device,
+                self.example_data,
+                self.methods,
+                self.setup,
+                self._trial_data,
+                findings,
+            )
+        working = self.working = prepared.working
+        features = Features(
+            working,
+            [shard for shard in self.clients.train if not prepared.needs_own_features(shard)],
+            self.server_sets.get("test"),
+        )
         self.host = Host(prepared, self.methods, features, StateFiles(self.scratch))
+
+    def hash_setups(self) -> list[dict[str, str]]:
+        """For this rank's share of the clients."""
+        shards = [shard for shard in self.clients.train if len(shard)][self.rank :: self.world_size]
+        with self.working.lent(), gathering_notices():
+            return [site_setup.untrained_hashes(self.working, self.setup, shard) for shard in shards]
+
+    def take_site_tensors(self, names: list[str]) -> None:
+        self.setup.site_tensors = names
 
     def keep_states_in(self, folder: Path) -> None:
         if self.team.is_on_first_node(self.rank):
@@ -172,8 +196,8 @@ class Worker:
         with self.working.lent():
             return {index: features_of(self.working, batch, index) for index, batch in self._kept.get(key, {}).items()}
 
-    def score_batches(self, split: str) -> list[evaluation.BatchScore]:
-        working, head, shard = self.working, self.working.predicting_head, self.server_sets[split]
+    def score_batches(self, split: str, loader: int) -> list[evaluation.BatchScore]:
+        working, head, shard = self.working, self.working.predicting_head, self.server_sets[split].members[loader]
         score = partial(evaluation.score_batches, working, rank=self.rank, ranks=self.world_size)
         with working.lent():
             features = self.host.features.of_test_set() if split == "test" else None

@@ -15,7 +15,7 @@ from fl_lightning.core.global_model import GlobalModel
 from fl_lightning.data.client_data import all_shards
 from fl_lightning.data.shard import Shard
 from fl_lightning.executors.local.worker import Worker
-from fl_lightning.site.evaluation import BatchScore, completed
+from fl_lightning.site.evaluation import BatchScore, by_loader, missing_metrics
 from fl_lightning.site.own_evaluation import Task, check_uses_no_stale_weights, run_own_steps, stages_of
 
 log = logging.getLogger("fl_lightning")
@@ -47,16 +47,16 @@ class Workers:
             self.run(Worker.take_shared)
         self._version = model.version
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
         self._model.refresh()
         self.send(self._model)
 
     def run_on_workers(self, function: Callable[Concatenate[Any, P], R], *args: P.args, **kwargs: P.kwargs) -> list[R]:
-        self._catch_up()
+        self.catch_up()
         return self.run(Worker.run_lent, function, args, kwargs)
 
     def embed(self) -> None:
-        self._catch_up()
+        self.catch_up()
         for group, found in enumerate(zip(*self.run(Worker.look_up_features), strict=True)):
             if not all(found):
                 self.run(Worker.compute_features, group)
@@ -84,12 +84,12 @@ class Workers:
                 self.run(Worker.keep_batch, key, index, batch)
 
     def shared_features(self, key: str) -> list[tuple[Tensor, Tensor]]:
-        self._catch_up()
+        self.catch_up()
         by_index = {index: part for own in self.run(Worker.features_of_kept, key) for index, part in own.items()}
         return [by_index[index] for index in range(len(by_index))]
 
     def evaluate(self, round_number: int, row: Mapping[str, float]) -> Evaluation:
-        self._catch_up()
+        self.catch_up()
         if (key := (round_number, self._model.version)) not in self._latest:
             self._latest = {key: self._evaluate(round_number, row)}
         return self._latest[key]
@@ -98,9 +98,11 @@ class Workers:
         """The test set comes last, and gives the accuracy by class."""
         evaluation = Evaluation()
         for split, shard in self._scored_sets.items():
-            own = self._run_own_steps(self._task(shard, split), round_number, row) if self._stages else Evaluation()
-            own = completed(own, self._working, split, partial(self._score_batches, split))
-            notices = [*evaluation.notices, *own.notices]
+            if self._stages:
+                own = self._run_own_steps(self._task(shard, split), round_number, row)
+            else:
+                own = by_loader([self._score_batches(split, loader) for loader in range(len(shard.members))], split)
+            notices = [*evaluation.notices, *own.notices, *missing_metrics(own, self._working, split)]
             evaluation = Evaluation(evaluation.metrics | own.metrics, own.class_accuracy, notices)
         return evaluation
 
@@ -113,15 +115,15 @@ class Workers:
             return Task(self._stages[0], shard, split, is_only_set=True)
         return Task.of(self._stages, shard, split)
 
-    def _score_batches(self, split: str) -> list[BatchScore]:
-        return [score for scores in self.run(Worker.score_batches, split) for score in scores]
+    def _score_batches(self, split: str, loader: int) -> list[BatchScore]:
+        return [score for scores in self.run(Worker.score_batches, split, loader) for score in scores]
 
     def test_at_the_end(self, round_number: int, row: Mapping[str, float]) -> Evaluation:
         """With both steps and only a test set, a module is validated as it trains and tested once, as by `fit` and
         then `test`."""
         if len(self._stages) < 2 or list(sets := self._scored_sets) != ["test"]:
             return Evaluation()
-        self._catch_up()
+        self.catch_up()
         return self._run_own_steps(Task("test", sets["test"], "test"), round_number, row)
 
     def _run_own_steps(self, task: Task, round_number: int, row: Mapping[str, float]) -> Evaluation:

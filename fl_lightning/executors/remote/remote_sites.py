@@ -16,6 +16,7 @@ from fl_lightning.data.shard import Shard
 from fl_lightning.executors.local.worker import Worker
 from fl_lightning.executors.remote import wire
 from fl_lightning.executors.remote.wire import Link, SiteFailure
+from fl_lightning.site.site_setup import names_that_differ
 
 
 class RemoteSites:
@@ -58,15 +59,20 @@ class RemoteSites:
         largest = int(np.argmax(asked.sizes))
         ((_, found),) = self.ask({largest: request})
         request |= {"findings": found["findings"], "blank_batch": found["blank_batch"]}
-        dict(self.ask({client: request for client in range(len(self.names)) if client != largest}))
-        worker.example_data = [stand_in(found["blank_batch"], asked.batch_size, list(worker.server_sets.values()))]
+        others = dict(self.ask({client: request for client in range(len(self.names)) if client != largest}))
+        own_sets = list(worker.server_sets.values())
+        worker.example_data = [stand_in(found["blank_batch"], asked.batch_size, own_sets)]
         try:
             worker.set_up()
             worker.prepare(found["findings"])
         except AttributeError as error:
             raise UserError(
-                f"The module cannot begin a fit on the server, which has no client's data ({error})."
+                f"The module cannot begin a fit on the server, which has no client's data ({error}). If it asks for "
+                "self.trainer.datamodule, give the server a LightningDataModule as val= or test=."
             ) from error
+        if hashes := [answer["hashes"] for answer in (found, *others.values()) if answer["hashes"]]:
+            worker.take_site_tensors(names := names_that_differ(hashes, worker.plan))
+            dict(self.ask({client: {"kind": "site tensors", "names": names} for client in range(len(self.names))}))
         if found["blank_example"] is not None:
             worker.working.example = move_data_to_device(found["blank_example"], worker.device)
 
@@ -74,7 +80,8 @@ class RemoteSites:
 def stand_in(blank_batch: Any, samples: int, own_data: list[Shard]) -> Shard:
     """What a process without training data begins a fit on."""
     if blank_batch is not None:
-        return Shard(range(samples), np.arange(samples), lambda _: copy_of(blank_batch))
+        datamodule = next((shard.datamodule for shard in own_data if shard.datamodule is not None), None)
+        return Shard(range(samples), np.arange(samples), lambda _: copy_of(blank_batch), datamodule=datamodule)
     if not own_data:
         raise UserError("The clients' batches are objects that cannot be described. Give the server val= or test=.")
     return own_data[0]

@@ -12,13 +12,11 @@ from torch import Tensor
 
 from fl_common.errors import UserError
 from fl_common.files import save_tensors
-from fl_common.isolation import CPU, diverting_wandb, do_nothing, own_randomness
+from fl_common.isolation import CPU, do_nothing, own_randomness
 from fl_lightning.core.messages import Gram, Job, Upload
 from fl_lightning.core.method import Method, client_copies, stored_arguments
 from fl_lightning.core.plan import Plan
 from fl_lightning.core.stacking import arranged, refuse_simulation, stacked
-from fl_lightning.core.tensors import ModelTensors
-from fl_lightning.core.working_model import WorkingModel
 from fl_lightning.data.client_data import SiteData, read_site, with_training_sample
 from fl_lightning.data.data_fingerprints import sample_fingerprint
 from fl_lightning.executors.local.hardware import Hardware
@@ -27,9 +25,10 @@ from fl_lightning.executors.remote import wire
 from fl_lightning.executors.remote.remote_sites import stand_in
 from fl_lightning.executors.remote.wire import Link, SiteFailure
 from fl_lightning.executors.sums import Sums
-from fl_lightning.site import preparation
+from fl_lightning.site import preparation, site_setup
 from fl_lightning.site.choice import check_module
 from fl_lightning.site.features import Features
+from fl_lightning.site.notices import gathering_notices
 from fl_lightning.site.own_evaluation import check_uses_no_stale_weights
 from fl_lightning.site.site import Host, Site
 from fl_lightning.site.solo_trainer import without_lightnings_advice
@@ -60,6 +59,7 @@ def serve_site(
         answers: dict[str, Callable[..., Any]] = {
             "describe": process.describe,
             "prepare": process.prepare,
+            "site tensors": process.take_site_tensors,
             "job": process.do_job,
         }
         while True:
@@ -91,10 +91,11 @@ class _SiteProcess:
         self._collate, self._device = collate, device
 
     def describe(self, settings: Plan, share: float, client: int, name: str) -> dict[str, Any]:
-        data = read_site(self._given, client, name, self._collate, settings.seed)
+        reading = site_setup.reading_for(self._module, replace(settings, collate=self._collate))
+        data = read_site(self._given, client, name, reading)
         self._data = data = with_training_sample(data, share)
         fingerprint = sample_fingerprint([data.train, *data.held_out.values()])
-        return {"info": data.train.describe(), "held_out": data.held_out_sizes, "fingerprint": fingerprint}
+        return {"info": data.describe(), "held_out": data.held_out_sizes, "fingerprint": fingerprint}
 
     def prepare(
         self, plan: Plan, methods: Mapping[str, Any], findings: preparation.Findings | None, blank_batch: Any = None
@@ -106,18 +107,23 @@ class _SiteProcess:
         examples = data.train or stand_in(blank_batch, plan.batch_size, list(data.held_out.values()))
         trial, copies = preparation.trial_data(plan, examples, {}), client_copies(self._methods)
         module.prepare_data()
-        hooks_done = preparation.set_up(module, plan, self._device, trial)
-        working = WorkingModel(ModelTensors(module), plan, self._device, [examples])
-        with diverting_wandb(do_nothing):
-            prepared = preparation.prepare(working, copies, hooks_done, trial, findings)
+        with gathering_notices():  # local training will give them again
+            setup = site_setup.set_up(module, plan, self._device, trial)
+            prepared = preparation.prepare(module, plan, self._device, [examples], copies, setup, trial, findings)
+        working = prepared.working
         if plan.held_out and data.held_out and plan.rounds:
             check_uses_no_stale_weights(prepared, next(iter(data.held_out.values())))
         self._site = Site(data, Host(prepared, copies, Features(working, [data.train], None), self._files))
+        with working.lent():
+            hashes = site_setup.untrained_hashes(working, setup, data.train) if setup.unbuilt and data.train else {}
         if findings:
-            return {}
+            return {"hashes": hashes}
         with own_randomness(0):
             blanks = {"blank_batch": _blank(examples.batch([0, -1], CPU)), "blank_example": _blank(working.example)}
-        return {"findings": prepared.findings(), **blanks}
+        return {"findings": prepared.findings(), "hashes": hashes, **blanks}
+
+    def take_site_tensors(self, names: list[str]) -> None:
+        self._site.host.prepared.setup.site_tensors = names
 
     def do_job(self, job: Job, checkpointed: str | None, **news: Any) -> Upload:
         host, files = self._site.host, self._files
@@ -130,7 +136,7 @@ class _SiteProcess:
         for file in files.folder.glob("client-*.safetensors"):
             if version_in(file.name) not in (job.state, checkpointed):
                 file.unlink()
-        if job.embedded or working.trains_head_only:
+        if (job.embedded or working.trains_head_only) and not host.prepared.needs_own_features(self._data.train):
             with working.lent():
                 host.features.compute_alone()
         with working.lent():

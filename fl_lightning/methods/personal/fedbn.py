@@ -17,7 +17,7 @@ class FedBN(Method):
 
     paper = "Li et al., ICLR 2021"
 
-    def keep_local(self, model: nn.Module, head: nn.Linear | None) -> list[str]:
+    def keep_local(self, model: nn.Module, head: nn.Module | None) -> list[str]:
         return tensor_names(model, [layer for layer in model.modules() if isinstance(layer, BatchNorm)])
 
     def setup(self, server: Server) -> None:

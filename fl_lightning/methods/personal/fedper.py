@@ -15,8 +15,8 @@ class FedPer(Method):
     """Each client keeps its head, and trains it together with the shared body.
 
     Args:
-        layers: The names of the submodules that make up the head. By default it is the Linear layer that gives the
-            logits, or else the last that runs.
+        layers: The names of the submodules that make up the head. By default it is the trainer's `head`, or else
+            the Linear layer whose output is the model's.
     """
 
     paper = "Arivazhagan et al., arXiv 2019"
@@ -24,13 +24,14 @@ class FedPer(Method):
 
     layers: tuple[str, ...] | None = None
 
-    def keep_local(self, model: nn.Module, head: nn.Linear | None) -> list[str]:
+    def keep_local(self, model: nn.Module, head: nn.Module | None) -> list[str]:
         if self.layers is None:
             if head is None:
-                raise UserError(f"{type(self).__name__} finds no Linear head. Name the head's submodules with layers=.")
-            # Under PEFT, that layer is one part of a wrapper.
-            wrappers = (own for own in model.modules() if hasattr(own, "base_layer") and head in set(own.modules()))
-            return self._checked(model, [next(wrappers, head)])
+                raise UserError(
+                    f"{type(self).__name__} cannot tell which layer is the head. Name it with the trainer's head=, "
+                    "or name several with layers=."
+                )
+            return self._checked(model, [head])
         prefix = getattr(model, "export_prefix", "")
         known = {name.removeprefix(prefix): layer for name, layer in model.named_modules(remove_duplicate=False)}
         names = [self.layers] if isinstance(self.layers, str) else self.layers

@@ -29,7 +29,7 @@ class FedRep(FedPer):
     def __post_init__(self) -> None:
         check_count("fedrep.head_epochs", self.head_epochs, 0)
 
-    def keep_local(self, model: nn.Module, head: nn.Linear | None) -> list[str]:
+    def keep_local(self, model: nn.Module, head: nn.Module | None) -> list[str]:
         self._head = super().keep_local(model, head)
         if not self._head:
             raise UserError("FedRep trains the head first, so fedrep.layers cannot be empty.")

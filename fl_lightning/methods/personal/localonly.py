@@ -11,5 +11,5 @@ class LocalOnly(Method):
 
     paper = "(no federation)"
 
-    def keep_local(self, model: nn.Module, head: nn.Linear | None) -> list[str]:
+    def keep_local(self, model: nn.Module, head: nn.Module | None) -> list[str]:
         return tensor_names(model, [model])

@@ -10,7 +10,7 @@ from fl_common.errors import UserError, check_range
 from fl_common.isolation import norm_layers
 from fl_lightning.core.client import Client
 from fl_lightning.core.messages import Message, Upload
-from fl_lightning.core.method import Method
+from fl_lightning.core.method import Display, Method
 from fl_lightning.core.plan import Plan
 from fl_lightning.core.server import Server
 from fl_lightning.methods import roles
@@ -62,6 +62,7 @@ class DP(Method):
     """
 
     paper = "McMahan et al., ICLR 2018; Andrew et al., NeurIPS 2021"
+    display = Display(panels={"Epsilon spent": ["dp/epsilon"], "Clipping norm": ["dp/clip"]})
     order = roles.PRIVACY
     roles = (roles.PROMISES_PRIVACY,)
     weighting = "uniform"

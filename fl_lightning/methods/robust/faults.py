@@ -61,7 +61,7 @@ class Faults(Method):
         return super().has_hook(hook) and self.kind in kinds.get(hook, KINDS)
 
     def conflict_with(self, other: Method) -> str | None:
-        if other.name == "centralised":
+        if roles.POOLS_DATA in other.roles:
             return "pooled training has no clients to be faulty"
         if self.has_hook("revise_uploads") and uses(other, "update_size"):
             return f"the updates that {self.kind} makes up are not compressed"

@@ -1,0 +1,240 @@
+"""`local_state="keep"`: one fit for each client, which pauses after a round's work and goes on in its next round.
+
+A resumed Lightning fit would begin a paused epoch's data again and run the hooks that end a fit. So a new Trainer is
+told where the last one was, and is stopped just before the epoch or batch that belongs to the next round.
+"""
+
+import copy
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import lightning
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from torch.optim import Optimizer
+
+from fl_common.attributes import Attributes
+from fl_common.errors import UserError
+from fl_common.isolation import do_nothing
+from fl_common.lightning_internals import logging_step, set_logging_step
+from fl_common.steps import overrides
+from fl_lightning.core.tensors import same_values
+from fl_lightning.site.local_training import LocalTraining
+
+
+class _Pause(BaseException):
+    """The round's work is done."""
+
+
+class ContinuedFit:
+    """After the fit, `left` holds what the client must keep."""
+
+    def __init__(self, trainer: Any, training: LocalTraining) -> None:
+        self._trainer, self._training, self._kept = trainer, training, training.kept
+        self._working, self._module = training.working, training.module
+        self.position: tuple[int, int] = self._kept.get("epoch", 0), self._kept.get("batch", 0)
+        self.left: dict[str, Any] = {}
+        self._parts = self._kept.get("parts", 0) + 1  # the client's rounds, with this one
+        self._received = self._working.start.snapshot(self._working.tensors.names) if self._kept else {}
+        self._attributes: Attributes | None = None  # as the hooks that start a fit leave them
+        self._is_within_kept_epoch = bool(self.position[1])
+        fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        for loop, name, wrapper in (
+            (fit_loop, "run", self._run),
+            (fit_loop, "on_advance_start", self._begin_epoch),
+            (epoch_loop, "reset", self._begin_batches),
+            (epoch_loop, "advance", self._train_batch),
+            (fit_loop, "on_advance_end", self._end_epoch),
+            (fit_loop, "on_run_end", self._end_fit),
+        ):
+            setattr(loop, name, partial(wrapper, getattr(loop, name)))
+
+    def begin(self) -> None:
+        """In `on_fit_start`, where Lightning too has told the callbacks of a resumed fit their states."""
+        if not (kept := self._kept):
+            return
+        trainer, epoch_loop = self._trainer, self._trainer.fit_loop.epoch_loop
+        _count(kept["epoch"], trainer.fit_loop.epoch_progress.total, trainer.fit_loop.epoch_progress.current)
+        _count(kept["total_batches"], epoch_loop.batch_progress.total)
+        if self._module.automatic_optimization:
+            _count(kept["global_step"], epoch_loop.automatic_optimization.optim_progress.optimizer.step.total)
+        else:
+            _count(kept["global_step"], epoch_loop.manual_optimization.optim_step_progress.total)
+        set_logging_step(trainer, kept["logging_step"])
+        for callback in self._callbacks:
+            if state := kept["callbacks"].get(callback.state_key):
+                callback.load_state_dict(move_data_to_device(state, self._working.device))
+
+    @property
+    def _callbacks(self) -> list[Any]:
+        return list(self._trainer.callbacks[1:])  # the first is the loop's own
+
+    def _run(self, run: Callable[[], None]) -> None:
+        with suppress(_Pause):
+            run()
+
+    def _pause_if_due(self) -> None:
+        trainer, plan = self._trainer, self._training.plan
+        if plan.local_steps:
+            is_due = trainer.global_step >= self._parts * plan.local_steps
+        else:
+            is_due = trainer.current_epoch >= self._parts * plan.local_epochs
+        if is_due or self._kept.get("has_stopped"):
+            self._note_state()
+            vars(self._module)["on_fit_end"] = do_nothing  # until the next reset
+            raise _Pause
+
+    def _begin_epoch(self, begin_epoch: Callable[[], None]) -> None:
+        if self._attributes is None:
+            stateless = {own.state_key: own for own in self._callbacks if not own.state_dict()}
+            self._attributes = Attributes(self._module, stateless, without=self._trainer.optimizers)
+            self._restore()
+            self._buffers_at_start = self._working.start.snapshot(self._working.tensors.statistic_names)
+        self._pause_if_due()
+        if not self._is_within_kept_epoch:  # else its hooks have run in an earlier round
+            begin_epoch()
+
+    def _begin_batches(self, reset: Callable[[], None]) -> None:
+        reset()
+        if self._is_within_kept_epoch:
+            _count(self.position[1], self._trainer.fit_loop.epoch_loop.batch_progress.current)
+        self._is_within_kept_epoch = False
+
+    def _train_batch(self, train_batch: Callable[[Any], None], fetcher: Any) -> None:
+        self._pause_if_due()
+        train_batch(fetcher)
+
+    def _end_epoch(self, end_epoch: Callable[[], None]) -> None:
+        if (
+            self._batches_done < self._trainer.num_training_batches
+            and self._trainer.global_step >= self._trainer.max_steps > 0
+        ):
+            self._note_state()  # the last round ends within an epoch, where a run with more rounds would go on
+        end_epoch()
+        self._trainer.fit_loop.epoch_loop.batch_progress.reset_on_run()
+
+    def _end_fit(self, end_fit: Callable[[], None]) -> None:
+        self._note_state()
+        end_fit()
+
+    @property
+    def _batches_done(self) -> int:
+        return int(self._trainer.fit_loop.epoch_loop.batch_progress.current.completed)
+
+    def _note_state(self) -> None:
+        if self.left:
+            return
+        trainer, module, tensors = self._trainer, self._module, self._working.tensors
+        if self._kept.get("has_stopped") or self._attributes is None:
+            self.left = dict(self._kept)
+            return
+        attributes, lost = self._attributes.changed_values()
+        if lost and not overrides(module, "on_save_checkpoint"):
+            raise UserError(
+                f'local_state="keep" cannot store the module\'s {lost[0]}, which training has set. Make it in '
+                "__init__, or carry it in on_save_checkpoint and on_load_checkpoint."
+            )
+        if trainer.should_stop:
+            self._training.book.notices.append(
+                "A client's fit has stopped early. As its state is kept, it sends no change in its later rounds."
+            )
+        changed = [name for name, before in self._buffers_at_start.items() if not same_values(tensors[name], before)]
+        self.left = {
+            "parts": self._parts,
+            "has_stopped": bool(trainer.should_stop),
+            "epoch": trainer.current_epoch,
+            "batch": self._batches_done,
+            "total_batches": trainer.fit_loop.epoch_loop.batch_progress.total.completed,
+            "global_step": trainer.global_step,
+            "logging_step": logging_step(trainer),
+            "optimisers": [self._state_of(optimizer) for optimizer in trainer.optimizers],
+            "schedulers": [_state_of_scheduler(config.scheduler) for config in trainer.lr_scheduler_configs],
+            "callbacks": {callback.state_key: callback.state_dict() for callback in self._callbacks},
+            "datamodule": trainer.datamodule.state_dict() if trainer.datamodule is not None else {},
+            "monitored": dict(trainer.callback_metrics),
+            "attributes": attributes,
+            "requires_grad": {name: parameter.requires_grad for name, parameter in tensors.parameters.items()},
+            "extra_states": extra_states(module),
+            "trained_buffers": sorted({*changed, *self._kept.get("trained_buffers", ())}),
+            "tensors": self._working.start.snapshot(
+                [*tensors.constants, *self._working.start.own.keys() - tensors.local]
+            ),
+            "checkpoint": self._what_hooks_save(),
+        }
+
+    def _state_of(self, optimizer: Optimizer) -> dict[str, Any]:
+        names = {parameter: name for name, parameter in self._working.tensors.parameters.items()}
+        groups = [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
+        return {"state": optimizer.state_dict(), "groups": groups}
+
+    def _checkpoint(self, epoch: int, global_step: int) -> dict[str, Any]:
+        """What the hooks may expect to find in one."""
+        progress = {"epoch": epoch, "global_step": global_step, "pytorch-lightning_version": lightning.__version__}
+        return progress | {"state_dict": self._module.state_dict(), "hyper_parameters": dict(self._module.hparams)}
+
+    def _what_hooks_save(self) -> dict[str, Any] | None:
+        savers = [own for own in self._callbacks if overrides(own, "on_save_checkpoint")]
+        if not (savers or overrides(self._module, "on_save_checkpoint")):
+            return None
+        checkpoint = self._checkpoint(self._trainer.current_epoch, self._trainer.global_step)
+        given = set(checkpoint)
+        for callback in savers:
+            callback.on_save_checkpoint(self._trainer, self._module, checkpoint)
+        self._module.on_save_checkpoint(checkpoint)
+        return copy.deepcopy({key: value for key, value in checkpoint.items() if key not in given})
+
+    def _restore(self) -> None:
+        """Over whatever the hooks that start a fit have done, since one long fit would run them only once."""
+        if not (kept := self._kept):
+            return
+        assert self._attributes is not None
+        trainer, module, tensors, device = self._trainer, self._module, self._working.tensors, self._working.device
+        with torch.no_grad():
+            for name, value in {**self._working.start.others, **self._received}.items():
+                is_the_hooks = name in tensors.statistic_names and name not in kept["trained_buffers"]
+                if not is_the_hooks and not same_values(tensors[name], value):
+                    tensors[name].copy_(value)
+        held_still = set(self._training.progress.frozen)
+        for name, parameter in tensors.parameters.items():
+            parameter.requires_grad_(kept["requires_grad"][name] and parameter not in held_still)
+        for optimizer, state in zip(trainer.optimizers, kept["optimisers"], strict=True):
+            for names in state["groups"][len(optimizer.param_groups) :]:
+                optimizer.add_param_group({"params": [tensors[name] for name in names]})
+            optimizer.load_state_dict(copy.deepcopy(state["state"]))
+        for config, (kind, state) in zip(trainer.lr_scheduler_configs, kept["schedulers"], strict=False):
+            if kind == type(config.scheduler).__name__:  # a callback may put a scheduler of its own in that place
+                config.scheduler.load_state_dict(copy.deepcopy(state))
+        if kept["datamodule"]:
+            trainer.datamodule.load_state_dict(kept["datamodule"])
+        trainer.callback_metrics.update(move_data_to_device(kept["monitored"], device))
+        if kept["checkpoint"] is not None:
+            checkpoint = self._checkpoint(kept["epoch"], kept["global_step"]) | copy.deepcopy(kept["checkpoint"])
+            module.on_load_checkpoint(checkpoint)
+            for callback in self._callbacks:
+                callback.on_load_checkpoint(trainer, module, checkpoint)
+        take_kept_attributes(module, self._attributes, kept, device)
+
+
+def take_kept_attributes(module: Any, attributes: Attributes, kept: Any, device: torch.device) -> None:
+    attributes.take_values(kept["attributes"], device)
+    for name, state in kept["extra_states"].items():
+        module.get_submodule(name).set_extra_state(copy.deepcopy(state))
+
+
+def extra_states(module: Any) -> dict[str, Any]:
+    layers = {name: layer for name, layer in module.named_modules() if overrides(layer, "get_extra_state")}
+    return {name: copy.deepcopy(layer.get_extra_state()) for name, layer in layers.items()}
+
+
+def _state_of_scheduler(scheduler: Any) -> tuple[str, dict[str, Any]]:
+    """`configure_optimizers` gives it its functions again."""
+    state = {name: value for name, value in scheduler.state_dict().items() if not callable(value)}
+    return type(scheduler).__name__, state
+
+
+def _count(number: int, *trackers: Any) -> None:
+    """Each of Lightning's progress trackers counts the same things as ready, started, processed and completed."""
+    for tracker in trackers:
+        vars(tracker).update(dict.fromkeys(vars(tracker), number))

@@ -1,0 +1,112 @@
+"""Means over clients keep the weights that the module logged with, and leave out what is undefined."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import torchmetrics
+from sklearn.metrics import average_precision_score, roc_auc_score
+from torch.utils.data import TensorDataset
+
+from fl_lightning import ClientData
+from support import Net, blobs, fit
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class CountsTokens(Net):
+    """A sample's first input stands for its number of tokens."""
+
+    def __init__(self):
+        super().__init__()
+        self.mean = torchmetrics.MeanMetric()
+
+    def _log(self, batch):
+        tokens, value = int(batch[0][:, 0].sum()), batch[0][0, 1]
+        self.log("nll", value, batch_size=tokens)
+        self.log("plain", value)
+        self.mean.update(value, tokens)
+        self.log("metric", self.mean)
+
+    def training_step(self, batch, batch_idx):
+        self._log(batch)
+        return super().training_step(batch, batch_idx)
+
+    def test_step(self, batch, batch_idx):
+        self._log(batch)
+
+
+def texts(count, tokens, value):
+    return TensorDataset(torch.tensor([tokens, value, 0, 0, 0, 0.0]).repeat(count, 1), torch.zeros(count).long())
+
+
+def test_logged_weights_hold_across_clients():
+    data = texts(12, 2, 1.0), texts(4, 40, 3.0)
+    row = fit(CountsTokens(), [ClientData(own, test=own) for own in data], rounds=1).history[-1]
+    by_tokens, by_samples = (24 * 1 + 160 * 3) / 184, (12 * 1 + 4 * 3) / 16
+    for name, expected in (("nll", by_tokens), ("metric", by_tokens), ("plain", by_samples)):
+        assert row[f"train/{name}"] == pytest.approx(expected)
+        assert row[f"clients/test/{name}_weighted"] == pytest.approx(expected)
+        assert row[f"clients/test/{name}"] == pytest.approx(2)
+
+
+class Ranks(Net):
+    def __init__(self):
+        super().__init__()
+        self.auc, self.training_auc = torchmetrics.AUROC("binary"), torchmetrics.AUROC("binary")
+        self.both = torchmetrics.MetricCollection({"ap": torchmetrics.AveragePrecision("binary")})
+
+    def scores(self, x):
+        return self(x).softmax(1)[:, 1]
+
+    def training_step(self, batch, batch_idx):
+        self.training_auc.update(self.scores(batch[0]), batch[1])
+        self.log("auc", self.training_auc)
+        return super().training_step(batch, batch_idx)
+
+    def test_step(self, batch, batch_idx):
+        scores = self.scores(batch[0])
+        self.auc.update(scores, batch[1])
+        self.both.update(scores, batch[1])
+        self.log_dict({"auc": self.auc, "zero": 0.0})
+        self.log("as_function", torchmetrics.functional.auroc(scores, batch[1], "binary"))
+
+    def on_test_epoch_end(self):
+        self.log_dict(self.both.compute())
+
+
+def test_a_metric_that_is_undefined_at_a_client_is_left_out_by_name(caplog):
+    classes = {"north": (0, 1), "south": (0, 1, 1), "screening": (0,)}
+    sites = {name: ClientData(blobs(40, 1, own), test=blobs(30, 2, own)) for name, own in classes.items()}
+    trainer = fit(module := Ranks(), sites)
+    row, tests = trainer.history[-1], [sites[name].test.tensors for name in ("north", "south")]
+    for name, score in (("auc", roc_auc_score), ("as_function", roc_auc_score), ("ap", average_precision_score)):
+        expected = np.mean([score(labels, module.scores(inputs).detach()) for inputs, labels in tests])
+        assert row[f"clients/test/{name}"] == pytest.approx(expected, abs=1e-5)
+        assert math.isnan(trainer.client_metrics["screening"][f"test/{name}"])
+        assert f"clients/test/{name} leaves out the clients that have no value: screening" in caplog.text
+    assert trainer.client_metrics["screening"]["test/zero"] == 0
+    assert row["train/auc"] > 0.8 and "train/auc leaves out a client" in caplog.text
+
+
+def test_what_validation_keeps_on_the_server_survives_a_resume():
+    class KeepsItsBest(Net):
+        def __init__(self):
+            super().__init__()
+            self.best, self.evaluations = torchmetrics.MinMetric(), []
+
+        def validation_step(self, batch, batch_idx):
+            self.best.update(super().training_step(batch, batch_idx))
+
+        def on_validation_epoch_end(self):
+            self.evaluations.append(self.current_epoch)
+            self.log_dict({"best": self.best.compute(), "count": float(len(self.evaluations))})
+
+    def last_row(rounds, out):
+        options = {"out": out, "resume": True, "lr_schedule": lambda number: 1 if number < 4 else 300}
+        row = fit(KeepsItsBest(), val=blobs(30, 9), rounds=rounds, **options).history[-1]
+        return row["val/best"], row["val/count"]
+
+    best, _ = last_row(3, "parts")
+    assert last_row(4, "parts") == last_row(4, "whole") == (best, 4)
