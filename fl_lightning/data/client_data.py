@@ -133,6 +133,8 @@ def read_clients(clients: Any, reading: Reading) -> Clients:
             found.validation[client] = site.validation
         if site.weight is not None:
             found.weights[client] = site.weight
+    for shard in found.all_shards:
+        shard.searched = found.train[0].searched
     return found
 
 

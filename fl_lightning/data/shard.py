@@ -6,7 +6,7 @@ import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -49,6 +49,8 @@ class Shard:
     datamodule: Any = None  # that it came from
     flipped: int = 0  # if not 0, each label y is read as flipped - 1 - y
     is_complete: bool = True  # false if its loader's sampler draws other rows in each epoch
+    # The generators that were found, by their holders. Shards share this, since many may have one large source.
+    searched: dict[tuple[int, ...], tuple[Any, list[Any]]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, dataset: Any, name: str, collate: Callable[..., Any] | None = None) -> "Shard":
@@ -96,28 +98,37 @@ class Shard:
         return len(self.indices)
 
     def part(self, positions: Any) -> "Shard":
-        part = Shard(self.source, self.indices[positions], self.collate, None, self.datamodule, self.flipped)
-        part.generators, part._hooks_generators = self.generators, self._hooks_generators
-        return part
+        return Shard(
+            self.source,
+            self.indices[positions],
+            self.collate,
+            None,
+            self.datamodule,
+            self.flipped,
+            searched=self.searched,
+        )
 
-    @cached_property
+    @property
     def generators(self) -> list[Any]:
         """The random generators that reading its samples may draw from."""
         is_plain = type(self.source) is TensorDataset or is_image_set(self.source)
-        return generators_in(None if is_plain else self.source, self.collate)
+        if is_plain and self.collate is None:
+            return []
+        return self._generators_in(None if is_plain else self.source, self.collate)
+
+    def _generators_in(self, *holders: Any) -> list[Any]:
+        if (key := tuple(map(id, holders))) not in self.searched:
+            self.searched[key] = holders, generators_in(*holders)  # the holders are kept, so that their ids stay theirs
+        return self.searched[key][1]
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process has other generators in its classes and globals."""
-        return {name: value for name, value in vars(self).items() if not name.endswith("generators")}
+        return vars(self) | {"searched": {}}
 
     @property
     def transfer_hooks(self) -> list[str]:
         """Those of its DataModule."""
         return [] if self.datamodule is None else [hook for hook in TRANSFER_HOOKS if overrides(self.datamodule, hook)]
-
-    @cached_property
-    def _hooks_generators(self) -> list[Any]:
-        return generators_in(self.datamodule) if self.transfer_hooks else []
 
     @contextmanager
     def attached_to(self, module: Any, trainer: Any) -> Iterator[Any]:
@@ -128,8 +139,8 @@ class Shard:
             return
         twin = copy.copy(self.datamodule)
         twin.trainer = trainer
-        if self._hooks_generators:
-            seed_generators(self._hooks_generators, random.getrandbits(63))
+        if self.transfer_hooks and (generators := self._generators_in(self.datamodule)):
+            seed_generators(generators, random.getrandbits(63))
         with patched(module, **{hook: getattr(twin, hook) for hook in self.transfer_hooks}):
             yield twin
 
@@ -169,7 +180,8 @@ class Shard:
         """Always the same: those of its loader under a fixed seed, or else of this size."""
         if self.loader is None:
             return [self.part(slice(start, start + size)) for start in range(0, len(self), size)]
-        whole = replace(Shard.of(self.loader.dataset, "A loader's data", self.collate), datamodule=self.datamodule)
+        whole = Shard.of(self.loader.dataset, "A loader's data", self.collate)
+        whole.datamodule, whole.searched = self.datamodule, self.searched
         return [whole.part(batch) for batch in SeededBatches(self.loader.batch_sampler, self.loader.dataset, 0)]
 
     @property

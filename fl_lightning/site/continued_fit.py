@@ -155,13 +155,22 @@ class ContinuedFit:
             "datamodule": trainer.datamodule.state_dict() if trainer.datamodule is not None else {},
             "monitored": dict(trainer.callback_metrics),
             "attributes": attributes,
-            "requires_grad": {name: parameter.requires_grad for name, parameter in tensors.parameters.items()},
+            "requires_grad": self._frozen_or_thawed(),
             "extra_states": extra_states(module),
             "trained_buffers": sorted({*changed, *self._kept.get("trained_buffers", ())}),
             "tensors": self._working.start.snapshot(
-                [*tensors.constants, *self._working.start.own.keys() - tensors.local]
+                [*tensors.constants, *sorted(self._working.start.own.keys() - tensors.local)]
             ),
             "checkpoint": self._what_hooks_save(),
+        }
+
+    def _frozen_or_thawed(self) -> dict[str, bool]:
+        """By the fit itself, and not by the server or a method."""
+        given, held_still = self._working.start.requires_grad, set(self._training.progress.frozen)
+        return {
+            name: parameter.requires_grad
+            for name, parameter in self._working.tensors.parameters.items()
+            if parameter.requires_grad != given[name] and parameter not in held_still
         }
 
     def _state_of(self, optimizer: Optimizer) -> dict[str, Any]:
@@ -196,9 +205,12 @@ class ContinuedFit:
                 is_the_hooks = name in tensors.statistic_names and name not in kept["trained_buffers"]
                 if not is_the_hooks and not same_values(tensors[name], value):
                     tensors[name].copy_(value)
-        held_still = set(self._training.progress.frozen)
+        held_still, flags = (
+            set(self._training.progress.frozen),
+            self._working.start.requires_grad | kept["requires_grad"],
+        )
         for name, parameter in tensors.parameters.items():
-            parameter.requires_grad_(kept["requires_grad"][name] and parameter not in held_still)
+            parameter.requires_grad_(flags[name] and parameter not in held_still)
         for optimizer, state in zip(trainer.optimizers, kept["optimisers"], strict=True):
             for names in state["groups"][len(optimizer.param_groups) :]:
                 optimizer.add_param_group({"params": [tensors[name] for name in names]})

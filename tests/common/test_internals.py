@@ -29,6 +29,8 @@ def test_lightning(package):
     )
     lightning_internals.connect(trainer, module)
     assert module.trainer is trainer and trainer.lightning_module is module
+    assert lightning_internals.mode_of(package.utilities.CombinedLoader([[1]], "max_size")) == "max_size"
+    assert all(hasattr(module, name) for name in lightning_internals.LIGHTNINGS_OWN)
     assert callable(fabric._load_external_callbacks)
     assert callable(package.trainer.connectors.callback_connector._load_external_callbacks)
     assert callable(trainer.validate_loop._results.cpu) and callable(trainer.fit_loop.epoch_loop._results.cpu)

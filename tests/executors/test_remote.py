@@ -163,7 +163,10 @@ def test_sites_with_datamodules_their_own_setup_and_kept_state(methods):
 
 
 def test_a_server_that_cannot_set_the_module_up_says_what_it_needs():
-    with sites(SetUpBySite, list, Hospital) as links, pytest.raises(UserError, match="LightningDataModule as val="):
+    with (
+        sites(SetUpBySite, list, Hospital) as links,
+        pytest.raises(UserError, match="LightningDataModule of public data as val="),
+    ):
         fit(SetUpBySite(), RemoteSites(links))
 
 

@@ -189,6 +189,8 @@ def test_a_setup_that_cannot_be_served_is_refused():
     sites = [Hospital(number) for number in range(3)]
     with pytest.raises(UserError, match=r"setup builds another model.*head\.weight"):
         fit(SizedBySite(), sites)
+    with pytest.raises(UserError, match="LightningDataModule of public data"):
+        fit(BufferFilledInSetup(), sites, methods=[DP(noise_multiplier=1)])
     with pytest.raises(UserError, match="setup fills own_mean from each client's data"):
         fit(BufferFilledInSetup(), sites, val=Hospital(0), methods=[DP(noise_multiplier=1)])
 

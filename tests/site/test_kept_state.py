@@ -326,3 +326,13 @@ def test_the_flag_keeps_momentum():
     for state in ("keep", "reset"):
         train("--momentum", 0.9, "--local-state", state, "--out", state)
     assert summary("keep")["weights_sha256"] != summary("reset")["weights_sha256"]
+
+
+def test_the_server_can_still_freeze_a_layer_of_kept_fits():
+    class Freezing(Callback):
+        def on_train_epoch_end(self, trainer, pl_module):
+            if pl_module.body[0].weight.requires_grad:
+                self.body = flat(pl_module.body.requires_grad_(False))
+
+    fit(module := Net(), local_state="keep", callbacks=[freezing := Freezing()])
+    assert torch.equal(flat(module.body), freezing.body)

@@ -14,6 +14,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from fl_common.console import progress
+from fl_common.errors import UserError
 from fl_common.files import atomic
 from fl_common.isolation import own_randomness
 from fl_common.training_data import spread
@@ -21,6 +22,7 @@ from fl_lightning.core.global_model import Extras
 from fl_lightning.core.messages import Job, Key, Upload
 from fl_lightning.core.method import Method
 from fl_lightning.core.plan import Plan
+from fl_lightning.core.publication import SIZES
 from fl_lightning.core.tensors import is_dense
 from fl_lightning.core.working_model import WorkingModel, bypass
 from fl_lightning.data.client_data import Clients
@@ -77,8 +79,21 @@ class Worker:
         return preparation.trial_data(self.plan, self.example_data[0], self.server_sets)
 
     def set_up(self) -> None:
-        with gathering_notices():  # local training will give them again
+        with gathering_notices(), self._explaining_no_datamodule():  # local training will give the notices again
             self.setup = site_setup.set_up(self.module, self.plan, self.device, self._trial_data)
+
+    @contextmanager
+    def _explaining_no_datamodule(self) -> Iterator[None]:
+        try:
+            yield
+        except AttributeError as error:
+            sees_clients = self.clients.train and self.plan.publication.allows("fact", SIZES)
+            if error.obj is not None or sees_clients or self._trial_data.datamodule is not None:
+                raise
+            raise UserError(
+                f"The module cannot begin a fit on the server, which may not read a client's data ({error}). If it "
+                "asks for self.trainer.datamodule, give a LightningDataModule of public data as val= or test=."
+            ) from error
 
     def hash_frozen(self) -> dict[str, str]:
         return {name: hash_tensors([own]) for name, own in self.module.named_parameters() if not own.requires_grad}
@@ -93,7 +108,7 @@ class Worker:
                 tensor.copy_(value)
 
     def prepare(self, findings: preparation.Findings | None = None) -> None:
-        with gathering_notices():  # of trial steps on a client's data
+        with gathering_notices(), self._explaining_no_datamodule():
             prepared = preparation.prepare(
                 self.module,
                 self.plan,

@@ -62,14 +62,8 @@ class RemoteSites:
         others = dict(self.ask({client: request for client in range(len(self.names)) if client != largest}))
         own_sets = list(worker.server_sets.values())
         worker.example_data = [stand_in(found["blank_batch"], asked.batch_size, own_sets)]
-        try:
-            worker.set_up()
-            worker.prepare(found["findings"])
-        except AttributeError as error:
-            raise UserError(
-                f"The module cannot begin a fit on the server, which has no client's data ({error}). If it asks for "
-                "self.trainer.datamodule, give the server a LightningDataModule as val= or test=."
-            ) from error
+        worker.set_up()
+        worker.prepare(found["findings"])
         if hashes := [answer["hashes"] for answer in (found, *others.values()) if answer["hashes"]]:
             worker.take_site_tensors(names := names_that_differ(hashes, worker.plan))
             dict(self.ask({client: {"kind": "site tensors", "names": names} for client in range(len(self.names))}))
