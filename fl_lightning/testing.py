@@ -252,9 +252,9 @@ def check_uploads(make: Make, expected: Mapping[str, int] | None = None) -> None
     weights = torch.cat([torch.zeros(0), *shared])
     statistics = sum(b.nbytes for name, b in network.named_buffers() if b.is_floating_point() and name not in local)
     model = {"down": weights.nbytes + statistics, "up": method.update_size(weights) + statistics}
-    visits = sum(row.get("clients/trained", 0) for row in trainer.history)
+    trainings = sum(row.get("clients/trained", 0) for row in trainer.history)
     for direction in ("down", "up"):
-        due = (visits + sizes[f"models {direction}"]) * model[direction] + sizes[direction]
+        due = (trainings + sizes[f"models {direction}"]) * model[direction] + sizes[direction]
         counted = trainer.summary["traffic"][direction]
         if _is_private(method):
             assert len({row[f"comm/bytes_{direction}"] for row in trainer.history}) == 1, "traffic shows the cohort"

@@ -102,7 +102,7 @@ def _error_of(process: Process) -> UserError | None:
 
 
 def _print_output(heading: str, process: Process) -> None:
-    """All but the lines of earlier rounds, whose figures are in metrics.csv."""
+    """All but the lines of earlier rounds, whose metrics are in metrics.csv."""
     lines = list(filter(None, process.output))
     earlier = set([line for line in lines if line.startswith("Round ") and " [" in line][:-1])
     print(f"{heading}: ended after {in_time(time.monotonic() - process.began)}")

@@ -129,7 +129,7 @@ class Method:
         """Train on the server, once the update is applied."""
 
     def finish(self, server: Server) -> None:
-        """After the last round: write figures or files."""
+        """After the last round: write plots or files."""
 
     def conclude(self, server: Server) -> None:
         """Last of all: change the model that the run ends with. It is evaluated, but not checkpointed, so a run that

@@ -34,7 +34,7 @@ def closing_lines(trainer: FederatedTrainer, settings: Settings, out: Path) -> l
     lines += [
         f"Traffic: {in_bytes(summary['traffic']['up'])} up and {in_bytes(summary['traffic']['down'])} down.",
         *([_time_line(trainer)] if summary["seconds"] else []),
-        f"The run is in {out}, and its figures in {out / 'figures'}",
+        f"The run is in {out}, and its plots in {out / 'figures'}",
     ]
     if settings.rounds and (baseline := _baseline_of(settings.method)):
         config, name = shlex.quote(str(out / "config.yaml")), " --name none" * bool(settings.name)

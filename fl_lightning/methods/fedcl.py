@@ -229,14 +229,14 @@ class FedCL(Method):
 
     def finish(self, server: Server) -> None:
         if server.folder and self.state["quantiles"]:
-            figures = server.folder / "figures"
+            plots = server.folder / "figures"
             draw_difficulty(
-                figures / "fedcl_difficulty.png", server.history, torch.tensor(self.state["quantiles"]).numpy()
+                plots / "fedcl_difficulty.png", server.history, torch.tensor(self.state["quantiles"]).numpy()
             )
             idle = torch.zeros(len(server.sizes), dtype=torch.uint8)
             status = [self.state["status"].get(number, idle).cpu() for number in range(1, server.round + 1)]
             if self.freezing:
-                draw_frozen(figures / "fedcl_frozen.png", server.history, torch.stack(status).numpy())
+                draw_frozen(plots / "fedcl_frozen.png", server.history, torch.stack(status).numpy())
 
 
 def _draw(prior: Tensor, pool: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:

@@ -143,13 +143,13 @@ class FedEGG(Method):
             return
         guide = self.state["guide"]
         if self.until is None:
-            figures = guide.consider(self._clients_loss(server), self.beta, server.lr, self.epochs, self.steps)
+            metrics = guide.consider(self._clients_loss(server), self.beta, server.lr, self.epochs, self.steps)
         else:
             if is_due := server.round <= self.until and bool(self.epochs if self.steps is None else self.steps):
                 guide.train(server.lr, self.epochs, self.steps)
                 guide.measure()
-            figures = {"guided": is_due, "guiding_loss": guide.gate.guiding_loss}
-        for name, value in figures.items():
+            metrics = {"guided": is_due, "guiding_loss": guide.gate.guiding_loss}
+        for name, value in metrics.items():
             server.log(name, value)
 
     def _clients_loss(self, server: Server) -> float:

@@ -57,7 +57,7 @@ class Refit(Method):
 
     def _refit(self, server: Server) -> None:
         self.state["round"] = server.round
-        before, old_weight = _log_figures(server, "before"), server.head.weight.detach().clone()
+        before, old_weight = _log_metrics(server, "before"), server.head.weight.detach().clone()
         answers = server.survey()
         gram, cross = pooled_moments(answers.summed)
         if self.classifier == "lda":
@@ -68,19 +68,19 @@ class Refit(Method):
             weight = analytic.solve_for_training(gram, cross, ridge)
             scale = analytic.scale_from_moments(cross, weight, sum(visit.samples for visit in answers.visits))
             analytic.write_head(server.head, weight * scale)
-        after = _log_figures(server, "after")
+        after = _log_metrics(server, "after")
         if before and after == before and not server.head.weight.allclose(old_weight):
             log.warning(
-                "Refit has changed the head and no test figure. Does the module evaluate a copy, such as an EMA?"
+                "Refit has changed the head and no test metric. Does the module evaluate a copy, such as an EMA?"
             )
 
     def survey(self, client: Client) -> Reply:
         return Reply(summed=client_sums(client.features(), client.head, with_counts=self.classifier == "lda"))
 
 
-def _log_figures(server: Server, when: str) -> dict[str, float]:
-    figures = server.evaluate()
-    own = {name: figures[f"test/{name}"] for name in ("accuracy", "loss") if f"test/{name}" in figures}
+def _log_metrics(server: Server, when: str) -> dict[str, float]:
+    metrics = server.evaluate()
+    own = {name: metrics[f"test/{name}"] for name in ("accuracy", "loss") if f"test/{name}" in metrics}
     for name, value in own.items():
         server.log(f"{name}_{when}", value)
     return own

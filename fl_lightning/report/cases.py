@@ -22,6 +22,7 @@ FAIR = (
 FAIR_IN_ROUNDS = (
     "local_epochs",
     "local_steps",
+    "local_state",
     "batch_size",
     "accumulate_grad_batches",
     "weighting",

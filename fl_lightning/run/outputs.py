@@ -85,7 +85,7 @@ class Outputs:
                 draw(folder / name)
         # LossLandscape logs its own.
         own = sorted(set(folder.glob("*.png")) - set(folder.glob("landscape*")))
-        self.tracker.log_figures(own, state.round)
+        self.tracker.log_plots(own, state.round)
 
     def summary_of(self, state: ServerState, seconds: Mapping[str, float]) -> dict[str, Any]:
         options = self._options

@@ -1,4 +1,4 @@
-"""Rows and figures on their way to Lightning loggers. In W&B the round is the x-axis, and each round stands once."""
+"""Rows and plots on their way to Lightning loggers. In W&B the round is the x-axis, and each round stands once."""
 
 import logging
 import math
@@ -121,7 +121,7 @@ class Tracker:
         if self.wandb and row["round"] > self._uploaded:
             self._run.log(dict(row))
 
-    def log_figures(self, pictures: Sequence[Path], round_number: int) -> None:
+    def log_plots(self, pictures: Sequence[Path], round_number: int) -> None:
         for picture in pictures:
             log_figure(self.loggers, picture, round_number)
 

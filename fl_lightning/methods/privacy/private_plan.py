@@ -11,5 +11,5 @@ log = logging.getLogger("fl_lightning")
 
 def private_plan(plan: Plan, method: str) -> Plan:
     if plan.held_out:
-        log.warning(f"The clients are not scored on their own data, since {method} would not cover those figures.")
+        log.warning(f"The clients are not scored on their own data, since {method} would not cover those metrics.")
     return replace(plan, publication=Publication(method), held_out={})
