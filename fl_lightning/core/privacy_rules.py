@@ -53,9 +53,14 @@ def check_client_states(plan: Plan, methods: Sequence[Method], states: Mapping[s
             refuse_memory(plan, f"{type(method).__name__} keeps a state for each")
 
 
-def refuse_memory(plan: Plan, cause: str) -> None:
+def forbids_memory(plan: Plan) -> bool:
     """Secret cohorts add privacy only if an update does not show when its client last trained."""
-    if (private := plan.publication.private_method) and plan.clients_per_round < len(plan.clients):
+    return bool(plan.publication.private_method) and plan.clients_per_round < len(plan.clients)
+
+
+def refuse_memory(plan: Plan, cause: str) -> None:
+    if forbids_memory(plan):
+        private = plan.publication.private_method
         raise UserError(
             f"{private} needs clients that remember nothing, unless all of them train in every round, and {cause}."
         )

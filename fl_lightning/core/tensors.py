@@ -43,7 +43,6 @@ class ModelTensors:
             options = [*self.parameters, *self._slots]
             raise UserError(f"The model has no tensor {unknown[0]!r} to keep local.{suggestion(unknown[0], options)}")
         self.local, self._first_structure = sorted(name for name in local if is_dense(self[name])), self._structure()
-        self._first_shapes = {name: self[name].shape for name in self._slots}
         shared = {name: parameter for name, parameter in self.parameters.items() if name not in local}
         self.weight_names = [name for name, parameter in shared.items() if parameter.requires_grad or name in thawing]
         self.weights = Layout(shared[name] for name in self.weight_names)
@@ -55,6 +54,9 @@ class ModelTensors:
 
     def __getitem__(self, name: str) -> Tensor:
         return self.parameters[name] if name in self.parameters else getattr(*self._slots[name])
+
+    def replace_buffer(self, name: str, buffer: Tensor) -> None:
+        setattr(*self._slots[name], buffer)
 
     def _is_statistic(self, name: str) -> bool:
         return self[name].is_floating_point() and is_dense(self[name])
@@ -74,9 +76,6 @@ class ModelTensors:
         now = self._structure()
         if now.keys() != self._first_structure.keys():
             layer, name = next((now | self._first_structure)[key] for key in now.keys() ^ self._first_structure.keys())
-            for own, shape in self._first_shapes.items():  # or putting the values back would fail, and hide the cause
-                if (buffer := getattr(*self._slots[own], None)) is not None and buffer.shape != shape:
-                    buffer.data = buffer.new_zeros(shape)
             raise UserError(
                 f"Training adds, removes or reshapes {type(layer).__name__}.{name}, so the clients' models cannot be "
                 "averaged. Make all parameters and buffers in __init__ or setup."
@@ -136,6 +135,9 @@ class GlobalValues:
         """From now on, the values are written into these tensors."""
         self.tensors = tensors
         self._memory = [(parameter, parameter.data) for parameter in tensors.parameters.values()]
+        self._buffers = {
+            name: (tensors[name], tensors[name].data) for name in tensors.names if name not in tensors.parameters
+        }
 
     def differing(self, names: Collection[str]) -> list[str]:
         """Those of the `others` that the module no longer holds."""
@@ -171,6 +173,11 @@ class GlobalValues:
             parameter.grad = None
             if not parameter.is_set_to(memory):  # as after `teacher.data = student.data`
                 parameter.data = memory
+        for name, (buffer, memory) in self._buffers.items():  # a hook may have put a tensor of the data's there
+            if tensors[name] is not buffer:
+                tensors.replace_buffer(name, buffer)
+            if not buffer.is_set_to(memory):
+                buffer.data = memory
         copy_each(tensors.weights.tensors, self.weight_views)
         tensors.statistics.write(self.statistics)
         self.write_others(tensors, own)

@@ -63,12 +63,12 @@ def describe_clients(plan: Plan, counts: np.ndarray | None) -> str:
 
 def describe_rounds(plan: Plan, lr: float, has_scheduler: bool) -> str:
     work = counted(plan.local_steps, "step") if plan.local_steps else counted(plan.local_epochs, "epoch")
-    rate_is = "before its scheduler is" if has_scheduler else "starts at"
+    rate_is = "is set by the module's scheduler" if has_scheduler else f"starts at {lr:g}"
     sizes = sorted({info.batch_size(plan.batch_size) for info in plan.clients if info.samples})
     batches = f"{sizes[0]:,} to {sizes[-1]:,}" if len(sizes) > 1 else f"{sizes[0]:,}"
     return (
         f"{counted(plan.rounds, 'round')}, each with a cohort of {plan.clients_per_round:,} that trains for {work} "
-        f"in batches of {batches}. The learning rate {rate_is} {lr:g}."
+        f"in batches of {batches}. The learning rate {rate_is}."
     )
 
 

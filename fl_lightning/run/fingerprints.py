@@ -93,7 +93,10 @@ class _Code:
         self._seen: set[int] = set()
 
     def of(self, value: Any) -> Iterator[Any]:
-        value = getattr(value, "fget", getattr(value, "__func__", value))
+        for name in ("fget", "__func__"):
+            if inspect.getattr_static(value, name, None):  # a stand-in for a missing package raises at any other look
+                value = getattr(value, name)
+                break
         value = inspect.unwrap(value) if inspect.isfunction(value) else value
         if not (inspect.isclass(value) or inspect.isroutine(value)):
             yield from self._of_variable(value)

@@ -15,6 +15,7 @@ from fl_common.steps import overrides
 from fl_lightning.core.client import Client
 from fl_lightning.core.messages import Job
 from fl_lightning.core.method import Method
+from fl_lightning.core.privacy_rules import forbids_memory
 from fl_lightning.core.progress import Progress
 from fl_lightning.core.stacking import OrderWatch, check_result
 from fl_lightning.data.client_data import SiteData
@@ -23,7 +24,7 @@ from fl_lightning.site.fresh_start import rate_is_still_rising
 from fl_lightning.site.lean_loop import train_lean
 from fl_lightning.site.local_training import LocalTraining
 from fl_lightning.site.preparation import Prepared, begin_a_fit
-from fl_lightning.site.state_files import FIT, LOCAL, States
+from fl_lightning.site.state_files import DATASETS, FIT, LOCAL, States
 from fl_lightning.site.trainer_loop import TrainerLoop
 
 # What these leave on the module may depend on the client's data.
@@ -102,8 +103,9 @@ class ClientModule:
         if self.lean:
             train_lean(training)
         else:
-            loop = TrainerLoop(training, self.prepared.setup.hooks_done)
+            loop = TrainerLoop(training, self.prepared.setup.hooks_done, self.states.get(DATASETS))
             loop.run()
+            _keep_dataset_changes(loop, states)
             if loop.continued:
                 states[FIT] = loop.continued.left
         return clients
@@ -136,3 +138,18 @@ class ClientModule:
         for name, value in trained.items():  # a module may replace a buffer, and the old one is back by now
             if tensors[name] is not value:
                 tensors[name].copy_(value.detach())
+
+
+def _keep_dataset_changes(loop: TrainerLoop, states: States) -> None:
+    plan, changes, notices = loop.training.plan, loop.dataset_changes, loop.training.book.notices
+    if changes.unstorable and plan.local_state == "keep":
+        raise UserError(
+            f'An epoch hook sets {changes.unstorable[0]}, which local_state="keep" cannot store. Let the hook set a '
+            "number or a name, and the dataset choose by that."
+        )
+    if changes.unstorable:
+        notices.append(f"An epoch hook sets {changes.unstorable[0]}. It cannot be stored, so it is reset each round.")
+    if changes.changed and forbids_memory(plan):
+        notices.append("An epoch hook changes a dataset. As cohorts are secret, it is reset each round.")
+    elif changes.changed:
+        states[DATASETS] = changes.changed

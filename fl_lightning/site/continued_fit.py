@@ -21,6 +21,7 @@ from fl_common.isolation import do_nothing
 from fl_common.lightning_internals import logging_step, set_logging_step
 from fl_common.steps import overrides
 from fl_lightning.core.tensors import same_values
+from fl_lightning.site.dataset_changes import DatasetChanges
 from fl_lightning.site.local_training import LocalTraining
 
 
@@ -31,7 +32,8 @@ class _Pause(BaseException):
 class ContinuedFit:
     """After the fit, `left` holds what the client must keep."""
 
-    def __init__(self, trainer: Any, training: LocalTraining) -> None:
+    def __init__(self, trainer: Any, training: LocalTraining, dataset_changes: DatasetChanges) -> None:
+        self._dataset_changes = dataset_changes
         self._trainer, self._training, self._kept = trainer, training, training.kept
         self._working, self._module = training.working, training.module
         self.position: tuple[int, int] = self._kept.get("epoch", 0), self._kept.get("batch", 0)
@@ -81,7 +83,10 @@ class ContinuedFit:
             is_due = trainer.global_step >= self._parts * plan.local_steps
         else:
             is_due = trainer.current_epoch >= self._parts * plan.local_epochs
-        if is_due or self._kept.get("has_stopped"):
+        is_last_part = (
+            self._parts >= plan.rounds
+        )  # Lightning ends it, after any epoch that a callback adds, as SWA does
+        if (is_due and not is_last_part) or self._kept.get("has_stopped"):
             self._note_state()
             vars(self._module)["on_fit_end"] = do_nothing  # until the next reset
             raise _Pause
@@ -220,6 +225,7 @@ class ContinuedFit:
                 config.scheduler.load_state_dict(copy.deepcopy(state))
         if kept["datamodule"]:
             trainer.datamodule.load_state_dict(kept["datamodule"])
+        self._dataset_changes.put_in_earlier()
         trainer.callback_metrics.update(move_data_to_device(kept["monitored"], device))
         if kept["checkpoint"] is not None:
             checkpoint = self._checkpoint(kept["epoch"], kept["global_step"]) | copy.deepcopy(kept["checkpoint"])

@@ -134,9 +134,11 @@ def run_own_steps(
     logged = {name: value for name, value in trainer.callback_metrics.items() if value is not of_training.get(name)}
     evaluation = steps.evaluation(logged)
     evaluation.metrics = {task.column(name): own.value for name, own in book.logged().items()} | evaluation.metrics
-    evaluation.notices = book.notices
+    evaluation.notices = [*book.notices, *steps.notices]
     if rates_of(trainer) != rates:
-        book.notices.append("Evaluation has changed an optimiser's rate, which reaches no client. Use lr_schedule.")
+        evaluation.notices.append(
+            "Evaluation has changed an optimiser's rate, which reaches no client. Use lr_schedule."
+        )
     return evaluation
 
 
@@ -151,6 +153,7 @@ class _WatchedSteps:
         self._loader: int | None = None  # whose step is running
         self._weights: Counter[str] = Counter()
         self.undefined: list[str] = []  # the warnings of this step's metrics
+        self.notices: list[str] = []
         self._own_step = getattr(trainer.strategy, f"{task.stage}_step")
         setattr(trainer.strategy, f"{task.stage}_step", self._step)
 
@@ -171,6 +174,10 @@ class _WatchedSteps:
     def log(self, layer: Any, name: str, value: Any, *flags: Any, **options: Any) -> None:
         if self.undefined and not isinstance(value, Metric) and value == 0:
             value = math.nan
+            self.notices.append(
+                f"A client's {name} is undefined on a batch that lacks a class, so that client has no value. To "
+                "compute it over all of a client's data, log the Metric object."
+            )
         lightnings_log(layer, name, value, *flags, **options)
         names_loader = len(self._scores) > 1 and self._loader is not None and options.get("add_dataloader_idx", True)
         suffix = f"/dataloader_idx_{self._loader}" if names_loader else ""

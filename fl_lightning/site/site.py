@@ -21,7 +21,7 @@ from fl_lightning.site.lean_loop import TrainerNeeded
 from fl_lightning.site.notices import gathering_notices
 from fl_lightning.site.preparation import Prepared
 from fl_lightning.site.site_setup import at_site
-from fl_lightning.site.state_files import FIT, StateFiles, States, version_after
+from fl_lightning.site.state_files import DATASETS, FIT, StateFiles, States, version_after
 from fl_lightning.site.uploading import answer_survey, train_and_upload
 
 
@@ -65,7 +65,7 @@ class Site:
         """Returns the upload, and the client's new states, or None if they are as they were."""
         host, prepared, working, data = self.host, self.host.prepared, self.host.prepared.working, self.data
         states = host.files.load(job.client, job.state)
-        states |= {key: move_data_to_device(states[key], working.device) for key in states.keys() - {FIT}}
+        states |= {key: move_data_to_device(states[key], working.device) for key in states.keys() - {FIT, DATASETS}}
         if working.trains_head_only and job.kind != "survey":
             data = replace(data, train=host.features.of(data.train))
         with ExitStack() as stack:

@@ -18,7 +18,7 @@ from fl_common.isolation import CPU, Values, norm_layers, own_randomness, patche
 from fl_common.steps import overrides, step_loss
 from fl_common.torch_internals import count_hooks
 from fl_lightning.core.plan import Plan
-from fl_lightning.core.tensors import ModelTensors
+from fl_lightning.core.tensors import ModelTensors, is_dense
 from fl_lightning.core.working_model import WorkingModel
 from fl_lightning.data.client_data import Reading
 from fl_lightning.data.shard import Shard, hash_tensors
@@ -112,9 +112,32 @@ def _build(module: Any, plan: Plan, device: torch.device, shard: Shard) -> bool:
             module.trainer = trainer
 
     hooks = {hook: partial(watching, getattr(module, hook)) for hook in BUILDING_HOOKS if overrides(module, hook)}
+    before = {tensor: tensor.data for tensor in _dense([*module.parameters(), *module.buffers()])}
     with patched(module, **hooks):
         _begin_fit(trainer, module, plan, shard, ["prepare_data"])
+    if watched.is_asked:
+        _copy_new_tensors(module, before)
     return bool(watched.is_asked)
+
+
+def _copy_new_tensors(module: nn.Module, before: dict[Tensor, Tensor]) -> None:
+    """They may be the DataModule's own, as class weights are, and the global values are written into the module's."""
+    copies: dict[Tensor, Tensor] = {}
+    for tensor in _dense([*module.parameters(), *module.buffers()]):
+        if tensor in before and tensor.is_set_to(before[tensor]):
+            continue
+        if tensor in before or isinstance(tensor, nn.Parameter):
+            tensor.data = tensor.data.clone()
+        else:
+            copies[tensor] = tensor.clone()
+    for layer in module.modules():
+        for name, buffer in list(layer.named_buffers(recurse=False, remove_duplicate=False)):
+            if buffer in copies:
+                setattr(layer, name, copies[buffer])
+
+
+def _dense(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in _shaped(tensors) if is_dense(tensor) and not tensor.is_meta]
 
 
 def _begin_fit(trainer: Any, module: Any, plan: Plan, shard: Shard, skipped: Sequence[str]) -> None:

@@ -9,6 +9,7 @@ from fl_common.files import load_tree, save_tree
 States = dict[str, dict[str, Any]]  # by method, and under the keys below
 LOCAL = "local tensors"
 FIT = "the paused fit"
+DATASETS = "what hooks changed in the datasets"
 EXPORTED = "own tensors"
 
 

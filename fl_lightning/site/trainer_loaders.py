@@ -1,13 +1,14 @@
 """A shard as the loaders that Lightning's Trainer takes."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 import torch
 from lightning_utilities import apply_to_collection
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import DataLoader, Dataset, Sampler, Subset
 
 from fl_lightning.data.several_loaders import CYCLING, SeveralLoaders
 from fl_lightning.data.shard import Shard
@@ -17,18 +18,32 @@ Order = Callable[[int], np.ndarray]  # from an epoch to its permutation of the s
 
 
 class _Samples(Dataset[Any]):
+    """To hooks, it has the attributes of the client's dataset, or those of a Subset if it is a part of one."""
+
     def __init__(self, shard: Shard, device: torch.device, training: bool) -> None:
-        self.shard, self.device, self.training = shard, device, training
+        vars(self).update(_shard=shard, _read_batch=partial(shard.batch, device=device, training=training))
+
+    def _as_given(self) -> Any:
+        source, indices = self._shard.source, self._shard.indices
+        return source if np.array_equal(indices, np.arange(len(source))) else Subset(source, indices.tolist())
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._as_given(), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._as_given(), name, value)
 
     def __len__(self) -> int:
-        return len(self.shard)
+        return len(self._shard)
 
     def __getitem__(self, position: int) -> Any:
-        return self.shard.source[int(self.shard.indices[position])]
+        return self._shard.source[int(self._shard.indices[position])]
 
     def __getitems__(self, positions: Sequence[int]) -> Any:
         """A whole batch, which needs no collating."""
-        return self.shard.batch(positions, self.device, training=self.training)
+        return self._read_batch(positions)
 
 
 class _Shuffle(Sampler[int]):

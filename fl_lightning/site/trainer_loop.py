@@ -1,6 +1,6 @@
 """Local training by Lightning's own Trainer, for every module that is not plain."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from fl_common.errors import UserError
 from fl_common.isolation import patched
 from fl_common.steps import loss_of, overrides
 from fl_lightning.site.continued_fit import ContinuedFit
+from fl_lightning.site.dataset_changes import DatasetChanges
 from fl_lightning.site.local_training import LocalTraining
 from fl_lightning.site.log_book import ClientLogger
 from fl_lightning.site.optimisers import Stepper, as_method, innermost
@@ -30,8 +31,11 @@ from fl_lightning.site.trainer_loaders import evaluation_loaders, training_loade
 class TrainerLoop:
     """One `Trainer.fit`. Methods reach it through the strategy's `training_step` and the optimisers' `step`."""
 
-    def __init__(self, training: LocalTraining, hooks_done: Sequence[str]) -> None:
-        """`hooks_done` are the module's hooks that have run once for all clients."""
+    def __init__(
+        self, training: LocalTraining, hooks_done: Sequence[str], dataset_changes: Mapping[str, Any] | None = None
+    ) -> None:
+        """`hooks_done` are the module's hooks that have run once for all clients. `dataset_changes` are what the
+        client's earlier fits left."""
         self.training, self.module, self._hooks_done = training, training.module, hooks_done
         own = ("on_fit_start", "on_train_batch_start", "on_before_backward", "on_train_batch_end", "on_train_epoch_end")
         is_one_part = training.fit_seed is not None
@@ -41,7 +45,8 @@ class TrainerLoop:
         hooks = {name: getattr(self, name) for name in own}
         self.trainer = training.trainer = solo_trainer(self.module, training.working.device, hooks, **options)
         self.trainer.logger = ClientLogger(training.book)
-        self.continued = ContinuedFit(self.trainer, training) if is_one_part else None
+        self.dataset_changes = DatasetChanges(training.shard, dataset_changes or {})
+        self.continued = ContinuedFit(self.trainer, training, self.dataset_changes) if is_one_part else None
         self.ignores_monitors = False
         self._own_step, self.trainer.strategy.training_step = self.trainer.strategy.training_step, self._training_step
         self._batches_of_step: list[tuple[Any, ...]] = []  # the arguments of each training_step since the last step
@@ -67,6 +72,7 @@ class TrainerLoop:
             stack.enter_context(refusals_as_user_errors())
             stack.enter_context(skipping(module, self._hooks_done))
             stack.enter_context(training.running())
+            stack.enter_context(self.dataset_changes.during(self.trainer, module))
             self.trainer.shown_datamodule = stack.enter_context(shard.attached_to(module, self.trainer))
             for layer in filter(lightning_of, module.modules()):
                 stack.enter_context(patched(layer, log=partial(self._log, layer)))

@@ -185,3 +185,22 @@ def test_what_a_kill_leaves_of_a_save_is_removed():
         leftover.touch()
     fit(Net(), out="run", resume=True)
     assert summary("run")["rounds"] == 3 and not any(map(Path.exists, leftovers))
+
+
+class MissingPackage:
+    """As MONAI puts in the place of an optional import."""
+
+    def __getattr__(self, name):
+        raise ImportError("import cupy")
+
+
+cupy = MissingPackage()
+
+
+def test_code_that_names_a_missing_optional_package_has_a_fingerprint(tmp_path):
+    class MayUseCupy(Net):
+        def on_a_gpu(self, values):
+            return cupy.asarray(values)
+
+    fit(MayUseCupy(), out=tmp_path, rounds=1)
+    assert len(fit(MayUseCupy(), out=tmp_path, rounds=2, resume=True).history) == 2

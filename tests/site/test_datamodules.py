@@ -392,3 +392,39 @@ def test_the_logger_has_a_folder_at_a_client_and_on_a_server_without_loggers(cap
     fit(Writes(), [Hospital(0)], val=blobs(9))
     assert "a run without logger= gives to self.logger.experiment" in caplog.text
     assert "clients give to self.logger.log_dir" in caplog.text
+
+
+class Imbalanced(Hospital):
+    def __init__(self, number):
+        super().__init__(number)
+        self.weight = torch.tensor([1.0, 2.0, 3.0 + 4 * number])
+
+
+def takes_class_weights(hook, how):
+    def take(self, stage=None):
+        weight = self.trainer.datamodule.weight
+        if how == "buffer":
+            self.criterion.weight = weight
+        else:
+            self.criterion.weight.data = weight
+
+    class Weighted(Net):
+        def __init__(self):
+            super().__init__()
+            self.criterion = nn.CrossEntropyLoss(torch.ones(3))
+
+        def training_step(self, batch, batch_idx):
+            self.log(f"weight{self.trainer.datamodule.number}", self.criterion.weight[2])
+            return self.criterion(self(batch[0]), batch[1])
+
+    setattr(Weighted, hook, take)
+    return Weighted()
+
+
+@pytest.mark.parametrize("how", ["buffer", "data"])
+@pytest.mark.parametrize("hook", ["setup", "on_fit_start"])
+def test_the_global_values_are_never_written_into_a_datamodules_tensor(hook, how):
+    hospitals = [Imbalanced(number) for number in range(3)]
+    trainer = fit(takes_class_weights(hook, how), hospitals, rounds=3)
+    assert [[row[f"train/weight{n}"] for n in range(3)] for row in trainer.history[-3:]] == [[3, 7, 11]] * 3
+    assert [hospital.weight[2] for hospital in hospitals] == [3, 7, 11]

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import BaseFinetuning, EarlyStopping
+from lightning.pytorch.callbacks import BaseFinetuning, EarlyStopping, StochasticWeightAveraging
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
@@ -336,3 +336,19 @@ def test_the_server_can_still_freeze_a_layer_of_kept_fits():
 
     fit(module := Net(), local_state="keep", callbacks=[freezing := Freezing()])
     assert torch.equal(flat(module.body), freezing.body)
+
+
+@pytest.mark.parametrize("rounds", [1, 3])
+def test_the_epoch_that_weight_averaging_adds_for_batchnorm_runs_in_the_last_round(rounds):
+    class Averaged(Net):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm1d(3)
+
+        def forward(self, inputs):
+            return self.norm(super().forward(inputs))
+
+        def configure_callbacks(self):
+            return StochasticWeightAveraging(0.05, swa_epoch_start=2, annealing_epochs=2, device="cpu")
+
+    assert_equals_one_fit(Averaged, DataLoader(blobs(32), 8), rounds=rounds, local_epochs=6 // rounds)

@@ -1,0 +1,87 @@
+"""What epoch hooks do to a dataset is the client's own, on any worker and after a resume."""
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, Subset
+
+from fl_lightning import UserError
+from oracle import stock_trainer
+from support import Net, blobs, fit, flat
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class Window(Dataset):
+    def __init__(self, seed=0):
+        self.samples, self.rows, self.shift, self.cache = blobs(64, seed), list(range(16)), torch.zeros(1), {}
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, position):
+        inputs, label = self.cache.setdefault(self.rows[position], self.samples[self.rows[position]])
+        return inputs + self.shift, label
+
+
+class Slides(Net):
+    def on_train_epoch_end(self):
+        dataset = self.trainer.train_dataloader.dataset
+        dataset.rows[:] = [row + 8 for row in dataset.rows]
+        dataset.shift += 0.1
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+@pytest.mark.parametrize("local_state", [None, "keep"])
+def test_one_client_is_one_stock_fit_and_the_dataset_stays_as_given(local_state):
+    stock, dataset = Slides(), Window()
+    stock_trainer(stock, max_epochs=4).fit(stock, DataLoader(Window(), 8))
+    fit(ours := Slides(), [DataLoader(dataset, 8)], rounds=4, local_state=local_state)
+    torch.testing.assert_close(flat(ours), flat(stock))
+    assert (dataset.rows, float(dataset.shift)) == (list(range(16)), 0)
+
+
+def test_clients_that_share_a_dataset_do_not_see_each_others_changes():
+    shared = Window()
+    fit(together := Slides(), [DataLoader(shared, 8), DataLoader(shared, 4)], rounds=3)
+    fit(apart := Slides(), [DataLoader(Window(), 8), DataLoader(Window(), 4)], rounds=3)
+    assert torch.equal(flat(together), flat(apart))
+
+
+def test_a_resumed_run_goes_on_with_the_changed_datasets(tmp_path):
+    fit(whole := Slides(), [Window(0), Window(1)], rounds=4)
+    fit(Slides(), [Window(0), Window(1)], rounds=2, out=tmp_path)
+    fit(resumed := Slides(), [Window(0), Window(1)], rounds=4, out=tmp_path, resume=True)
+    assert torch.equal(flat(resumed), flat(whole))
+
+
+def test_kept_changes_go_over_what_the_hooks_that_start_a_fit_do():
+    class Rewinds(Slides):
+        def on_train_start(self):
+            self.trainer.train_dataloader.dataset.rows = list(range(4, 20))
+
+    stock_trainer(stock := Rewinds(), max_epochs=3).fit(stock, DataLoader(Window(), 8))
+    fit(ours := Rewinds(), [DataLoader(Window(), 8)], rounds=3, local_state="keep")
+    torch.testing.assert_close(flat(ours), flat(stock))
+
+
+def test_a_value_that_cannot_be_stored_is_refused_where_the_fit_goes_on():
+    class SwapsTheTransform(Net):
+        def on_train_epoch_start(self):
+            self.trainer.train_dataloader.dataset.transform = torch.nn.Identity()
+
+    with pytest.raises(UserError, match=r"sets Window\.transform"):
+        fit(SwapsTheTransform(), [Window()], rounds=2, local_state="keep")
+
+
+def test_hooks_find_a_part_of_a_dataset_as_a_subset():
+    seen = []
+
+    class Looks(Net):
+        def on_train_start(self):
+            part = self.trainer.train_dataloader.dataset
+            seen.append((part.dataset, part.indices, hasattr(part, "rows")))
+
+    fit(Looks(), [Subset(whole := Window(), [3, 5, 8])], rounds=1)
+    assert seen[-1] == (whole, [3, 5, 8], False)
