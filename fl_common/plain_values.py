@@ -27,6 +27,18 @@ def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """The reverse of `flattened`."""
+    settings: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, name = key.split(".")
+        place = settings
+        for section in sections:
+            place = place.setdefault(section, {})
+        place[name] = value
+    return settings
+
+
 def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> str:
     """Names that only one side has are no difference, so that a later release can add settings."""
     return "; ".join(

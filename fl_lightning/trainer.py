@@ -232,6 +232,7 @@ class FederatedTrainer:
             folder = RunFolder(self._out, plan.publication) if self._out and writes else None
             saved = stack.enter_context(folder.claimed(resume)) if folder else None
             saved = saved and migration.migrate(saved, module, inputs)
+            contents = migration.comparable(contents, saved) if saved else contents
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fl_lightning-")))
             team = stack.enter_context(launched(self._hardware, _Follower(self, module, inputs)))
             stack.enter_context(without_lightnings_advice())
@@ -252,7 +253,9 @@ class FederatedTrainer:
                 worker.working.start.restore()
             else:
                 with _dismissing(team):
-                    options = self._options(settings, prepare_workers(worker, inputs), contents, how_to_build)
+                    agreed = prepare_workers(worker, inputs)
+                    optimiser = worker.host.prepared.optimiser_settings
+                    options = self._options(settings, optimiser, agreed | contents, contents, how_to_build)
                     if saved:
                         check_resumable(saved, options, worker, self._out, allow_changes)
                     results = serve(worker, inputs, self._methods, options, folder, saved, self._temporary_folder)
@@ -279,7 +282,12 @@ class FederatedTrainer:
         return Path(folder)
 
     def _options(
-        self, settings: dict[str, Any], agreed: dict[str, Any], contents: dict[str, str], module: dict[str, Any]
+        self,
+        settings: dict[str, Any],
+        optimiser: dict[str, Any],
+        identity: dict[str, Any],
+        contents: dict[str, str],
+        module: dict[str, Any],
     ) -> Options:
         hardware = self._hardware
         own = {name: getattr(hardware, name) for name in ("accelerator", "devices", "workers_per_device", "num_nodes")}
@@ -288,7 +296,7 @@ class FederatedTrainer:
         quiet = not self.is_global_zero
         return Options(
             self._lr_schedule, self._eval_every, [] if quiet else self._callbacks, [] if quiet else self._loggers,
-            self._enable_progress_bar and not quiet, config, agreed | contents, contents, module,
+            self._enable_progress_bar and not quiet, config, optimiser, identity, contents, module,
             hardware.describe(),
         )  # fmt: skip
 

@@ -4,13 +4,15 @@ weighting: uniform
 batchnorm: frozen
 dataset: cifar10
 alpha: 0.1
+model: resnet18.tv_in1k
 image_size: 32
 extra_methods: afl+refit
+refit: {classifier: lda}
 rounds: 40
 clients_per_round: 4
 local_steps: 8
 batch_size: 16
-lr: 0.02
+lr: 0.008
 lr_decay: 0.96
 eval_every: 5
 guide_images: 250

@@ -130,7 +130,7 @@ def _check_entry(entry: Mapping[str, Any], settings: Settings, *, method_is_give
             f"Each is an item of a list, such as `- {named[0]}` or `- {{method: {named[0]}, lr: 0.1}}`."
         )
     elif label and not method_is_given and not any(_begins_with(label, name) for name in running):
-        log.warning(f"The entry {label!r} has no `method:`, so it runs {settings.method}.")
+        raise UserError(f"The entry {label!r} has no `method:`, so it would run {settings.method}. Say which it runs.")
 
 
 def _begins_with(label: str, method: str) -> bool:

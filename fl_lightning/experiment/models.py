@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from fl_common.errors import UserError, check_count, check_range, suggestion
 from fl_common.isolation import derive_seed, evaluating, own_randomness
+from fl_common.plain_values import nested
 from fl_lightning.experiment.networks import SMALL
 from fl_lightning.experiment.plugins import imported
 from fl_lightning.experiment.settings import Settings
@@ -125,9 +126,8 @@ def _own_model(settings: Settings, inputs: Inputs) -> nn.Module:
     offers: dict[str, Any] = {"num_classes": len(inputs.classes), "in_channels": len(inputs.mean)}
     offers |= {"image_size": inputs.size, "learning_rate": settings.lr}
     offers |= {name: getattr(settings, name) for name in (*OPTIMISER_SETTINGS, "gradient_clip_val")}
-    arguments = {name: value for name, value in offers.items() if name in accepted} | settings.arguments.get(
-        "model_args", {}
-    )
+    arguments = {name: value for name, value in offers.items() if name in accepted}
+    arguments |= nested(settings.arguments.get("model_args", {}))
     try:
         inspect.signature(build).bind(**arguments)
     except TypeError as error:

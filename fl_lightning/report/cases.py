@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from fl_common.curves import late_change_in
 from fl_lightning.methods import Method, built_in, roles
+from fl_lightning.report.experiments import what_parts
 from fl_lightning.report.runs import Run
 from fl_lightning.report.sweep_record import Choice, budget_warnings, described
 
@@ -109,10 +110,8 @@ def _in_case(run: Run, name: str) -> str:
 def _by_label(runs: Sequence[Run]) -> dict[str, list[Run]]:
     groups: dict[str, list[Run]] = defaultdict(list)
     for label, alike in grouped(runs, lambda run: run.label).items():
-        # Runs that share a label but not their settings must not be averaged as seeds.
-        names = differing(alike)
-        for run in sorted(alike, key=lambda run: run.seed):
-            details = ", ".join(f"{name}={run.config.get(name)}" for name in names)
+        alike = sorted(alike, key=lambda run: run.seed)
+        for run, details in zip(alike, what_parts(alike), strict=True):
             groups[f"{label} ({details})" if details else label].append(run)
     return dict(groups)
 
@@ -165,16 +164,6 @@ def _warnings(groups: dict[str, list[Run]]) -> list[str]:
         for label, group in groups.items()
         if len({run.seed for run in group}) < len(group)
     ]
-    found += [
-        f"The seeds of {label} are averaged, but differ in {', '.join(names)}."
-        for label, group in groups.items()
-        if (names := _differing_code(group))
-    ]
     return found + [
         f"{run.folder} has not finished: it is running, stopped or failed." for run in runs if not run.summary
     ]
-
-
-def _differing_code(runs: Sequence[Run]) -> list[str]:
-    values = grouped((item for run in runs for item in run.code.items()), lambda item: item[0])
-    return [name for name, items in values.items() if any(item != items[0] for item in items)]

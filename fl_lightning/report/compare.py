@@ -14,6 +14,7 @@ from fl_lightning.experiment.training import slug
 from fl_lightning.report import compare_plots, table
 from fl_lightning.report.against import arrange, check_against, draw_against
 from fl_lightning.report.cases import Case, grouped, sort_into_cases
+from fl_lightning.report.experiments import without_copies
 from fl_lightning.report.layout import one_line
 from fl_lightning.report.metric import (
     ACCURACY,
@@ -61,7 +62,7 @@ def compare(
     against: Sequence[str] = (),
 ) -> list[table.Table]:
     check_count("--last", LAST if last is None else last)
-    out, found = Path(out).expanduser(), _of_one_kind(find_runs(runs))
+    out, found = Path(out).expanduser(), _each_once(_of_one_kind(find_runs(runs)))
     judged = _metric(found, metric, mode)
     check_range("--target", target or 0, *((0, 1) if judged.percent else (-math.inf, math.inf)))
     _check_axes(found, by, x, against)
@@ -110,13 +111,22 @@ def _of_one_kind(runs: list[Run]) -> list[Run]:
     return kept
 
 
+def _each_once(runs: list[Run]) -> list[Run]:
+    kept = without_copies(runs)
+    for folder in sorted({run.folder for run in runs} - {run.folder for run in kept}):
+        print(f"Left out: {folder}, which repeats another run.\n")
+    return kept
+
+
 def _metric(runs: list[Run], name: str | None, mode: str | None) -> Metric:
     if name is None:
         if mode:
             raise UserError("--mode is the direction of --metric. Name that too.")
         if (name := default_metric(runs)) != ACCURACY:
             scores = ", ".join(column for column in columns_of(runs) if column.startswith(EVALUATED))
-            print(f"Not every run has {ACCURACY}, so they are compared by {name}. --metric takes: {scores}.\n")
+            is_for_own_models = name.startswith("clients/") and any(run.is_personal for run in runs)
+            why = "Some clients have models of their own" if is_for_own_models else f"Not every run has {ACCURACY}"
+            print(f"{why}, so the runs are compared by {name}. --metric takes: {scores}.\n")
     check_column(name, runs)
     return Metric.of(name, runs, mode_of(name, mode))
 

@@ -128,18 +128,24 @@ def shared_accuracy(runs: Sequence[Run]) -> str | None:
 
 
 def default_metric(runs: Sequence[Run]) -> str:
-    """Accuracy, else the score that most runs have, else a loss."""
-    if name := shared_accuracy(runs):
-        return name
+    """Accuracy, else the score that most runs have, else a loss. Test data comes before validation data, and where a
+    method is personal the clients' own come first, since only they show what it does."""
     columns = columns_of(runs)
-    plain = [name for name in columns if re.match("(clients/)?test/", name) and known_mode(name)]
 
     def rank(name: str) -> tuple[bool, bool, int, bool]:
         having = sum(name in run.columns for run in runs)
         return name != ACCURACY, _is("loss", name), -having, name.startswith("clients/")
 
-    if plain:
-        return min(plain, key=rank)
+    def best_of(prefix: str) -> str | None:
+        scores = [name for name in columns if re.match(prefix, name) and known_mode(name)]
+        return min(scores, key=lambda name: (*rank(name), not name.endswith("/accuracy")), default=None)
+
+    is_personal = any(run.is_personal for run in runs)
+    own_models = best_of("clients/test/") or best_of("clients/val/") if is_personal else None
+    if own_models and not all(own_models in run.columns for run in runs if run.summary):
+        own_models = None
+    if name := own_models or shared_accuracy(runs) or best_of("(clients/)?test/") or best_of("(clients/)?val/"):
+        return name
     if "train/loss" in columns:
         return "train/loss"
     if not columns:

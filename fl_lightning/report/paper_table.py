@@ -12,11 +12,11 @@ from pathlib import Path
 from fl_lightning.methods import built_in
 from fl_lightning.report import layout
 from fl_lightning.report.cases import choice_of, methods_of
+from fl_lightning.report.marks import INCOMPLETE, explained, marks_of
 from fl_lightning.report.metric import MISSING, Metric
 from fl_lightning.report.runs import Run, finished
 from fl_lightning.report.table import Table, finite, last_rounds, on_held_out, subject, value_of
 
-INCOMPLETE = "†"
 TEXT_WIDTH = 70  # characters that surely fit a page
 
 
@@ -56,8 +56,7 @@ class PaperTable:
                 columns.append([heading, *(cells.get(label, MISSING) for label in names)])
         rows = [list(row) for row in zip(*columns, strict=True)]
         caption = _caption(tables, ", ".join(shared), last)
-        if any(cell.endswith(INCOMPLETE) for row in rows[1:] for cell in row[1:]):
-            caption += f" {INCOMPLETE} A run has not finished or has no value, so the cell is not ranked."
+        caption += explained(cell for row in rows[1:] for cell in row[1:])
         warnings = [f"{case.title}: {text}" for case in cases for text in case.warnings]
         return cls(rows, caption, "tab:" + re.sub("[^a-z0-9]+", "-", metric.name.lower()), warnings)
 
@@ -93,7 +92,7 @@ def _cells(groups: dict[str, list[Run]], metric: Metric, last: int | None) -> di
     for label, runs in groups.items():
         if values := finite(value_of(run, metric.name, last) for run in finished(runs)):
             whole = len(values) == len(runs) and all(run.summary for run in runs)
-            cells[label] = metric.shown(values) + INCOMPLETE * (not whole)
+            cells[label] = metric.shown(values) + INCOMPLETE * (not whole) + marks_of(label, groups, metric.name)
             if whole:  # as printed, so that figures which read the same are both bold
                 means[label] = round(metric.unit * statistics.fmean(values), metric.decimals)
         elif any(not run.summary or metric.name in run.columns for run in runs):

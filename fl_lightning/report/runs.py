@@ -18,6 +18,8 @@ from fl_common.versions import check_version
 from fl_lightning.experiment.resolve import secret_names
 from fl_lightning.experiment.yaml_files import parsed
 from fl_lightning.report.sweep_record import SweepRecord
+from fl_lightning.run.client_models import ClientModels
+from fl_lightning.run.constants import is_free
 from fl_lightning.run.migration import migrate_settings
 from fl_lightning.trainer import FREE_SETTINGS
 
@@ -81,13 +83,25 @@ class Run:
         """Those that the seeds of one experiment share."""
         return {name: value for name, value in self.config.items() if name not in (*FREE_SETTINGS, "seed")}
 
-    @property
-    def code(self) -> dict[str, Any]:
-        """What seeds must share beyond their settings: the module's arguments, and the hashes of the code."""
+    @cached_property
+    def traits(self) -> dict[str, Any]:
+        """What else they share, as far as the run records it. The names of hashes have several words."""
+        config, summary = self.config, self.summary
+        traits = {name: config.get(name) for name in ("rounds", "eval_every")}
+        if any(name.endswith("'s data") for name in summary.get("fingerprints") or ()) and "guide_data" in config:
+            traits["guide_data"] = Path(str(config["guide_data"])).name
         arguments = self.module.get("arguments", {})
-        own = {f"the module's {name}": value for name, value in arguments.items() if "seed" not in name}
-        hashes = self.summary.get("fingerprints") or {}
-        return own | {name: value for name, value in hashes.items() if name.endswith(" code")}
+        traits |= {f"module.{name}": value for name, value in arguments.items() if not is_free(name, value)}
+        traits |= {f"optimiser.{name}": value for name, value in (summary.get("optimiser") or {}).items()}
+        hashes = {name: own for name, own in (summary.get("fingerprints") or {}).items() if name.endswith(" code")}
+        hashes |= {"the lr_schedule": summary.get("lr_schedule"), "the test data": summary.get("test_fingerprint")}
+        return traits | {name: own for name, own in hashes.items() if own}
+
+    @cached_property
+    def is_personal(self) -> bool:
+        """Whether its clients have models of their own."""
+        models = ClientModels.of_run(self.folder)
+        return bool(models and models.with_files)
 
     @property
     def sharpness(self) -> float:

@@ -14,6 +14,7 @@ from fl_common.curves import as_trained, late_change_in, series
 from fl_lightning.core.method import PLAIN_AVERAGING
 from fl_lightning.report import layout
 from fl_lightning.report.cases import Case, choice_of, late_changes
+from fl_lightning.report.marks import explained, marks_of
 from fl_lightning.report.metric import ACCURACY, MISSING, Metric, mean_and_deviation
 from fl_lightning.report.runs import Run, finished
 from fl_lightning.report.sweep_record import Choice, described
@@ -40,6 +41,7 @@ class Line:
     before_change_difference: list[float]
     extra: dict[str, list[float]]  # by column
     choice: Choice | None
+    marks: str
 
 
 @dataclass
@@ -68,6 +70,7 @@ class Table:
             f"{subject(self.metric)} as mean ± standard deviation over seeds, at the end and over "
             f"{last_rounds(self.case.runs, self.metric.name, self.last)}{on_held_out(self.case.runs)}. "
             f"The difference is that mean minus {self.baseline}'s with the same seed.{before}{target}"
+            f"{explained(line.marks for line in self.lines)}"
         )
 
 
@@ -163,6 +166,7 @@ def tabulate(
             before_change_difference=finite(differences(label, before_change)),
             extra={own.name: finite(run.final(own.name) for run in runs) for own in extra},
             choice=choice_of(runs),
+            marks=marks_of(label, case.groups, metric.name),
         )
         lines.append(line)
     return Table(case, baseline, target, last, lines, metric, extra)
@@ -190,7 +194,7 @@ def _cells(table: Table, line: Line) -> dict[str, str]:
     return {
         "Method": line.label,
         "Seeds": str(line.seeds),
-        f"Final{unit}": shown(line.final) + of_seeds(line.final),
+        f"Final{unit}": shown(line.final) + of_seeds(line.final) + line.marks,
         "Final difference": shown(line.final_difference, "+"),
         f"Before {table.late_change}{unit}": shown(line.before_change),
         f"Difference before {table.late_change}": shown(line.before_change_difference, "+"),

@@ -5,6 +5,7 @@ import hashlib
 import inspect
 import sys
 import sysconfig
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from types import CodeType, ModuleType
@@ -16,9 +17,11 @@ from fl_lightning.core.method import Method
 from fl_lightning.data.client_data import Clients, all_shards
 from fl_lightning.data.data_fingerprints import sample_fingerprint
 from fl_lightning.data.shard import Shard
+from fl_lightning.run.constants import assignments
 from fl_lightning.run.identity import server_data_of
 
 MODEL_CODE = "the model's code"
+CONSTANTS = "the constants of the user's code"
 # Their code counts by its name, so that an upgrade does not stop a resume.
 LIBRARIES = sys.stdlib_module_names - {"__main__"} | {
     "torch", "torchvision", "torchmetrics", "timm", "lightning", "pytorch_lightning", "lightning_fabric",
@@ -35,14 +38,20 @@ def fingerprints(
 ) -> dict[str, str]:
     test, val = ([server_sets[split]] if split in server_sets else [] for split in ("test", "val"))
     held_out = [*all_shards(clients.held_out), *val]
-    return {
+    codes = [_Code() for _ in (module, *methods)]
+    found = {
         "the training samples": sample_fingerprint(clients.train),
         "the test samples": sample_fingerprint(test),
         **({"the held-out samples": sample_fingerprint(held_out)} if held_out else {}),
-        MODEL_CODE: _digest(_layers(module)),
-        **{f"{method.name}'s code": _digest(_Code().of(type(method))) for method in methods},
+        MODEL_CODE: _digest(_layers(module, codes[0])),
+        **{
+            f"{method.name}'s code": _digest(code.of(type(method)))
+            for method, code in zip(methods, codes[1:], strict=True)
+        },
         **server_data_of(methods, collate),
     }
+    constants = sorted({text for code in codes for text in code.constants()})
+    return found | ({CONSTANTS: _digest(constants)} if constants else {})
 
 
 def blueprint(module: Any, code: str | None = None) -> dict[str, Any]:
@@ -56,7 +65,7 @@ def blueprint(module: Any, code: str | None = None) -> dict[str, Any]:
         for name, value in sorted(vars(layer).items())
         if name != "training" and not name.startswith("_") and _is_plain(value)
     ]
-    digest = _digest([code or _digest(_layers(module)), *settings])
+    digest = _digest([code or _digest(_layers(module, _Code())), *settings])
     return {"class": f"{kind.__module__}:{kind.__qualname__}", "arguments": arguments, "hash": digest}
 
 
@@ -74,8 +83,7 @@ def _package(value: Any) -> str:
     return (getattr(value, "__module__", None) or "").partition(".")[0]
 
 
-def _layers(module: nn.Module) -> Iterator[Any]:
-    code = _Code()
+def _layers(module: nn.Module, code: "_Code") -> Iterator[Any]:
     for name, layer in module.named_modules():
         yield name, layer.extra_repr() if type(layer).__module__.startswith("torch.nn") else ""
         yield from code.of(type(layer))
@@ -91,6 +99,12 @@ class _Code:
 
     def __init__(self) -> None:
         self._seen: set[int] = set()
+        self._names: dict[ModuleType, set[str]] = defaultdict(set)  # that the code uses, by the file that may set them
+
+    def constants(self) -> Iterator[str]:
+        """Of all that `of` has gone through."""
+        for file, names in self._names.items():
+            yield from assignments(file, names, _is_the_users)
 
     def of(self, value: Any) -> Iterator[Any]:
         for name in ("fget", "__func__"):
@@ -119,6 +133,8 @@ class _Code:
                 yield from self.of(part)
 
     def _of_class(self, kind: type) -> Iterator[Any]:
+        if file := sys.modules.get(kind.__module__):
+            self._names[file].add(kind.__name__)
         for name, member in sorted(vars(kind).items()):
             if not name.startswith("__") or name in ("__init__", "__post_init__", "__call__"):
                 yield from ((name, part) for part in self.of(member))
@@ -139,6 +155,8 @@ class _Code:
             names += code.co_names
         named = [function.__globals__[name] for name in names if name in function.__globals__]
         files = [value for value in named if isinstance(value, ModuleType) and _is_the_users(value)]
+        for file in filter(None, [sys.modules.get(function.__module__), *files]):
+            self._names[file].update(names if file in files else _globals_in(function.__code__))
         named += [vars(file)[name] for file in files for name in names if name in vars(file)]
         for value in named:
             is_code = inspect.isclass(value) or inspect.isroutine(value)
@@ -146,6 +164,14 @@ class _Code:
                 is_code and _package(value) != _package(function) and not _is_the_users(inspect.getmodule(value))
             )
             yield from [value.__name__] if is_foreign else self.of(value)
+
+
+def _globals_in(code: CodeType) -> Iterator[str]:
+    for instruction in dis.get_instructions(code):
+        if isinstance(instruction.argval, CodeType):
+            yield from _globals_in(instruction.argval)
+        elif instruction.opname == "LOAD_GLOBAL":
+            yield instruction.argval
 
 
 def _is_the_users(file: ModuleType | None) -> bool:

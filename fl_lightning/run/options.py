@@ -17,6 +17,7 @@ class Options:
     loggers: list[Any]
     enable_progress_bar: bool
     config: Mapping[str, Any]
+    optimiser: Mapping[str, Any]  # its class and settings
     identity: Mapping[str, Any]  # all that a resumed run must share with the saved one
     fingerprints: Mapping[str, str]  # the part of it that stands for data and code
     blueprint: Mapping[str, Any]  # of the module

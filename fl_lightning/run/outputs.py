@@ -1,5 +1,6 @@
 """What a run writes beside its checkpoint: rows, tables, plots and models, into its folder and to its loggers."""
 
+import hashlib
 import logging
 from collections.abc import Mapping
 from functools import partial
@@ -89,11 +90,14 @@ class Outputs:
 
     def summary_of(self, state: ServerState, seconds: Mapping[str, float]) -> dict[str, Any]:
         options = self._options
+        factors = [float(options.lr_factor(number)) for number in range(1, self._federation.plan.rounds + 1)]
         summary = metrics_of(state) | {
             "weights_sha256": weights_hash(self._federation.model.module),
             "partition_fingerprint": options.identity["the partition"],
             "test_fingerprint": options.identity["the test data"],
             "fingerprints": options.fingerprints,
+            "optimiser": dict(options.optimiser),
+            "lr_schedule": hashlib.sha256(repr(factors).encode()).hexdigest()[:16],
             "versions": dict(library_versions()),
             "seconds": {**seconds_of(state), **seconds},
         }

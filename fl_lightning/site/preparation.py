@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,7 @@ class Prepared:
     trial_data: Shard
     trainer: Any  # of the trial fit, with the module's optimisers; the module keeps it between jobs
     optimiser: str = ""  # a description
+    optimiser_settings: dict[str, Any] = field(default_factory=dict)  # those that do not depend on the data
     lr: float = 0.0
     why_not_plain: str | None = None
     thawing: Sequence[str] = ()  # frozen parameters that the module trains after all
@@ -152,7 +153,7 @@ def begin_a_fit(working: WorkingModel, setup: SetUp, trial: Shard) -> Prepared:
     prepared = Prepared(working, setup, trial, trainer)
 
     def describe_optimisers() -> None:
-        prepared.optimiser = _description(trainer)
+        prepared.optimiser, prepared.optimiser_settings = _description(trainer), _settings_of(trainer)
         # A scheduler that warms up has already lowered "lr".
         first = (trainer.optimizers[0].param_groups or [{}])[0]
         prepared.lr = float(first.get("initial_lr", first.get("lr")) or 0.0)
@@ -180,6 +181,17 @@ def _description(trainer: Any) -> str:
         groups = [{key: group[key] for key in sorted(group) if key in COMPARED} for group in optimizer.param_groups]
         parts.append(f"{type(optimizer).__name__}{groups}")
     return " ".join([*parts, *(type(config.scheduler).__name__ for config in trainer.lr_scheduler_configs)])
+
+
+def _settings_of(trainer: Any) -> dict[str, Any]:
+    """Each with its values in all parameter groups. The rate is that before a scheduler's first step."""
+    optimizers, schedulers = trainer.optimizers, [config.scheduler for config in trainer.lr_scheduler_configs]
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    groups = [group | {"lr": group.get("initial_lr", group.get("lr"))} for group in groups]
+    found = {key: [group[key] for group in groups if key in group] for key in COMPARED}
+    found = {"class": [type(own).__name__ for own in optimizers], **found}
+    found["scheduler"] = [type(own).__name__ for own in schedulers] or ["none"]
+    return {key: "/".join(dict.fromkeys(map(str, values))) for key, values in found.items() if values}
 
 
 def _rehearse(prepared: Prepared, methods: Sequence[Method]) -> list[str]:

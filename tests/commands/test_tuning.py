@@ -285,10 +285,9 @@ def test_an_entry_may_leave_the_method_to_the_file(caplog):
     assert [run.method for run in runs] == ["fedprox"] * 3 and "no `method:`" not in caplog.text
 
 
-def test_a_name_without_any_method_is_said_to_run_fedavg(caplog):
-    expand({"methods": [{"name": name} for name in ("Ours", "without FedEGG", "FedAvg (slow)")]}, {}, Path("out"))
-    said = [message for message in caplog.messages if "no `method:`, so it runs fedavg" in message]
-    assert [message.split("'")[1] for message in said] == ["Ours", "without FedEGG"]
+@pytest.mark.parametrize("name", ["Ours", "without FedEGG"])
+def test_a_name_without_any_method_is_refused(name, sweep, refused):
+    assert f"{name!r} has no `method:`" in refused(*sweep(f"methods: [{{name: FedAvg (slow)}}, {{name: {name}}}]"))
 
 
 @pytest.mark.parametrize(

@@ -328,14 +328,18 @@ def test_each_column_that_a_module_names_is_in_one_panel_of_the_dashboard():
         assert sum(bool(re.search(pattern, name)) for pattern in patterns) == 1, name
 
 
-def test_seeds_with_other_code_or_module_arguments_are_pointed_out(capsys):
-    for seed, (code, lr) in enumerate([("a", 0.1), ("b", 0.001)]):
+def test_runs_with_other_code_or_module_arguments_get_lines_that_say_so():
+    for seed, (code, lr) in enumerate([("aaaa", 0.1), ("aaaa", 0.1), ("bbbb", 0.1), ("cccc", 0.001)]):
         hashes = {"mine's code": code, "the model's code": "same", "the training samples": str(seed)}
         write_columns(f"r/{seed}", {"test/accuracy": [0.5]}, {"fingerprints": hashes}, seed=seed)
-        module = {"format_version": 1, "arguments": {"lr": lr, "seed": seed, "width": 4}}
+        module = {"format_version": 1, "arguments": {"lr": lr, "seed": seed, "data_dir": f"d{seed}", "width": 4}}
         Path(f"r/{seed}/module.json").write_text(json.dumps(module))
     cli.main(["compare", "r"])
-    assert "are averaged, but differ in the module's lr, mine's code." in capsys.readouterr().err
+    assert {label: row["seeds"] for label, row in table().items()} == {
+        "fedavg (module.lr=0.1, mine's code aaaa)": "2",
+        "fedavg (module.lr=0.1, mine's code bbbb)": "1",
+        "fedavg (module.lr=0.001)": "1",
+    }
 
 
 def test_plain_fedavg_is_the_baseline_and_a_missing_one_is_named(capsys):
