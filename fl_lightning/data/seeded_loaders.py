@@ -70,13 +70,39 @@ def positions_of(loader: DataLoader[Any], name: str) -> tuple[np.ndarray, bool]:
     return np.sort(np.array(first, np.int64)), False
 
 
-class SeededBatches:
+class _ShowsTheUsers:
+    """To hooks, it has the public attributes of `_original`, the user's sampler."""
+
+    _original: Any
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._original, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") or name in vars(self):
+            vars(self)[name] = value
+        else:
+            setattr(self._original, name, value)
+
+
+class _InnerSampler(_ShowsTheUsers):
+    def __init__(self, original: Any, set_epoch: Callable[[int], None]) -> None:
+        vars(self).update(_original=original, set_epoch=set_epoch)
+
+    def __len__(self) -> int:
+        return len(self._original)
+
+
+class SeededBatches(_ShowsTheUsers):
     """A batch sampler that draws from its own copy of the user's, with the generators seeded anew for each epoch."""
 
     def __init__(self, batch_sampler: Any, dataset: Any, seed: int, first_epoch: int = 0) -> None:
-        self._original, self.dataset, self._seed, self._first_epoch = batch_sampler, dataset, seed, first_epoch
-        self.sampler = self  # where Lightning looks for `set_epoch`
-        self.before_pass: Callable[[int, int], None] | None = None  # gets the epoch, and the passes that it has had
+        self._original, self._seed, self._first_epoch = batch_sampler, seed, first_epoch
+        inner = _InnerSampler(getattr(batch_sampler, "sampler", batch_sampler), self.set_epoch)
+        # Lightning looks for `set_epoch` on `sampler`. `before_pass` gets the epoch, and the passes that it has had.
+        vars(self).update(dataset=dataset, sampler=inner, before_pass=None)
         self._epoch, self._drawn_epoch, self._drawn = 0, math.inf, list[list[int]]()
         self._passes = self._skipped = 0  # the shorter of several loaders makes more than one pass in an epoch
         samplers = (batch_sampler, getattr(batch_sampler, "sampler", None))
@@ -90,6 +116,10 @@ class SeededBatches:
         """Leave out so many batches of the epoch."""
         self.set_epoch(epoch)
         self._passes, self._skipped = divmod(batches, len(self)) if cycles else (0, batches)
+
+    def copy_anew(self) -> None:
+        """After a change to the user's sampler or dataset."""
+        self._drawn_epoch = math.inf
 
     def begin_another_pass(self) -> None:
         self._passes, self._skipped = self._passes + 1, 0
@@ -189,7 +219,7 @@ def seeded_loader(
         generator=torch.Generator().manual_seed(seed),  # it seeds the loader's workers
         **options,
     )
-    vars(twin).update(batch_size=loader.batch_size, drop_last=loader.drop_last)  # for modules that ask
+    vars(twin).update(batch_size=loader.batch_size, drop_last=loader.drop_last, sampler=batches.sampler)  # for hooks
     return twin
 
 

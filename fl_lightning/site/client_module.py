@@ -144,12 +144,12 @@ def _keep_dataset_changes(loop: TrainerLoop, states: States) -> None:
     plan, changes, notices = loop.training.plan, loop.dataset_changes, loop.training.book.notices
     if changes.unstorable and plan.local_state == "keep":
         raise UserError(
-            f'An epoch hook sets {changes.unstorable[0]}, which local_state="keep" cannot store. Let the hook set a '
+            f'A hook sets {changes.unstorable[0]}, which local_state="keep" cannot store. Let the hook set a '
             "number or a name, and the dataset choose by that."
         )
     if changes.unstorable:
-        notices.append(f"An epoch hook sets {changes.unstorable[0]}. It cannot be stored, so it is reset each round.")
+        notices.append(f"A hook sets {changes.unstorable[0]}. It cannot be stored, so it is reset each round.")
     if changes.changed and forbids_memory(plan):
-        notices.append("An epoch hook changes a dataset. As cohorts are secret, it is reset each round.")
+        notices.append("A hook changes a client's data. As cohorts are secret, it is reset each round.")
     elif changes.changed:
         states[DATASETS] = changes.changed

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from inspect import isfunction, unwrap
 from typing import Any
 
 import torch
@@ -26,6 +27,10 @@ from fl_lightning.site.solo_trainer import (
     trainer_options,
 )
 from fl_lightning.site.trainer_loaders import evaluation_loaders, training_loaders
+
+LIBRARIES = ("lightning.", "pytorch_lightning.", "torch.")
+# A module's validation hook that names one of these acts on the fit.
+STEERING = {"lr_schedulers", "lr_scheduler_configs", "optimizers", "param_groups", "should_stop", "step"}
 
 
 class TrainerLoop:
@@ -72,8 +77,9 @@ class TrainerLoop:
             stack.enter_context(refusals_as_user_errors())
             stack.enter_context(skipping(module, self._hooks_done))
             stack.enter_context(training.running())
-            stack.enter_context(self.dataset_changes.during(self.trainer, module))
             self.trainer.shown_datamodule = stack.enter_context(shard.attached_to(module, self.trainer))
+            kept_datamodule = self.trainer.shown_datamodule if self.continued else None
+            stack.enter_context(self.dataset_changes.during(self.trainer, module, loaders, kept_datamodule))
             for layer in filter(lightning_of, module.modules()):
                 stack.enter_context(patched(layer, log=partial(self._log, layer)))
             self.trainer.fit(module, loaders, val_loaders)
@@ -175,7 +181,21 @@ def _is_monitored(trainer: Any, module: Any) -> bool:
     if any(config.monitor for config in trainer.lr_scheduler_configs):
         return True
     hooks = ("on_validation_batch_end", "on_validation_epoch_end", "on_validation_end")
+    if STEERING & _names_in(type(module), hooks):
+        return True
     return any(
         getattr(callback, "monitor", None) or any(overrides(callback, hook) for hook in hooks)
         for callback in trainer.callbacks
     )
+
+
+def _names_in(kind: type, hooks: Sequence[str]) -> set[str]:
+    """Those that the user's code of these hooks uses, with that of the methods that it calls."""
+    waiting, names = list(hooks), set[str]()
+    own_classes = [base for base in kind.__mro__ if not base.__module__.startswith(LIBRARIES)]
+    for method in waiting:
+        for function in filter(isfunction, (vars(base).get(method) for base in own_classes)):
+            used = set(unwrap(function).__code__.co_names)
+            waiting += used - names
+            names |= used
+    return names

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, Subset
+from lightning.pytorch import LightningDataModule
+from torch.utils.data import DataLoader, Dataset, Subset, WeightedRandomSampler
 
 from fl_lightning import UserError
 from oracle import stock_trainer
@@ -85,3 +86,55 @@ def test_hooks_find_a_part_of_a_dataset_as_a_subset():
 
     fit(Looks(), [Subset(whole := Window(), [3, 5, 8])], rounds=1)
     assert seen[-1] == (whole, [3, 5, 8], False)
+
+
+class Weighted(LightningDataModule):
+    scale = 1.0
+
+    def setup(self, stage):
+        self.samples = blobs(24)
+        self.sampler = WeightedRandomSampler(torch.ones(24), 24)
+
+    def train_dataloader(self):
+        return DataLoader(self.samples, 8, sampler=self.sampler)
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch[0] * self.scale, batch[1]
+
+
+@pytest.mark.parametrize("work", [{"rounds": 1, "local_epochs": 3}, {"rounds": 3}, {"local_state": "keep"}], ids=str)
+@pytest.mark.parametrize("way", ["loader", "batch sampler", "datamodule", "in a step"])
+def test_a_sampler_draws_by_the_weights_that_a_hook_gave_it(way, work):
+    drawn = []
+
+    class Focuses(Net):
+        def training_step(self, batch, batch_idx):
+            drawn.append(set(batch[1].tolist()))
+            if way == "in a step" and batch_idx == 2:
+                self.trainer.train_dataloader.sampler.weights.copy_(self.weights())
+            return super().training_step(batch, batch_idx)
+
+        def weights(self):
+            return (self.trainer.datamodule.samples.tensors[1] == 0).double()
+
+        def on_train_epoch_end(self):
+            loader = self.trainer.train_dataloader
+            owners = {"loader": loader, "batch sampler": loader.batch_sampler, "datamodule": self.trainer.datamodule}
+            if way in owners:
+                owners[way].sampler.weights = self.weights()
+
+    fit(Focuses(), [site := Weighted()], **work)
+    assert drawn[-6:] == [{0}] * 6 and len(drawn[-7]) > 1
+    assert site.sampler.weights.tolist() == [1] * 24
+
+
+def test_a_kept_fit_goes_on_with_what_a_hook_set_on_the_datamodule():
+    scales = []
+
+    class Fades(Net):
+        def on_train_epoch_end(self):
+            scales.append(self.trainer.datamodule.scale)
+            self.trainer.datamodule.scale *= 0.5
+
+    fit(Fades(), [Weighted()], local_state="keep")
+    assert scales == [1, 0.5, 0.25]

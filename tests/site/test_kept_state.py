@@ -352,3 +352,18 @@ def test_the_epoch_that_weight_averaging_adds_for_batchnorm_runs_in_the_last_rou
             return StochasticWeightAveraging(0.05, swa_epoch_start=2, annealing_epochs=2, device="cpu")
 
     assert_equals_one_fit(Averaged, DataLoader(blobs(32), 8), rounds=rounds, local_epochs=6 // rounds)
+
+
+def test_a_modules_own_validation_hook_may_steer_its_fit():
+    class Halves(Net):
+        def validation_step(self, batch, batch_idx):
+            pass
+
+        def on_validation_epoch_end(self):
+            if self.trainer.state.fn == "fit":
+                self.halve()
+
+        def halve(self):
+            self.optimizers().param_groups[0]["lr"] /= 2
+
+    assert_equals_one_fit(Halves, val=DataLoader(blobs(8, 3), 8))
