@@ -7,6 +7,7 @@ chosen on a part of the training rows, from the same grid.
 import argparse
 import csv
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +71,7 @@ def parse() -> argparse.Namespace:
     add("--split-column", default="auto", help="of a CSV; without one, a third of each client's rows is its test set")
     add("--categories", nargs="+", default=[], metavar="COLUMN", help="columns whose numbers stand for categories")
     add("--drop", nargs="+", default=[], metavar="COLUMN", help="columns to leave out")
+    add("--scale-by", choices=("all", "client"), help="whose training rows standardise a client's; for a CSV, all")
     add("--personal", choices=PERSONAL, default="ditto", help="the personal method")
     add("--rounds", type=int, default=15, help="in each, every client trains")
     add("--local-steps", type=int, default=100, help="of a client in a round")
@@ -82,9 +84,11 @@ def parse() -> argparse.Namespace:
 def read(options: argparse.Namespace) -> Records:
     path = data_folder(options.data)
     if not (path.is_file() or path.suffix.lower() in (".csv", ".tsv")):
-        return read_heart(path)
-    given = {"label": options.label_column, "client": options.client_column, "split": options.split_column}
-    return read_records(path, given, options.categories, options.drop)
+        records = read_heart(path)
+    else:
+        given = {"label": options.label_column, "client": options.client_column, "split": options.split_column}
+        records = read_records(path, given, options.categories, options.drop)
+    return replace(records, scale_by=options.scale_by or records.scale_by)
 
 
 def train(

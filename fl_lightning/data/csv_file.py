@@ -14,6 +14,7 @@ from fl_lightning.data.columns import NotAList, Table, candidates
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".tab", ".dat", "")
 SEPARATORS = "\t;|,"
+WELL_QUOTED = re.compile(r' *"([^"]|"")*"')
 
 
 def read(path: Path, given: Mapping[str, str], kinds: tuple[str, str] = ("path", "label")) -> Table:
@@ -23,6 +24,8 @@ def read(path: Path, given: Mapping[str, str], kinds: tuple[str, str] = ("path",
     sniffer.preferred = list(SEPARATORS)  # a comma is the likeliest to be part of a heading
     try:
         separator = sniffer.sniff(lines[start], SEPARATORS).delimiter
+        if separator == "\t" and len({line.count("\t") for line in lines[start:] if line.strip()}) == 1:
+            lines[start:] = map(_with_quoting, lines[start:])
         reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
         headings, number = next(reader), start + 2
         for cells in reader:
@@ -43,21 +46,32 @@ def read(path: Path, given: Mapping[str, str], kinds: tuple[str, str] = ("path",
     return table
 
 
+def _with_quoting(line: str) -> str:
+    """Where every line has all its tabs, a line is a row, and a text may begin with a quotation mark, as in GLUE."""
+    cells = line.rstrip("\n").split("\t")
+    quoted = [cell if WELL_QUOTED.fullmatch(cell) else '"' + cell.replace('"', '""') + '"' for cell in cells]
+    return "\t".join(quoted) + "\n"
+
+
 def _header_line(path: Path, lines: list[str], given: Mapping[str, str], kinds: tuple[str, str]) -> int:
     """The first that names a column of both kinds, since a title may come before it."""
     rows = [[cell.strip().strip('"') for cell in re.split(f"[{SEPARATORS}]", line)] for line in lines[:20]]
     for start, headings in enumerate(rows):
         if all(candidates(kind, headings, given) for kind in kinds):
             return start
+    first_line = "".join(lines[:1]).strip()[:120]
+    wanted = [kind if given.get(kind, "auto") == "auto" else repr(given[kind]) for kind in kinds]
     raise NotAList(
-        f"{path} needs a header with the columns {' and '.join(kinds)}; it begins {''.join(lines[:1]).strip()[:120]!r}."
+        f"{path} needs a header with the columns {' and '.join(wanted)}; it begins {first_line!r}."
         f" Name other columns with --{kinds[0]}-column and --{kinds[1]}-column.",
         rows[0] if rows else (),
     )
 
 
 def as_meant(name: str) -> str:
-    """Spreadsheets turn 3 into 3.0 or 3.00E+00, and some keyboards type it in full width. 1.000 may be a thousand."""
+    """Spreadsheets turn 3 into 3.0 or 3.00E+00, and some keyboards type it in full width. 1.000 may be a thousand.
+    Systems differ on whether an accent is a character of its own."""
+    name = unicodedata.normalize("NFC", name)
     if all(unicodedata.east_asian_width(character) in ("F", "Na") for character in name):
         name = unicodedata.normalize("NFKC", name)
     if re.match(r"\d+(\.(?!000$)\d|[eE]\+)", name):

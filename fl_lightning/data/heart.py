@@ -29,7 +29,8 @@ def read_heart(root: Path) -> Records:
     encoded = [one_hot(rows[:, column], np.unique(rows[:, column])) for column in CATEGORIES]
     features = np.concatenate([np.delete(rows[:, :-1], CATEGORIES, 1), *encoded], 1)
     clients = np.repeat(list(HOSPITALS), list(map(len, whole)))
-    return Records(features, (rows[:, -1] > 0).astype(np.int64), ["healthy", "diseased"], clients)
+    labels = (rows[:, -1] > 0).astype(np.int64)
+    return Records(features, labels, ["healthy", "diseased"], clients, scale_by="client")
 
 
 def _read(file: Path) -> np.ndarray:

@@ -3,7 +3,8 @@
 import logging
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +20,8 @@ log = logging.getLogger("fl_lightning")
 MAX_LEVELS = 100
 TRAINING_SHARE, SPLIT_SEED = 0.66, 43  # FLamby's
 DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+")
-THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[,.]\d{3}")
+WITH_A_UNIT = re.compile(r"\D*?[-+]?\d[\d.,'\s]*\D*")
 
 
 @dataclass(frozen=True)
@@ -29,24 +31,36 @@ class Records:
     classes: list[str]
     clients: np.ndarray
     splits: np.ndarray | None = None  # where the table has them
+    scale_by: str = "all"  # whose training rows standardise a client's: those of "all" clients, or of that "client"
 
     def by_client(self, *, tuning: bool = False) -> dict[str, ClientData]:
-        """Each client's training and test rows, standardised by its own training rows, whose mean fills the gaps.
+        """Each client's training and test rows, standardised by training rows, whose mean fills the gaps.
 
         With `tuning`, the test rows are not used, and a part of the training rows takes their place.
         """
+        rows_by_client: dict[str, list[int]] = defaultdict(list)
+        for row, name in enumerate(self.clients.tolist()):
+            rows_by_client[name].append(row)
+        test_split = None if self.splits is None else _test_split(set(self.splits.tolist()))
+        parts = {}
+        for name, own in rows_by_client.items():
+            rows = np.array(own)
+            if self.splits is None:
+                train, test = self.split_rows(rows)
+            else:
+                train, test = rows[self.splits[rows] == "train"], rows[self.splits[rows] == test_split]
+            parts[name] = self.split_rows(train) if tuning else (train, test)
+        of_all = _standardiser([self.features[train] for train, _ in parts.values()])
         clients = {}
-        for name in dict.fromkeys(self.clients.tolist()):
-            rows = np.flatnonzero(self.clients == name)
-            train, test = self.split_rows(rows) if self.splits is None else self._as_marked(rows, self.splits)
-            if tuning:
-                train, test = self.split_rows(train)
-            known = np.ma.masked_invalid(self.features[train])
-            mean, deviation = known.mean(0).filled(np.nan), known.std(0, ddof=1).filled(0)
-            # A column that never varies in training has taught the client nothing.
-            scaled = np.nan_to_num((self.features - mean) / np.where(deviation > 1e-9, deviation, np.inf))
-            own = (TensorDataset(torch.tensor(scaled[r]).float(), torch.tensor(self.labels[r])) for r in (train, test))
-            clients[name] = ClientData(next(own), test=next(own))
+        for name, (train, test) in parts.items():
+            if self.scale_by == "client" and len(test) and not len(train):
+                raise UserError(f"The client {name!r} has no training rows to be scaled by. Give --scale-by all.")
+            standardise = _standardiser([self.features[train]]) if self.scale_by == "client" and len(train) else of_all
+            train_set, test_set = (
+                TensorDataset(torch.tensor(standardise(self.features[rows])).float(), torch.tensor(self.labels[rows]))
+                for rows in (train, test)
+            )
+            clients[name] = ClientData(train_set, test=test_set)
         return clients
 
     def split_rows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -59,9 +73,16 @@ class Records:
         train, test = train_test_split(rows, train_size=TRAINING_SHARE, random_state=SPLIT_SEED, stratify=stratify)
         return train, test
 
-    @staticmethod
-    def _as_marked(rows: np.ndarray, splits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return rows[splits[rows] == "train"], rows[splits[rows] == _test_split(splits)]
+
+def _standardiser(tables: Sequence[np.ndarray]) -> Callable[[np.ndarray], np.ndarray]:
+    """By counts, sums and squares that add up over the clients' tables, so that no row needs to leave a client."""
+    counts = sum((~np.isnan(table)).sum(0) for table in tables)
+    with np.errstate(all="ignore"):
+        mean = sum(np.nansum(table, 0) for table in tables) / counts
+        deviation = np.sqrt(sum(np.nansum((table - mean) ** 2, 0) for table in tables) / (counts - 1))
+    # A column that never varies in training has taught the model nothing.
+    deviation = np.where(deviation > 1e-9, deviation, np.inf)
+    return lambda features: np.nan_to_num((features - mean) / deviation)
 
 
 def _test_split(splits: Collection[str]) -> str:
@@ -117,6 +138,8 @@ def _names(table: columns.Table, heading: str, kind: str) -> list[str]:
 
 def _features(table: columns.Table, heading: str, is_category: bool) -> np.ndarray:
     cells = ["" if cell in names.MISSING else cell for cell in table.cells[heading]]
+    if not is_category and all(cell.endswith("%") for cell in cells if cell):
+        cells = [cell.removesuffix("%").rstrip() for cell in cells]
     distinct, where = set(cells) - {""}, f"{table.path}: the column {heading!r}"
     numbers = {cell: number for cell in distinct if (number := _number(cell)) is not None}
     drop = f"Leave it out with --drop {heading!r}"
@@ -124,8 +147,7 @@ def _features(table: columns.Table, heading: str, is_category: bool) -> np.ndarr
     if not is_category and is_like_an_id and len(distinct) > max(columns.FEW, len(cells) / 2):
         raise UserError(f"{where} looks like an id, which a model would learn by heart. {drop}.")
     if not is_category and len(numbers) == len(distinct):
-        if (with_comma := [cell for cell in distinct if "," in cell]) and all(map(THOUSANDS.fullmatch, with_comma)):
-            raise UserError(f"{where} has {min(with_comma)}, where the comma may mark thousands. Write it without.")
+        _check_marks_no_thousands(distinct, where)
         return np.array([[numbers.get(cell, np.nan)] for cell in cells])
     if not is_category and len(numbers) > len(distinct) / 2:
         row = next(row for row, cell in enumerate(cells) if cell and cell not in numbers)
@@ -135,10 +157,24 @@ def _features(table: columns.Table, heading: str, is_category: bool) -> np.ndarr
         )
     if len(distinct) > min(MAX_LEVELS, max(columns.FEW, len(cells) / 2)):
         raise UserError(f"{where} has {len(distinct):,} different texts, too many for categories. {drop}.")
+    if not is_category and len(distinct) > columns.FEW and all(map(WITH_A_UNIT.fullmatch, distinct)):
+        raise UserError(
+            f"{where} has values such as {min(distinct - numbers.keys())!r}, which may be numbers. "
+            f"Write them as plain numbers, or give --categories {heading!r}."
+        )
     cells = [csv_file.as_meant(cell) for cell in cells]
     names.check(f"category of {heading!r},", filter(None, cells), "", stop=True)
     encoded = one_hot(np.array(cells), sorted(set(cells) - {""}))
     return np.where(np.array(cells)[:, None] == "", np.nan, encoded)
+
+
+def _check_marks_no_thousands(numbers: Collection[str], where: str) -> None:
+    """1.876 is in doubt only beside a whole number such as 982. If all are alike, scaling undoes the difference."""
+    has_hundreds = any(cell.lstrip("+-").isdecimal() and abs(int(cell)) >= 100 for cell in numbers)
+    for mark, name, is_in_doubt in ((",", "comma", True), (".", "point", has_hundreds)):
+        marked = [cell for cell in numbers if mark in cell]
+        if is_in_doubt and marked and all(map(THOUSANDS.fullmatch, marked)):
+            raise UserError(f"{where} has {min(marked)}, where the {name} may mark thousands. Write it without.")
 
 
 def _number(cell: str) -> float | None:

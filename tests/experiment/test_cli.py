@@ -299,3 +299,16 @@ def test_a_limit_is_refused_before_torch_is_imported(flags):
 
 def test_hardware_is_refused_before_any_data_is_looked_for(refused):
     assert "no CUDA GPU" in refused("train", "--accelerator", "gpu", "--dataset", "nowhere")
+
+
+def test_a_dict_among_the_models_arguments_stays_a_dict():
+    Path("nested_model.py").write_text(
+        "import torch\n"
+        "class Own(torch.nn.Sequential):\n"
+        "    def __init__(self, options=None, **others):\n"
+        "        assert (options, others) == ({'name': 'adam', 'betas': {'first': 0.9}}, {})\n"
+        "        super().__init__(torch.nn.Flatten(), torch.nn.Linear(64, 10))\n"
+    )
+    Path("own.yaml").write_text("model_args: {options: {name: adam, betas: {first: 0.9}}}")
+    train("--config", "own.yaml", "--model", "nested_model:Own", "--rounds", 1, "--out", "run")
+    assert summary("run")["rounds"] == 1
