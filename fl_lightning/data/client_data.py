@@ -175,13 +175,19 @@ def with_training_samples(clients: Clients, share: float) -> Clients:
     )
 
 
-def read_server_sets(val: Any, test: Any, reading: Reading) -> dict[str, Shard]:
+def read_server_sets(val: Any, test: Any, reading: Reading, clients: Any = ()) -> dict[str, Shard]:
+    """A DataModule that is also one of the `clients` is set up under that client's seed, so that it splits alike."""
+    listed = (
+        list(clients.values()) if isinstance(clients, Mapping) else clients if isinstance(clients, list | tuple) else []
+    )
     found = {}
     for split, given, name in (("val", val, "The validation data"), ("test", test, "The test data")):
         if given is None:
             continue
         is_datamodule = datamodules.is_datamodule(given)
-        data = datamodules.server_loaders(given, split, reading.seed, reading.trainer()) if is_datamodule else given
+        owner = next((client for client, data in enumerate(listed) if data is given), "server")
+        seed = derive_seed(reading.seed, owner, "data")
+        data = datamodules.server_loaders(given, split, seed, reading.trainer()) if is_datamodule else given
         found[split] = check_scorable(read_loaders(data, name, reading.collate, training=False), name)
         if is_datamodule:
             datamodules.mark([found[split]], given)
@@ -194,7 +200,7 @@ def all_shards(held_out: Mapping[int, Mapping[str, Shard]]) -> list[Shard]:
 
 def check_scorable(shard: Shard, name: str) -> Shard:
     if not shard.batches_an_epoch(1):
-        cure = "ClientModule drop_last off." if len(shard) else "Pass None to train without it."
+        cure = "Turn drop_last off." if len(shard) else "Pass None to train without it."
         raise UserError(f"{name} {'makes no batch' if len(shard) else 'is empty'}. {cure}")
     return shard
 

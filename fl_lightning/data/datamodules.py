@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock
 
 from fl_common.errors import UserError
-from fl_common.isolation import derive_seed, do_nothing, own_randomness, patched, seed_all
+from fl_common.isolation import do_nothing, own_randomness, patched, seed_all
 from fl_common.steps import overrides
 from fl_lightning.data.data_fingerprints import fingerprint
 from fl_lightning.data.several_loaders import read_loaders
@@ -40,7 +40,7 @@ def client_loaders(datamodule: Any, name: str, seed: int, trainer: Any) -> tuple
 
 def server_loaders(datamodule: Any, split: str, seed: int, trainer: Any) -> Any:
     """Validation belongs to the fit, as it does for a client."""
-    with _set_up(datamodule, "fit" if split == "val" else "test", derive_seed(seed, "server", "data"), trainer):
+    with _set_up(datamodule, "fit" if split == "val" else "test", seed, trainer):
         if (loaders := _loaders(datamodule, split)) is None:
             raise UserError(f"{split}= is a {type(datamodule).__name__} without a {split}_dataloader.")
         return loaders

@@ -1,8 +1,11 @@
 """From what `fit` was given to a plan, and to the data that this process holds."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from fl_common.errors import UserError
 from fl_lightning.core.method import Method
@@ -12,6 +15,8 @@ from fl_lightning.data.client_data import Clients, read_clients, read_server_set
 from fl_lightning.data.shard import Shard
 from fl_lightning.executors.remote.remote_sites import RemoteSites
 from fl_lightning.site.site_setup import reading_for
+
+log = logging.getLogger("fl_lightning")
 
 
 @dataclass
@@ -37,7 +42,7 @@ def read_inputs(
 ) -> Inputs:
     """`settings` is a plan that has no clients yet."""
     reading = reading_for(module, settings)
-    server_sets = read_server_sets(val, test, reading)
+    server_sets = read_server_sets(val, test, reading, clients)
     settings = replace(settings, server_sets={split: len(shard) for split, shard in server_sets.items()})
     if isinstance(clients, RemoteSites):
         infos, held_out = clients.describe(settings, eval_train_fraction)
@@ -55,7 +60,7 @@ def read_inputs(
     inputs.plan = arranged(asked, methods, simulate)
     if not inputs.plan.held_out:
         inputs.clients = replace(inputs.clients, held_out={})
-    _check_server_sets_are_public(inputs)
+    _check_server_sets_are_unseen(inputs)
     return inputs
 
 
@@ -69,12 +74,27 @@ def _with_clients(
     return replace(settings, clients=infos, clients_per_round=cohort, names=names, held_out=held_out)
 
 
-def _check_server_sets_are_public(inputs: Inputs) -> None:
-    if not (private := inputs.plan.publication.private_method):
-        return
+def _check_server_sets_are_unseen(inputs: Inputs) -> None:
+    private = inputs.plan.publication.private_method
     for split, shard in inputs.server_sets.items():
-        if inputs.clients.holds_samples_of(shard):
+        if private and inputs.clients.holds_samples_of(shard):
             raise UserError(
                 f"The {split} data holds samples that clients train on, and {private} would not cover scores on them. "
                 f"Give public data as {split}=, or none."
             )
+        if private or shard.datamodule is None or not any(_overlaps(shard, own) for own in inputs.clients.train):
+            continue
+        log.warning(
+            f"The {split} DataModule holds samples that clients train on. If its setup splits at random, give that "
+            "split a generator with a fixed seed: each DataModule is set up under a seed of its own."
+        )
+
+
+def _overlaps(servers: Shard, clients: Shard) -> bool:
+    """Whether DataModules of one class have taken the same rows of what looks like one dataset."""
+    if type(clients.datamodule) is not type(servers.datamodule) or len(clients.source) != len(servers.source):
+        return False
+    if not np.isin(servers.indices, clients.indices).any():
+        return False
+    first, second = (replace(own, indices=np.arange(len(own.source))).trial_hash() for own in (servers, clients))
+    return first == second

@@ -23,6 +23,9 @@ from fl_common.steps import overrides
 from fl_lightning.core.tensors import same_values
 from fl_lightning.site.dataset_changes import DatasetChanges
 from fl_lightning.site.local_training import LocalTraining
+from fl_lightning.site.optimisers import innermost
+
+SET_BY_HOOKS = ("accumulate_grad_batches", "gradient_clip_val")  # on the Trainer, perhaps as an earlier epoch began
 
 
 class _Pause(BaseException):
@@ -155,6 +158,7 @@ class ContinuedFit:
             "global_step": trainer.global_step,
             "logging_step": logging_step(trainer),
             "optimisers": [self._state_of(optimizer) for optimizer in trainer.optimizers],
+            "trainer": {name: getattr(trainer, name) for name in SET_BY_HOOKS},
             "schedulers": [_state_of_scheduler(config.scheduler) for config in trainer.lr_scheduler_configs],
             "callbacks": {callback.state_key: callback.state_dict() for callback in self._callbacks},
             "datamodule": trainer.datamodule.state_dict() if trainer.datamodule is not None else {},
@@ -181,7 +185,8 @@ class ContinuedFit:
     def _state_of(self, optimizer: Optimizer) -> dict[str, Any]:
         names = {parameter: name for name, parameter in self._working.tensors.parameters.items()}
         groups = [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
-        return {"state": optimizer.state_dict(), "groups": groups}
+        wrapped = [inner.state_dict() for inner in _wrapped_by(optimizer)]
+        return {"state": optimizer.state_dict(), "groups": groups, "wrapped": wrapped}
 
     def _checkpoint(self, epoch: int, global_step: int) -> dict[str, Any]:
         """What the hooks may expect to find in one."""
@@ -219,7 +224,8 @@ class ContinuedFit:
         for optimizer, state in zip(trainer.optimizers, kept["optimisers"], strict=True):
             for names in state["groups"][len(optimizer.param_groups) :]:
                 optimizer.add_param_group({"params": [tensors[name] for name in names]})
-            optimizer.load_state_dict(copy.deepcopy(state["state"]))
+            _load(optimizer, copy.deepcopy(state))
+        vars(trainer).update(kept["trainer"])
         for config, (kind, state) in zip(trainer.lr_scheduler_configs, kept["schedulers"], strict=False):
             if kind == type(config.scheduler).__name__:  # a callback may put a scheduler of its own in that place
                 config.scheduler.load_state_dict(copy.deepcopy(state))
@@ -233,6 +239,24 @@ class ContinuedFit:
             for callback in self._callbacks:
                 callback.on_load_checkpoint(trainer, module, checkpoint)
         take_kept_attributes(module, self._attributes, kept, device)
+
+
+def _wrapped_by(optimizer: Optimizer) -> list[Optimizer]:
+    return [inner for inner in innermost(optimizer) if inner is not optimizer]
+
+
+def _load(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """A wrapper's `state_dict` may lack its inner optimiser's momentum, as SAM's does. Loading ends all sharing."""
+    wrapped = _wrapped_by(optimizer)
+    sharing = [inner for inner in wrapped if inner.param_groups is optimizer.param_groups]
+    with_one_state = [inner for inner in wrapped if inner.state is optimizer.state]
+    for inner, state in zip(wrapped, saved["wrapped"], strict=True):
+        inner.load_state_dict(state)
+    optimizer.load_state_dict(saved["state"])
+    for inner in sharing:
+        inner.param_groups = optimizer.param_groups
+    for inner in with_one_state:
+        inner.state = optimizer.state
 
 
 def take_kept_attributes(module: Any, attributes: Attributes, kept: Any, device: torch.device) -> None:

@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from fl_common.attributes import Attributes
 from fl_common.errors import UserError
+from fl_common.steps import overrides
 from fl_lightning.core.tensors import same_values
 from fl_lightning.site.continued_fit import extra_states
 from fl_lightning.site.local_training import LocalTraining
@@ -38,9 +39,11 @@ def rate_is_still_rising(training: LocalTraining) -> bool:
     configs = trainer.lr_scheduler_configs
     ended_within_an_epoch = trainer.global_step % training.plan.steps_an_epoch(training.shard)
     for config in configs:
-        if ended_within_an_epoch and config.interval == "epoch" and not isinstance(config.scheduler, ReduceLROnPlateau):
+        # A hook that passes current_epoch on, as timm's schedulers need, lags an epoch behind.
+        is_behind = ended_within_an_epoch or overrides(training.module, "lr_scheduler_step")
+        if is_behind and config.interval == "epoch" and not isinstance(config.scheduler, ReduceLROnPlateau):
             with warnings.catch_warnings(action="ignore"), suppress(TypeError, ValueError):
-                config.scheduler.step()
+                training.module.lr_scheduler_step(config.scheduler, None)
     for record in training.progress.optimisers:
         rates = record.rates
         if rates and configs and record.groups[0]["lr"] * training.lr_factor > max(rates) * (1 + 1e-9):

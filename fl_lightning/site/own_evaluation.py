@@ -135,7 +135,7 @@ def run_own_steps(
     evaluation = steps.evaluation(logged)
     evaluation.metrics = {task.column(name): own.value for name, own in book.logged().items()} | evaluation.metrics
     evaluation.notices = [*book.notices, *steps.notices]
-    if rates_of(trainer) != rates:
+    if rates_of(trainer) != rates and not any(client.can_validate for client in working.plan.clients):
         evaluation.notices.append(
             "Evaluation has changed an optimiser's rate, which reaches no client. Use lr_schedule."
         )

@@ -29,6 +29,10 @@ from fl_lightning.site.solo_trainer import (
 from fl_lightning.site.trainer_loaders import evaluation_loaders, training_loaders
 
 LIBRARIES = ("lightning.", "pytorch_lightning.", "torch.")
+TRAINING_HOOKS = (
+    "training_step", "on_train_batch_start", "on_train_batch_end", "on_train_epoch_start", "on_train_epoch_end",
+    "on_train_end", "on_fit_end", "teardown", "lr_scheduler_step",
+)  # fmt: skip
 # A module's validation hook that names one of these acts on the fit.
 STEERING = {"lr_schedulers", "lr_scheduler_configs", "optimizers", "param_groups", "should_stop", "step"}
 
@@ -136,6 +140,8 @@ class TrainerLoop:
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         if self.continued:
             self.continued.begin()
+            if trainer.global_step < trainer.max_steps:
+                _allow_epoch(trainer, trainer.current_epoch)
         if self._can_validate and _is_monitored(trainer, module):
             trainer.limit_val_batches = 1.0
         if self.ignores_monitors:
@@ -170,11 +176,19 @@ class TrainerLoop:
         self._epoch_has_ended = True
         if trainer.max_epochs == -1 and trainer.global_step == self._steps_at_epoch:
             raise UserError("local_steps counts steps of self.optimizers(), and an epoch took none. Use local_epochs.")
+        if self._steps_at_epoch < trainer.global_step < trainer.max_steps:
+            _allow_epoch(trainer, trainer.current_epoch + 1)
         self._steps_at_epoch = trainer.global_step
 
 
+def _allow_epoch(trainer: Any, epoch: int) -> None:
+    """The steps may take more epochs than were planned, as when a callback has gradients accumulated."""
+    if 0 <= trainer.max_epochs <= epoch:
+        trainer.fit_loop.max_epochs = epoch + 1
+
+
 def _is_monitored(trainer: Any, module: Any) -> bool:
-    """Whether a scheduler or a callback may steer training by what validation finds."""
+    """Whether a scheduler, a callback or a hook may steer training by what validation finds."""
     schedulers = [*(config.scheduler for config in trainer.lr_scheduler_configs), *vars(module).values()]
     if any(isinstance(scheduler, ReduceLROnPlateau) for scheduler in schedulers):
         return True
@@ -182,6 +196,8 @@ def _is_monitored(trainer: Any, module: Any) -> bool:
         return True
     hooks = ("on_validation_batch_end", "on_validation_epoch_end", "on_validation_end")
     if STEERING & _names_in(type(module), hooks):
+        return True
+    if any("callback_metrics" in _names_in(type(own), TRAINING_HOOKS) for own in (module, *trainer.callbacks[1:])):
         return True
     return any(
         getattr(callback, "monitor", None) or any(overrides(callback, hook) for hook in hooks)

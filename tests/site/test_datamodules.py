@@ -428,3 +428,29 @@ def test_the_global_values_are_never_written_into_a_datamodules_tensor(hook, how
     trainer = fit(takes_class_weights(hook, how), hospitals, rounds=3)
     assert [[row[f"train/weight{n}"] for n in range(3)] for row in trainer.history[-3:]] == [[3, 7, 11]] * 3
     assert [hospital.weight[2] for hospital in hospitals] == [3, 7, 11]
+
+
+class SplitsAtRandom(LightningDataModule):
+    def setup(self, stage):
+        self.parts = torch.utils.data.random_split(blobs(60), [40, 10, 10])
+
+    def train_dataloader(self):
+        return DataLoader(self.parts[0], 8)
+
+    def val_dataloader(self):
+        return DataLoader(self.parts[1], 8)
+
+    def test_dataloader(self):
+        return DataLoader(self.parts[2], 8)
+
+
+def test_a_datamodule_that_is_a_client_and_the_servers_splits_once(caplog):
+    site = SplitsAtRandom()
+    row = fit(Scored(), [site], site, site, rounds=1).history[-1]
+    assert (row["val/loss"], row["test/loss"]) == pytest.approx((row["clients/val/loss"], row["clients/test/loss"]))
+    assert "that clients train on" not in caplog.text
+
+
+def test_a_servers_datamodule_that_splits_otherwise_is_pointed_out(caplog):
+    fit(Scored(), [SplitsAtRandom()], val=SplitsAtRandom(), rounds=1)
+    assert "The val DataModule holds samples that clients train on" in caplog.text

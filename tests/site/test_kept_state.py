@@ -6,7 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import BaseFinetuning, EarlyStopping, StochasticWeightAveraging
+from lightning.pytorch.callbacks import (
+    BaseFinetuning,
+    EarlyStopping,
+    GradientAccumulationScheduler,
+    StochasticWeightAveraging,
+)
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
@@ -367,3 +372,57 @@ def test_a_modules_own_validation_hook_may_steer_its_fit():
             self.optimizers().param_groups[0]["lr"] /= 2
 
     assert_equals_one_fit(Halves, val=DataLoader(blobs(8, 3), 8))
+
+
+def test_a_training_hook_finds_what_validation_logged():
+    class Halves(Net):
+        def validation_step(self, batch, batch_idx):
+            self.log("val_loss", 1.0)
+
+        def on_train_epoch_end(self):
+            if self.trainer.callback_metrics.get("val_loss"):
+                self.optimizers().param_groups[0]["lr"] /= 2
+
+    assert_equals_one_fit(Halves, val=DataLoader(blobs(8, 3), 8))
+
+
+def test_a_wrapped_optimiser_keeps_its_momentum_and_its_schedule():
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, parameters):
+            super().__init__(parameters, {})
+            self.inner = torch.optim.SGD(self.param_groups, 0.1, momentum=0.9)
+            self.param_groups = self.inner.param_groups
+
+        def step(self, closure):
+            closure()
+            self.inner.step()
+
+    class Wrapped(Net):
+        def configure_optimizers(self):
+            return [optimizer := Wrapper(self.parameters())], [lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+    assert_equals_one_fit(Wrapped, local_epochs=2)
+
+
+def test_accumulation_that_a_callback_set_goes_on_within_an_epoch():
+    class Accumulates(Net):
+        def configure_callbacks(self):
+            return GradientAccumulationScheduler({0: 2})
+
+    assert_equals_one_fit(Accumulates, local_steps=4, rounds=5)
+
+
+@pytest.mark.parametrize("work", [{"local_epochs": 1}, {"local_steps": 2}], ids=str)
+def test_the_warm_up_of_a_timm_scheduler_is_noticed(work):
+    from timm.scheduler import CosineLRScheduler
+
+    class Timm(Net):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), 0.05)
+            return [optimizer], [{"scheduler": CosineLRScheduler(optimizer, 20, warmup_t=5, warmup_lr_init=1e-5)}]
+
+        def lr_scheduler_step(self, scheduler, metric):
+            scheduler.step(epoch=self.current_epoch)
+
+    with pytest.raises(UserError, match="still warming up"):
+        fit(Timm(), **work)
