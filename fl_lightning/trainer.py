@@ -232,7 +232,6 @@ class FederatedTrainer:
             folder = RunFolder(self._out, plan.publication) if self._out and writes else None
             saved = stack.enter_context(folder.claimed(resume)) if folder else None
             saved = saved and migration.migrate(saved, module, inputs)
-            contents = migration.comparable(contents, saved) if saved else contents
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fl_lightning-")))
             team = stack.enter_context(launched(self._hardware, _Follower(self, module, inputs)))
             stack.enter_context(without_lightnings_advice())

@@ -23,14 +23,15 @@ PAPER = BOTH | {
 }
 # Chosen on held-out training data. All but the guiding goes to --method fedavg too.
 LAPTOP = BOTH | {
-    "model": "resnet18.a1_in1k",
+    "model": "resnet18.tv_in1k",
     "image_size": 32,
     "extra_methods": "afl+refit",  # a closed-form head before the rounds, and another after them
+    "refit.classifier": "lda",
     "rounds": 40,
     "clients_per_round": 4,
     "local_steps": 8,
     "batch_size": 16,
-    "lr": 0.02,
+    "lr": 0.003,
     "lr_decay": 0.96,
     "batchnorm": "frozen",
     "eval_every": 5,

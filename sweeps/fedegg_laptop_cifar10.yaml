@@ -12,7 +12,7 @@ rounds: 40
 clients_per_round: 4
 local_steps: 8
 batch_size: 16
-lr: 0.008
+lr: 0.003
 lr_decay: 0.96
 eval_every: 5
 guide_images: 250

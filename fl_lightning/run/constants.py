@@ -14,6 +14,8 @@ from types import ModuleType
 
 # The seeds of one experiment may differ in the seed, the hardware and where files lie, and a run goes on with others.
 SEED_OR_HARDWARE = re.compile(r"(.*_)?(seeds?|random_state|devices?|gpus|workers|resume)|seed_.*", re.IGNORECASE)
+# A private run publishes the hash, by which a short key could be guessed.
+SECRET = re.compile(r"(.*_)?(key|secret|password)", re.IGNORECASE)
 LOCATION = re.compile(r"(.*_)?(path|dir|folder|root|out|output)", re.IGNORECASE)
 
 
@@ -41,7 +43,8 @@ def assignments(
 def is_free(name: object, value: object) -> bool:
     """`value` may be its source. A number is no location, though it be called drop_path."""
     is_number = isinstance(value.value if isinstance(value, ast.Constant) else value, Number)
-    return bool(SEED_OR_HARDWARE.fullmatch(str(name)) or (LOCATION.fullmatch(str(name)) and not is_number))
+    patterns = [SEED_OR_HARDWARE, SECRET] if is_number else [SEED_OR_HARDWARE, SECRET, LOCATION]
+    return any(pattern.fullmatch(str(name)) for pattern in patterns)
 
 
 def _statements_of(file: ModuleType) -> list[ast.stmt]:

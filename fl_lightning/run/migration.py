@@ -11,7 +11,6 @@ from lightning.pytorch import LightningModule
 from fl_common.plain_values import plain
 from fl_lightning.core.method import Method
 from fl_lightning.core.publication import SCORES
-from fl_lightning.run.fingerprints import CONSTANTS
 from fl_lightning.run.inputs import Inputs
 from fl_lightning.site.own_evaluation import VALIDATION_NAMES, stages_of
 
@@ -54,11 +53,6 @@ def migrate(saved: Mapping[str, Any], module: LightningModule, inputs: Inputs) -
         )
         migrated["identity"] = {name: value for name, value in migrated["identity"].items() if name not in OF_DATA}
     return migrated
-
-
-def comparable(fingerprints: Mapping[str, str], saved: Mapping[str, Any]) -> dict[str, str]:
-    """A run goes on without a fingerprint that it did not begin with, since a private run's noise depends on them."""
-    return {name: own for name, own in fingerprints.items() if name != CONSTANTS or name in saved["identity"]}
 
 
 def _is_read_differently(inputs: Inputs) -> bool:

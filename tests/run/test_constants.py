@@ -19,7 +19,7 @@ from support import Net
 
 base = 2
 temperature = 10 * base
-CONFIG = dict(lr=0.1, seed=0, data_dir="here", drop_path=0.25)
+CONFIG = dict(lr=0.1, seed=0, dp_key=3, data_dir="here", drop_path=0.25)
 ROUNDS = 5
 SEED = 11
 calls = 0
@@ -65,7 +65,7 @@ def test_an_edited_constant_is_a_change(old, fit_edited):
         fit_edited(old, old + "0" if old[-1] not in "05" else old[:-1] + "16")
 
 
-@pytest.mark.parametrize("old", ["ROUNDS = 5", "SEED = 11", 'data_dir="here'])
+@pytest.mark.parametrize("old", ["ROUNDS = 5", "SEED = 11", 'data_dir="here', "dp_key=3"])
 def test_other_edits_are_none(old, fit_edited):
     fit_edited(rounds=1)
     assert fit_edited(old, old + "1").summary["rounds"] == 3
