@@ -26,6 +26,7 @@ plugins:
           paths: [., callbacks]
           options:
             allow_inspection: false  # read the source; never import it
+            preload_modules: [fl_common]  # UserError is defined there
             extensions: [docs/_site/comments.py]
             members: false  # a page names the members that are public
             heading_level: 2

@@ -1,4 +1,4 @@
-# FedEGG's Table 3 on CIFAR-10, at the laptop preset of recipes/fedegg_cifar10.py.
+# FedEGG's Table 3 on CIFAR-10, at the size of the laptop preset of recipes/fedegg_cifar10.py, on resnet18.a1_in1k.
 preset: laptop
 weighting: uniform
 batchnorm: frozen
