@@ -126,7 +126,7 @@ def test_the_metric_and_its_direction_decide(sweep, refused):
 
 def test_unequal_budgets_never_pass_in_silence(sweep, capsys):
     text = "tune: {lr: [0.1]}\nmethods:\n  - fedavg\n  - {method: fedprox, tune: {fedprox.mu: [0.5, 1]}}\n"
-    cli.main(sweep(text + "  - {name: fixed, lr: 0.3}\n"))
+    cli.main(sweep(text + "  - {name: fixed, method: fedavg, lr: 0.3}\n"))
     warning = "unequal numbers of trials (fedavg 1, fedprox 2, fixed 0)"
     error = capsys.readouterr().err
     assert warning in error and "all trials have the same test/accuracy" in error
@@ -233,7 +233,7 @@ def test_runs_overlap_their_output_does_not_and_a_crash_costs_one(sweep, monkeyp
 
     monkeypatch.setattr(sweep_queue, "run_experiment", run)
     with pytest.raises(SystemExit, match="2"):
-        cli.main(sweep("methods: [{name: a, lr: 5}, {name: b}, {name: c}]", "--devices", "2"))
+        cli.main(sweep("method: fedavg\nmethods: [{name: a, lr: 5}, {name: b}, {name: c}]", "--devices", "2"))
     output = capsys.readouterr()
     assert all(f"    first of {name}\n    second of {name}\n" in output.out for name in "abc")
     assert "1 of 3 runs failed: runs/s/a/seed0" in output.err and len(list(Path().rglob("summary.json"))) == 2
@@ -256,7 +256,7 @@ def test_ctrl_c_stops_every_run_and_starts_no_other(sweep, monkeypatch):
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
     try:
         with pytest.raises(SystemExit, match="130"):
-            cli.main(sweep("methods: [{name: a}, {name: b}, {name: c}]", "--devices", "2"))
+            cli.main(sweep("method: fedavg\nmethods: [{name: a}, {name: b}, {name: c}]", "--devices", "2"))
     finally:
         signal.signal(signal.SIGINT, previous)
     assert sorted(path.name for path in Path().glob("saved-*")) == ["saved-a", "saved-b"] and not Path("c").exists()

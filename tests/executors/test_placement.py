@@ -76,7 +76,7 @@ def test_a_federated_landscape(pretend):
 def test_a_recipe_takes_its_paper_preset(pretend, path):
     def run(out):
         flags = f"{DIGITS} --model cnn --rounds 1 --local-steps 2 --train-fraction 0.1 --guide-data fonts"
-        sys.argv = [path.name, *flags.split(), "--no-wandb", "--no-landscape", "--out", out]
+        sys.argv = [path.name, *flags.split(), "--wandb=disabled", "--no-landscape", "--out", out]
         runpy.run_path(str(path), run_name="__main__")
         return summary(out)["weights_sha256"]
 

@@ -136,7 +136,7 @@ def test_on_the_command_line_it_outlives_a_change_of_method(capsys):
         "--out",
         "runs/a",
     )
-    cli.main(["train", "--config", "runs/a/config.yaml", "--method", "fedavg", "--no-wandb", "--out", "runs/b"])
+    cli.main(["train", "--config", "runs/a/config.yaml", "--method", "fedavg", "--wandb=disabled", "--out", "runs/b"])
     train("--method", "fedavg+refit", "--refit.ridge", 0.01, "--out", "listed")
     assert summary("runs/b")["weights_sha256"] == summary("listed")["weights_sha256"]
     assert not load_file("listed/model.safetensors")[list(load_model("listed").state_dict())[-1]].any()  # the bias
