@@ -1,5 +1,6 @@
 """Settings as YAML and JSON can hold them."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,6 +38,11 @@ def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
             place = place.setdefault(section, {})
         place[name] = value
     return settings
+
+
+def digest_of(value: Any) -> str:
+    """A short hash of its repr. Stored runs hold such hashes, so the form must stay."""
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
 def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> str:

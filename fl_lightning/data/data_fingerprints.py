@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fl_common.isolation import CPU, own_randomness
+from fl_common.plain_values import digest_of
 from fl_common.steps import tensors_in
 from fl_lightning.data.shard import Shard, hash_tensors
 
@@ -38,4 +39,4 @@ def sample_fingerprint(shards: Sequence[Shard]) -> str:
             for position in np.linspace(0, ends[-1] - 1, count).round().astype(int):
                 owner = np.searchsorted(ends, position, side="right")
                 parts.append(hash_tensors(tensors_in(unknown[owner].batch([position - ends[owner]], CPU))))
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+    return digest_of(parts)

@@ -1,7 +1,6 @@
 """Fingerprints of a run's data and code, which show on resume, and in a sweep, that they have changed."""
 
 import dis
-import hashlib
 import inspect
 import sys
 import sysconfig
@@ -13,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from fl_common.plain_values import digest_of
 from fl_lightning.core.method import Method
 from fl_lightning.data.client_data import Clients, all_shards
 from fl_lightning.data.data_fingerprints import sample_fingerprint
@@ -76,7 +76,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _digest(parts: Iterable[Any]) -> str:
-    return hashlib.sha256(repr(list(parts)).encode()).hexdigest()[:16]
+    return digest_of(list(parts))
 
 
 def _package(value: Any) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule
 
-from fl_common.plain_values import flattened, plain
+from fl_common.plain_values import digest_of, flattened, plain
 from fl_lightning.core.method import PLAIN_AVERAGING, Method, arguments_of, is_data_argument, stored_arguments
 from fl_lightning.core.plan import Plan
 from fl_lightning.data.client_data import Clients, all_shards
@@ -53,23 +53,19 @@ def identity_of(
     ]
     simple = {name: value for name, value in module.hparams.items() if isinstance(value, int | float | str)}
     return flattened(settings) | {
-        "the model's parameters": _digest(shapes),
+        "the model's parameters": digest_of(shapes),
         **flattened({"hparams": plain(simple)}),
         "the partition": hashlib.sha256(b"|".join(shard.indices.tobytes() for shard in clients.train)).hexdigest()[:16],
         "the clients' data": fingerprint(clients.train),
         "the test data": test and fingerprint([test]),
         "the validation data": val and fingerprint([val]),
         "the clients' held-out data": fingerprint(all_shards(clients.held_out)),
-        "the clients' names": _digest(
+        "the clients' names": digest_of(
             [clients.names, [(client, list(own)) for client, own in clients.held_out.items()]]
         ),
-        "the clients' loaders": _digest([describe(own.loader) for own in members if own.loader is not None]),
-        **({"the clients' weights": _digest(clients.weights)} if clients.weights else {}),
+        "the clients' loaders": digest_of([describe(own.loader) for own in members if own.loader is not None]),
+        **({"the clients' weights": digest_of(clients.weights)} if clients.weights else {}),
     }
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
 def server_data_of(methods: Sequence[Method], collate: Any) -> dict[str, str]:

@@ -1,6 +1,5 @@
 """What a run writes beside its checkpoint: rows, tables, plots and models, into its folder and to its loggers."""
 
-import hashlib
 import logging
 from collections.abc import Mapping
 from functools import partial
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fl_common.files import write_json
+from fl_common.plain_values import digest_of
 from fl_lightning.data import partition
 from fl_lightning.data.client_data import SPLITS, Clients
 from fl_lightning.run import run_plots
@@ -97,7 +97,7 @@ class Outputs:
             "test_fingerprint": options.identity["the test data"],
             "fingerprints": options.fingerprints,
             "optimiser": dict(options.optimiser),
-            "lr_schedule": hashlib.sha256(repr(factors).encode()).hexdigest()[:16],
+            "lr_schedule": digest_of(factors),
             "versions": dict(library_versions()),
             "seconds": {**seconds_of(state), **seconds},
         }

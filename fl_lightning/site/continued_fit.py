@@ -86,9 +86,8 @@ class ContinuedFit:
             is_due = trainer.global_step >= self._parts * plan.local_steps
         else:
             is_due = trainer.current_epoch >= self._parts * plan.local_epochs
-        is_last_part = (
-            self._parts >= plan.rounds
-        )  # Lightning ends it, after any epoch that a callback adds, as SWA does
+        # Lightning ends the last part, after any epoch that a callback adds, as SWA does.
+        is_last_part = self._parts >= plan.rounds
         if (is_due and not is_last_part) or self._kept.get("has_stopped"):
             self._note_state()
             vars(self._module)["on_fit_end"] = do_nothing  # until the next reset
