@@ -1,6 +1,5 @@
 """From what `fit` was given to a plan, and to the data that this process holds."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,8 +14,6 @@ from fl_lightning.data.client_data import Clients, read_clients, read_server_set
 from fl_lightning.data.shard import Shard
 from fl_lightning.executors.remote.remote_sites import RemoteSites
 from fl_lightning.site.site_setup import reading_for
-
-log = logging.getLogger("fl_lightning")
 
 
 @dataclass
@@ -82,12 +79,12 @@ def _check_server_sets_are_unseen(inputs: Inputs) -> None:
                 f"The {split} data holds samples that clients train on, and {private} would not cover scores on them. "
                 f"Give public data as {split}=, or none."
             )
-        if private or shard.datamodule is None or not any(_overlaps(shard, own) for own in inputs.clients.train):
-            continue
-        log.warning(
-            f"The {split} DataModule holds samples that clients train on. If its setup splits at random, give that "
-            "split a generator with a fixed seed: each DataModule is set up under a seed of its own."
-        )
+        if shard.datamodule is not None and any(_overlaps(shard, own) for own in inputs.clients.train):
+            raise UserError(
+                f"The {split} DataModule holds samples that clients train on. Each DataModule is set up under a seed "
+                "of its own, so give a random split a generator with a fixed seed. To score on such samples on "
+                f"purpose, give {split}= a DataLoader."
+            )
 
 
 def _overlaps(servers: Shard, clients: Shard) -> bool:

@@ -444,13 +444,12 @@ class SplitsAtRandom(LightningDataModule):
         return DataLoader(self.parts[2], 8)
 
 
-def test_a_datamodule_that_is_a_client_and_the_servers_splits_once(caplog):
+def test_a_datamodule_that_is_a_client_and_the_servers_splits_once():
     site = SplitsAtRandom()
     row = fit(Scored(), [site], site, site, rounds=1).history[-1]
     assert (row["val/loss"], row["test/loss"]) == pytest.approx((row["clients/val/loss"], row["clients/test/loss"]))
-    assert "that clients train on" not in caplog.text
 
 
-def test_a_servers_datamodule_that_splits_otherwise_is_pointed_out(caplog):
-    fit(Scored(), [SplitsAtRandom()], val=SplitsAtRandom(), rounds=1)
-    assert "The val DataModule holds samples that clients train on" in caplog.text
+def test_a_servers_datamodule_that_splits_otherwise_is_refused():
+    with pytest.raises(UserError, match="The val DataModule holds samples that clients train on"):
+        fit(Scored(), [SplitsAtRandom()], val=SplitsAtRandom(), rounds=1)
