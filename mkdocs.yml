@@ -50,6 +50,7 @@ nav:
       - terms.md
   - Guides:
       - running.md
+      - projects.md
       - data.md
       - comparing.md
       - trainer.md

@@ -87,7 +87,7 @@ def report(name: str, module: Callable[[], OneLogit], clients: Any, rounds: int 
 
 def standardised_together(records: Records) -> dict[str, ClientData]:
     """FLamby's pooled model trains on rows standardised by all hospitals, and is tested on each one's own scale."""
-    rows = {name: records.split_rows(np.flatnonzero(records.clients == name))[0] for name in HOSPITALS}
+    rows = {name: records.rows[name]["train"] for name in HOSPITALS}
     pooled = records.features[np.concatenate(list(rows.values()))]
     features = torch.tensor((records.features - pooled.mean(0)) / pooled.std(0, ddof=1)).float()
     labels = torch.tensor(records.labels)

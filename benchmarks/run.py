@@ -24,7 +24,6 @@ from fl_common.limits import core_count
 from fl_lightning import partition
 from fl_lightning.core.plan import ClientInfo, Plan
 from fl_lightning.data import catalog
-from fl_lightning.experiment.datasets import viewed
 from fl_lightning.experiment.models import Inputs, build_network
 from fl_lightning.experiment.settings import Settings
 
@@ -85,7 +84,7 @@ def prepare(load: Workload, splits: catalog.Splits, folder: Path, *, pretrained:
     inputs = Inputs.choose(Settings(model=load.model), list(splits.train.classes), 32, 3)
     assert splits.test is not None
     (images, labels), test = (
-        viewed(part, inputs).batch(np.arange(len(part)), torch.device("cpu"), training=False)
+        inputs.view_of(part).batch(np.arange(len(part)), torch.device("cpu"), training=False)
         for part in (splits.train, splits.test)
     )
     if load.client_size:

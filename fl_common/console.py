@@ -11,7 +11,19 @@ from tqdm import tqdm
 log = logging.getLogger("fl_lightning")
 QUIET_SECONDS = 2  # work that ends sooner shows no progress
 LINE_SECONDS = 30
+WARNING = "warning: "
 T = TypeVar("T")
+
+
+class _NamingWarnings(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return (WARNING if record.levelno == logging.WARNING else "") + super().format(record)
+
+
+def console_handler() -> logging.Handler:
+    handler = logging.StreamHandler(sys.stdout)
+    handler.setFormatter(_NamingWarnings())
+    return handler
 
 
 def shows_bars() -> bool:

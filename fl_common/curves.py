@@ -1,7 +1,7 @@
 """Charts of a run's history, by round."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,6 @@ def series(history: History, name: str) -> tuple[np.ndarray, np.ndarray]:
     """The rounds that have a value for a column, and the values."""
     rows = [row for row in history if math.isfinite(row.get(name, math.nan))]
     return np.array([row["round"] for row in rows]), np.array([row[name] for row in rows])
-
-
-def are_shares(accuracies: Iterable[float]) -> bool:
-    """Whether they run from 0 to 1. A module may log its own in percent, which must not be multiplied again."""
-    return all(0 <= value <= 1 for value in accuracies if math.isfinite(value))
 
 
 def late_change_in(history: History) -> str | None:

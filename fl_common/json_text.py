@@ -9,7 +9,7 @@ from typing import Any
 from fl_common.errors import UserError
 
 
-def parsed_json(text: str, path: Path) -> Any:
+def parsed_json(text: str, path: Path | str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_without_repeats)
     except RecursionError:

@@ -35,6 +35,8 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Any flag of `train` applies to every run.",
         usage="%(prog)s [FILE] [flags]",
     )
+    sweep.add_argument("--config", action="append", metavar="FILE", help="a project's YAML, which the sweep builds on")
+    flags.add_trust_flag(sweep)
     sweep.add_argument("--methods", nargs="+", metavar="METHOD", default=argparse.SUPPRESS)
     sweep.add_argument("--alphas", nargs="+", metavar="ALPHA", default=argparse.SUPPRESS)
     sweep.add_argument("--seeds", nargs="+", metavar="SEED", default=argparse.SUPPRESS)
@@ -42,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
         "--metric",
         metavar="COLUMN",
         default=argparse.SUPPRESS,
-        help="what the file's `tune:` goes by (default: accuracy)",
+        help="what the file's `tune:` goes by (default: as in `compare`)",
     )
     sweep.add_argument("--mode", choices=("min", "max"), default=argparse.SUPPRESS, help=MODE_HELP)
     sweep.add_argument(

@@ -13,7 +13,7 @@ from fl_common.json_text import parsed_json
 from fl_lightning.core.failures import WorkerLost
 from fl_lightning.experiment import flags
 
-__all__ = ["main"]
+__all__ = ["main", "sweep"]
 
 
 def main(
@@ -22,19 +22,45 @@ def main(
     paper: Mapping[str, Any],
     laptop: Mapping[str, Any],
     by_dataset: Mapping[str, Mapping[str, Any]] | None = None,
+    spellings: Mapping[str, str] | None = None,
     argv: Sequence[str] | None = None,
 ) -> None:
     """Read the command line and run the experiment.
 
     `paper` and `laptop` are the settings of the two presets; `by_dataset` holds what changes in both with the dataset.
+    `spellings` gives flags of the recipe's own, each with the flag that it stands for.
     """
     parser = argparse.ArgumentParser(
         description=description, epilog=flags.EPILOG, usage="%(prog)s [flags]", allow_abbrev=False
     )
     flags.add_flags(parser)
+    words = (word.partition("=") for word in (sys.argv[1:] if argv is None else argv))
+    given = flags.parse(parser, [(spellings or {}).get(flag, flag) + sign + value for flag, sign, value in words])
+    with plain_errors():
+        train(given, {"paper": paper, "laptop": laptop}, by_dataset or {}, preset_by_hardware=paper != laptop)
+
+
+def sweep(
+    description: str | None, preset: Mapping[str, Any], columns: Sequence[str] = (), argv: Sequence[str] | None = None
+) -> None:
+    """Read the command line, run the sweep that `preset` holds as a sweep file would, and compare its runs.
+
+    The table also shows `columns`. The clients' own scores go into results.csv.
+    """
+    parser = argparse.ArgumentParser(description=description, epilog="Any flag of `train` applies.", allow_abbrev=False)
+    unset: dict[str, Any] = {"default": argparse.SUPPRESS}
+    parser.add_argument("--methods", nargs="+", metavar="METHOD", help="in place of the recipe's", **unset)
+    parser.add_argument("--repeats", type=int, default=len(preset["seeds"]), help="seeds to run, from --seed on")
+    parser.add_argument("--seed", type=int, default=preset["seeds"][0], help="the first seed")
+    parser.add_argument("--out", help="the folder for the runs; a sweep in it goes on (default: a new one under runs/)")
+    parser.add_argument("--dry-run", action="store_true", help="check and list the runs, and stop")
+    for name, values in preset["tune"].items():
+        parser.add_argument(f"--{name.replace('_', '-')}", nargs="+", default=values, help="the values to try")
     given = flags.parse(parser, sys.argv[1:] if argv is None else argv)
     with plain_errors():
-        train(given, {"paper": paper, "laptop": laptop}, by_dataset or {}, preset_by_hardware=True)
+        from fl_lightning.commands.study import run_study
+
+        run_study(preset, given, columns)
 
 
 def train(
@@ -71,7 +97,8 @@ def train(
             if settings.preset == "paper":
                 why = " (the default with a GPU; --preset laptop is a much shorter run)"
         extra = f", stacked with {settings.extra_methods}," if settings.extra_methods and settings.rounds else ""
-        what = f"{settings.method}{extra} on {settings.dataset} with {settings.model}"
+        dataset, model = (str(name).rpartition(":")[2] for name in (settings.dataset, settings.model))
+        what = f"{settings.method}{extra} on {dataset} with {model}"
         print(f"Preset: {settings.preset}{why}. {what}.", flush=True)
     run_experiment(settings)
 
@@ -81,8 +108,8 @@ def _check_limits(given: Mapping[str, Any]) -> None:
     from fl_common.text import read_text
     from fl_lightning.experiment.yaml_files import read_yaml
 
-    if given["config"]:
-        read_yaml(given["config"])
+    for file in given["config"] or ():
+        read_yaml(file)
     for path in (Path(given.get(name, "")).expanduser() for name in ("partition", "guide_source")):
         if path.suffix.lower() == ".json" and path.is_file():
             content = parsed_json(read_text(path), path)

@@ -3,7 +3,6 @@
 import copy
 import logging
 import shutil
-import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule
 
+from fl_common.console import console_handler
 from fl_common.errors import UserError, check_choice, check_count, check_range
 from fl_common.isolation import own_randomness, patched
 from fl_common.plain_values import flattened
@@ -28,7 +28,7 @@ from fl_lightning.executors.local.team import Team
 from fl_lightning.executors.remote.remote_sites import RemoteSites
 from fl_lightning.run import identity, migration
 from fl_lightning.run.callbacks import check_callbacks
-from fl_lightning.run.fingerprints import MODEL_CODE, blueprint, fingerprints
+from fl_lightning.run.fingerprints import DATA, MODEL_CODE, blueprint, fingerprints, origins_of
 from fl_lightning.run.folder import RunFolder
 from fl_lightning.run.inputs import Inputs, read_inputs
 from fl_lightning.run.monitors import check_monitors_before_training
@@ -40,15 +40,9 @@ from fl_lightning.site.choice import check_module
 from fl_lightning.site.preparation import borrowed
 from fl_lightning.site.solo_trainer import lightning_of, without_lightnings_advice
 
-# Settings that a resumed run may change, since they leave its weights alone.
-FREE_SETTINGS = (
-    "rounds", "devices", "accelerator", "num_nodes", "workers_per_device", "eval_every", "out", "resume", "preset",
-    "data", "guide_data", "wandb", "wandb_project", "name", "landscape", "public_data",
-)  # fmt: skip
-
 log = logging.getLogger("fl_lightning")
 if not logging.getLogger().hasHandlers():  # as Lightning does: speak up, unless the application has set up logging
-    log.addHandler(logging.StreamHandler(sys.stdout))
+    log.addHandler(console_handler())
     log.propagate = False
 log.setLevel(logging.INFO)
 
@@ -173,6 +167,7 @@ class FederatedTrainer:
         self.history: list[dict[str, float]] = []
         self.summary: dict[str, Any] = {}
         self.client_metrics: dict[str, dict[str, float]] = {}
+        self.fingerprints: dict[str, str] = {}  # of what the caller knows beyond the module and the samples
         self._fitted: Fitted | None = None
 
     @property
@@ -223,7 +218,8 @@ class FederatedTrainer:
         contents = {}
         if writes or (plan.publication.private_method and self.is_global_zero):  # its noise depends on them
             contents = fingerprints(module, self._methods, inputs.asked_clients, inputs.server_sets, plan.collate)
-            contents |= inputs.remote.fingerprints if inputs.remote else {}
+            contents |= self.fingerprints | (inputs.remote.fingerprints if inputs.remote else {})
+        origins = origins_of(module, inputs) if writes and DATA not in contents else {}
         how_to_build = blueprint(module, contents[MODEL_CODE]) if writes else {}
         if self._hardware.accelerator == "cpu":
             move_into_own_memory(module)  # now, so that forked workers share it
@@ -244,8 +240,11 @@ class FederatedTrainer:
             settings = identity.settings_of(inputs.asked, self._methods)
             copies = client_copies(self._methods)
             worker = RunWorker(module, plan, copies, team, inputs.clients, inputs.server_sets, scratch)
-            compared = {name: value for name, value in (settings | self._config).items() if name not in FREE_SETTINGS}
-            worker.compared_settings = {name: value for name, value in flattened(compared).items() if name not in kept}
+            worker.compared_settings = {
+                name: value
+                for name, value in flattened(settings | self._config).items()
+                if not (name in kept or identity.is_free_setting(name, value))
+            }
             results = None
             if team.rank:
                 team.follow(worker)
@@ -255,6 +254,7 @@ class FederatedTrainer:
                     agreed = prepare_workers(worker, inputs)
                     optimiser = worker.host.prepared.optimiser_settings
                     options = self._options(settings, optimiser, agreed | contents, contents, how_to_build)
+                    options = replace(options, origins=origins)
                     if saved:
                         check_resumable(saved, options, worker, self._out, allow_changes)
                     results = serve(worker, inputs, self._methods, options, folder, saved, self._temporary_folder)

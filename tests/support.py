@@ -28,7 +28,7 @@ from fl_lightning import FederatedTrainer, cli
 
 ROOT = Path(__file__).resolve().parents[1]
 # Those that take the flags of `fl-lightning train`.
-IMAGE_RECIPES = [path for path in sorted((ROOT / "recipes").glob("*.py")) if "recipe.main" in path.read_text()]
+IMAGE_RECIPES = [path for path in sorted((ROOT / "recipes").glob("*.py")) if "LAPTOP" in path.read_text()]
 DIGITS = "--dataset digits --model mlp --image-size 8 --clients 6 --clients-per-round 3 --alpha 0.5 --lr 0.1 --rounds 3"
 QUIET = "--preset laptop --accelerator cpu --devices 1 --wandb disabled --no-landscape"
 

@@ -29,13 +29,15 @@ def blocks(page, language):
 
 @pytest.fixture
 def tutorial_files(monkeypatch):
-    """The files that the tutorial has its reader save."""
-    text = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
+    """The files that the manual has its reader save."""
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    shutil.copytree(ROOT / "recipes", "recipes")
     for name, content in re.findall(r'```\w+ title="(.*?)"\n(.*?)```', text, re.S):
         Path(name).write_text(content, encoding="utf-8")
     monkeypatch.syspath_prepend(Path.cwd())
     yield
-    sys.modules.pop("squeeze", None)
+    for name in ("squeeze", "project"):
+        sys.modules.pop(name, None)
 
 
 def run(snippets, namespace):
@@ -85,8 +87,14 @@ def test_training_commands_resolve(capsys, monkeypatch, tutorial_files):
 def test_yaml_snippets_are_sweeps_that_resolve(capsys, tutorial_files):
     for snippet in (snippet for page in PAGES for snippet in blocks(page, "yaml")):
         Path("snippet.yaml").write_text(snippet)
-        cli.main(["sweep", "snippet.yaml", "--dry-run"])
+        cli.main(["sweep", "snippet.yaml", "--dry-run", *(["--methods", "fedavg"] * ("methods" not in snippet))])
     assert "seed0" in capsys.readouterr().out
+
+
+def test_the_guides_project_goes_to_a_table(tutorial_files, capsys):
+    cli.main(["sweep", "study.yaml", "--rounds", "2", "--seeds", "0", "--methods", "fedavg", "--wandb", "disabled"])
+    cli.main(["compare", "runs/study"])
+    assert "clients/val/val_mae (lower is better)" in capsys.readouterr().out
 
 
 def test_links_lead_somewhere_and_every_argument_is_documented():

@@ -2,30 +2,35 @@
 
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fl_common.console import WARNING, in_time
 from fl_common.errors import UserError
 from fl_common.plain_values import differences, flattened
 from fl_lightning.commands import sweep_tuning as tuning
 from fl_lightning.commands.sweep_plan import Planned, listed, plan
 from fl_lightning.commands.sweep_processes import Process
 from fl_lightning.commands.sweep_queue import lanes_for, run_all
+from fl_lightning.commands.sweep_wandb import log_comparison
+from fl_lightning.experiment.layers import normalised, overlaid
 from fl_lightning.experiment.private_data import check_private_data, publication_of
-from fl_lightning.experiment.resolve import as_config, as_resumed, typed
-from fl_lightning.experiment.settings import Settings
+from fl_lightning.experiment.resolve import as_config, as_resumed, is_a_runs, resolve, typed
+from fl_lightning.experiment.settings import PRESETS, Settings
+from fl_lightning.experiment.sweep_record import described
 from fl_lightning.experiment.training import check_unchanged, forks, slug
-from fl_lightning.experiment.yaml_files import read_yaml, spelt
+from fl_lightning.experiment.yaml_files import read_description, spelt
 from fl_lightning.report.metric import mode_of
 from fl_lightning.report.runs import Run
-from fl_lightning.report.sweep_record import described
+from fl_lightning.run.display import scores_in
 from fl_lightning.run.folder import RunFolder, check_free, holds_keys, holds_run
 from fl_lightning.run.migration import FORMER_DEFAULTS
-from fl_lightning.trainer import FREE_SETTINGS
 
 DATA_DECIDES = ("clients", "clients_per_round", "image_size", "partition", "client_holdout")
 CHANGED_DEFAULTS = ("preset", "weighting", "batchnorm", *FORMER_DEFAULTS)
+LINES_OF_A_FAILURE = 40
+OF_ONE_RUN = ("out", "name")
 OPTIONS = {"metric": str | None, "mode": str | None, "side_by_side": bool | None}  # of the sweep, not of its runs
 
 
@@ -36,7 +41,26 @@ def expand(file: Mapping[str, Any], flags: Mapping[str, Any], out: Path) -> list
 
 
 def run_sweep(file: str | None, flags: dict[str, Any]) -> None:
-    content = {spelt(key): value for key, value in read_yaml(file).items()} if file else {}
+    trust_code = flags.pop("trust_code")
+    content = {spelt(key): value for key, value in _admitted(file, trust_code).items()} if file else {}
+    named = content.get("config", [])
+    files = [Path(file or "").expanduser().parent / name for name in ([named] if isinstance(named, str) else named)]
+    layers = [normalised(_admitted(own, trust_code)) for own in (*files, *(flags.pop("config") or ()))]
+    content["config"] = {key: value for key, value in overlaid(*layers).items() if key not in OF_ONE_RUN}
+    out, flags_for_compare = sweep(content, flags, file)
+    print(f"Next: fl-lightning compare {out}{flags_for_compare}")
+
+
+def _admitted(file: str | Path, trust_code: bool) -> dict[str, Any]:
+    """A stored run's file may name code that came with it."""
+    content = read_description(file)
+    if is_a_runs(Path(file).expanduser(), content) and "preset" in content and "methods" not in content:
+        resolve({}, PRESETS, str(file), trust_code=trust_code)
+    return content
+
+
+def sweep(content: dict[str, Any], flags: dict[str, Any], file: str | None) -> tuple[Path, str]:
+    """Returns the sweep's folder, and the flags that make `compare` go by its metric."""
     default = content.pop("out", None) or Path("runs") / slug(Path(file or "sweep").stem)
     out, dry_run = Path(flags.pop("out") or default).expanduser(), flags.pop("dry_run")
     if "metric" in flags and flags["metric"] != content.get("metric"):
@@ -46,7 +70,7 @@ def run_sweep(file: str | None, flags: dict[str, Any]) -> None:
     )
     runs = _plan_keeping_defaults(content, flags, out)
     # The file's, so that --seeds can add runs without tuning again.
-    seed = (listed(content.get("seeds", [])) or [content.get("seed", 0)])[0]
+    seed = (listed(content.get("seeds", [])) or [_seed_of(content)])[0]
     searches = tuning.searches_of(runs, out, seed)
     if (metric or mode) and not (searches and metric):
         raise UserError("`metric` and its `mode` say what to tune by: give the first, and `tune:` in the sweep file.")
@@ -62,8 +86,14 @@ def run_sweep(file: str | None, flags: dict[str, Any]) -> None:
         _warn(budgets + warnings)  # at the end, where they are read
     if failures := [str(run.folder) for run in runs if run.folder not in succeeded]:
         raise UserError(f"{len(failures)} of {len(runs)} runs failed: {', '.join(failures)}")
-    flag = f" --metric {metric}" + f" --mode {mode}" * bool(mode) if metric else ""
-    print(f"Next: fl-lightning compare {out}{flag}")
+    if not dry_run:
+        log_comparison(finals, out, metric, mode)
+    return out, f" --metric {metric}" + f" --mode {mode}" * bool(mode) if metric else ""
+
+
+def _seed_of(content: Mapping[str, Any]) -> Any:
+    own = normalised({key: value for key, value in content.items() if key in ("seed", "seed_everything")})
+    return own.get("seed", content.get("config", {}).get("seed", 0))
 
 
 def _plan_keeping_defaults(content: dict[str, Any], flags: Mapping[str, Any], out: Path) -> list[Planned]:
@@ -123,19 +153,28 @@ def _tuned(
 class _Runner:
     dry_run: bool
     side_by_side: bool | None
+    said: set[str] = field(default_factory=set)  # each warning of the runs is shown once
 
     def run(self, runs: Sequence[Planned], kind: str = "") -> set[Path]:
         """Skip what is done, and run the rest. Returns the folders of the runs that failed."""
         by_heading = {f"[{kind}{number}/{len(runs)}] {run.folder}": run for number, run in enumerate(runs, 1)}
         waiting, failed = {}, set()
 
-        def ended(heading: str, error: Exception | None) -> None:
+        def ended(heading: str, error: Exception | None, process: Process | None = None) -> None:
             run = by_heading[heading]
+            output = process.output if process else []
+            warnings = [line.removeprefix(WARNING) for line in output if line.startswith(WARNING)]
+            _warn(text for text in dict.fromkeys(warnings) if text not in self.said)
+            self.said.update(warnings)
             if error:
+                if process and not process.was_refused:
+                    print("".join(f"    {line}\n" for line in output[-LINES_OF_A_FAILURE:]), end="", file=sys.stderr)
                 print(f"error: {heading}: {error}", file=sys.stderr, flush=True)
                 failed.add(run.folder)
             else:
                 run.record.write(run.folder)
+                if process:
+                    print(f"{heading}: {_result_of(run.folder)}in {in_time(process.seconds)}", flush=True)
 
         for heading, run in by_heading.items():
             try:
@@ -165,25 +204,35 @@ class _Runner:
         return failed
 
 
-def _differs(settings: Settings, free: Collection[str]) -> bool:
+def _result_of(folder: Path) -> str:
+    run = Run.read(folder)
+    scores = scores_in(run.history[-1], run.accuracy_is_share)
+    return "".join(f"{score}, " for score in scores[:2])
+
+
+def _differs(settings: Settings, counted: Collection[str] = ()) -> bool:
+    def is_left_open(name: str, value: Any) -> bool:
+        return name in DATA_DECIDES and (value is None or name not in settings.given)
+
+    stored = Run.read(Path(str(settings.out)))
     wanted = {
         name: value
         for name, value in flattened(as_config(settings)).items()
-        if name not in free and (name in settings.given or name not in DATA_DECIDES)
+        if (name in counted or not stored.is_free(name)) and not is_left_open(name, value)
     }
-    return bool(differences(Run.read(Path(str(settings.out))).config, wanted))
+    return bool(differences(stored.config, wanted))
 
 
 def _is_done(settings: Settings) -> bool:
     finished = Path(str(settings.out), "summary.json").exists()
-    return finished and not _differs(settings, set(FREE_SETTINGS) - {"rounds"})
+    return finished and not _differs(settings, ["rounds"])
 
 
 def _is_stale(trial: Planned) -> bool:
     """Of a trial that failed: whether its folder holds another run, which it could not go on from."""
     if (trial.folder / "summary.json").exists():
         return True
-    return (trial.folder / "metrics.csv").exists() and _differs(as_resumed(trial.settings), FREE_SETTINGS)
+    return (trial.folder / "metrics.csv").exists() and _differs(as_resumed(trial.settings))
 
 
 def _check_done(settings: Settings) -> None:

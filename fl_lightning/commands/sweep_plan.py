@@ -11,13 +11,14 @@ from typing import Any
 
 from fl_common.errors import UserError
 from fl_common.plain_values import plain
-from fl_lightning.experiment.resolve import TYPES, build_methods, normalised, resolve, typed
+from fl_lightning.experiment.layers import normalised, overlaid, with_values
+from fl_lightning.experiment.resolve import TYPES, build_methods, resolve, typed
 from fl_lightning.experiment.settings import PRESETS, Settings
+from fl_lightning.experiment.sweep_record import SweepRecord
 from fl_lightning.experiment.training import slug
-from fl_lightning.experiment.yaml_files import spelt
+from fl_lightning.experiment.yaml_files import SECTIONS, spelt
 from fl_lightning.methods import built_in
-from fl_lightning.report.sweep_record import SweepRecord
-from fl_lightning.trainer import FREE_SETTINGS
+from fl_lightning.run.identity import FREE_SETTINGS, is_data_location
 
 log = logging.getLogger("fl_lightning")
 AXES = ("methods", "alphas", "cases", "seeds")
@@ -45,7 +46,7 @@ class Planned:
         return Path(str(self.settings.out))
 
     def changed(self, values: Mapping[str, Any], record: SweepRecord) -> "Planned":
-        given = {**self.given, **values}
+        given = with_values(self.given, values)
         settings = replace(resolve({}, PRESETS, given), name=self.settings.name, out=self.settings.out, resume=True)
         build_methods(settings)
         return Planned(settings, record, given, {})
@@ -62,9 +63,10 @@ def check_size(count: int) -> None:
 
 
 def plan(file: Mapping[str, Any], flags: Mapping[str, Any], out: Path) -> list[Planned]:
-    """A run's settings are the file's, then its case's, then its method's, then the flags."""
+    """A run's settings are the flat ones under `config`, then the file's, its case's, its method's and the flags."""
     axes = {axis: listed(flags.get(axis, file.get(axis, []))) for axis in AXES}
-    common, shared_grid = _with_grid({key: value for key, value in file.items() if key not in AXES})
+    common, shared_grid = _with_grid({key: value for key, value in file.items() if key not in (*AXES, "config")})
+    common = overlaid(file.get("config", {}), common)
     overrides = normalised({key: value for key, value in flags.items() if key not in AXES})
     if not axes["methods"]:
         raise UserError("A sweep needs methods: give a sweep file with `methods:`, or --methods fedavg fedegg.")
@@ -85,11 +87,9 @@ def plan(file: Mapping[str, Any], flags: Mapping[str, Any], out: Path) -> list[P
     for place, seed, (row, method) in itertools.product(places, axes["seeds"] or [None], enumerate(axes["methods"])):
         own, own_grid = _with_grid(method if isinstance(method, dict) else {"method": method})
         grid = {name: values for name, values in shared_grid.items() if name not in own} | own_grid
-        if fixed := [name for name in grid if name in place | own | overrides]:
-            where = "a flag" if fixed[0] in overrides else "a case" if fixed[0] in place else "its method's entry"
-            raise UserError(f"{fixed[0]} is under `tune:`, but {where} sets it too. Take it out of one of them.")
-        given = common | place | own | ({} if seed is None else {"seed": seed}) | overrides
-        settings = resolve({}, PRESETS, given | {name: values[0] for name, values in grid.items()})
+        given = overlaid(common, place, own, {} if seed is None else {"seed": seed}, overrides)
+        settings = resolve({}, PRESETS, with_values(given, {name: grid[name][0] for name in grid}))
+        _check_not_fixed(grid, {"a flag": overrides, "a case": place, "its method's entry": own}, settings)
         if secret := next((name for name in grid if name in settings.secrets), None):
             raise UserError(f"{secret} cannot be tuned, since it is a secret.")
         build_methods(settings)  # a refused stack or argument must not surface hours in
@@ -99,7 +99,7 @@ def plan(file: Mapping[str, Any], flags: Mapping[str, Any], out: Path) -> list[P
         label = str(settings.name) if "name" in own else " ".join([settings.method, *details])
         if unused := [name for name in own_grid if not _applies(name, settings)]:
             raise UserError(f"Tuning {unused[0]} would have no effect on {label}.")
-        where = "-".join(f"{key}={getattr(settings, key, value)}" for key, value in _public(place, settings).items())
+        where = "-".join(f"{key}={_as_run(key, value, settings)}" for key, value in _public(place, settings).items())
         folder = out.joinpath(*([slug(where)] if where else []), slug(label), f"seed{settings.seed}")
         if folder in runs:
             raise UserError(f"Two runs of the sweep would share {folder}. {_why_shared(runs[folder], label, row)}")
@@ -114,6 +114,17 @@ def plan(file: Mapping[str, Any], flags: Mapping[str, Any], out: Path) -> list[P
     if len(axes["alphas"]) > 1 and (others := {run.settings.partition for run in runs.values()} - {"dirichlet"}):
         log.warning(f"alpha has no effect on the partition {min(others)}, whose runs are repeated for each alpha.")
     return list(runs.values())
+
+
+def _check_not_fixed(grid: Grid, layers: Mapping[str, Mapping[str, Any]], settings: Settings) -> None:
+    for where, layer in layers.items():
+        fixed = {settings.stands_for.get(name, name) for name in layer}
+        if name := next((name for name in grid if settings.stands_for.get(name, name) in fixed), None):
+            raise UserError(f"{name} is under `tune:`, but {where} sets it too. Take it out of one of them.")
+
+
+def _as_run(key: str, written: Any, settings: Settings) -> Any:
+    return written if key in settings.stands_for else getattr(settings, key, written)
 
 
 def _check_entry(entry: Mapping[str, Any], settings: Settings, *, method_is_given: bool) -> None:
@@ -157,6 +168,7 @@ def _case(names: list[str], given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _applies(name: str, settings: Settings) -> bool:
+    name = settings.stands_for.get(name, name)
     return "." not in name or name.partition(".")[0] in settings.arguments
 
 
@@ -167,12 +179,14 @@ def _with_grid(layer: Mapping[str, Any]) -> tuple[dict[str, Any], Grid]:
     if not isinstance(tune, dict):
         raise UserError("`tune:` must hold settings and their values, such as {lr: [0.01, 0.03, 0.1]}.")
     for name, values in tune.items():
-        if isinstance(values, dict) and values.keys() & DISTRIBUTION_KEYS and name != "model_args":
+        if isinstance(values, dict) and values.keys() & DISTRIBUTION_KEYS and name not in ("model_args", *SECTIONS):
             raise UserError(f"Under `tune:`, write {name}'s values as a plain list, such as {name}: [0.01, 0.03, 0.1].")
     grid = normalised(tune)
     for name, values in grid.items():
-        if name in NOT_TUNED:
+        if name in NOT_TUNED or (isinstance(values, list) and any(is_data_location(name, own) for own in values)):
             raise UserError(f"{name} cannot be tuned. To compare its values, list them under `cases:`.")
-        if not (isinstance(values, list) and values) or any(isinstance(value, dict) for value in values):
+        if not (isinstance(values, list) and values) or (
+            name.partition(".")[0] not in SECTIONS and any(isinstance(value, dict) for value in values)
+        ):
             raise UserError(f"Under `tune:`, {name} needs a list of values, such as [0.01, 0.03, 0.1].")
     return settings, grid

@@ -1,5 +1,7 @@
 """A process for each run of a sweep, so that not even a crash or the out-of-memory killer ends the sweep."""
 
+import io
+import logging
 import multiprocessing
 import os
 import signal
@@ -9,18 +11,19 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
 import yaml
 
+from fl_common.console import console_handler
 from fl_common.errors import UserError
 from fl_common.plain_values import flattened, plain
 from fl_lightning.core.failures import WorkerLost
 from fl_lightning.experiment.resolve import as_config
 from fl_lightning.experiment.settings import Settings
 
+log = logging.getLogger("fl_lightning")
 POLL_SECONDS = 0.02
 
 
@@ -32,23 +35,23 @@ class Process:
         settings: Settings,
         work: Callable[[Settings], Any] | None,
         *,
-        captured: bool = False,
         gpus: str | None = None,
     ) -> None:
         self.settings, self.began = settings, time.monotonic()
         self._scratch = tempfile.TemporaryDirectory()  # which only its owner can read
         self._output, self._message = (Path(self._scratch.name, name) for name in ("output", "message"))
-        with ExitStack() as stack:
-            output = stack.enter_context(self._output.open("ab")) if captured else None
+        self._last_output: list[str] = []
+        self.seconds, self.was_refused = 0.0, False
+        with self._output.open("ab") as output:
             self._child: Any = self._fork(work, output) if work else self._command(output, gpus)
 
-    def _fork(self, work: Callable[[Settings], Any], output: IO[bytes] | None) -> Any:
+    def _fork(self, work: Callable[[Settings], Any], output: IO[bytes]) -> Any:
         arguments = (work, self.settings, self._message, output)
         child = multiprocessing.get_context("fork").Process(target=_run_in_child, args=arguments)
         child.start()
         return child
 
-    def _command(self, output: IO[bytes] | None, gpus: str | None) -> Any:
+    def _command(self, output: IO[bytes], gpus: str | None) -> Any:
         # Fabric starts GPU workers by running the command again, which must not be the whole sweep.
         settings, config = self.settings, Path(self._scratch.name, "settings.yaml")
         # Written out, these would count as the user's and overrule the clients that the data names.
@@ -71,8 +74,8 @@ class Process:
 
     @property
     def output(self) -> list[str]:
-        """What it has printed so far, if that is captured."""
-        return self._output.read_text("utf-8", "replace").splitlines() if self._output.exists() else []
+        """What it has printed so far."""
+        return self._output.read_text("utf-8", "replace").splitlines() if self._output.exists() else self._last_output
 
     def wait(self) -> None:
         try:
@@ -83,8 +86,10 @@ class Process:
 
     def finish(self) -> None:
         """Clear up after its end, and raise what went wrong."""
+        self._last_output, self.seconds = self.output, time.monotonic() - self.began
         with self._scratch:
             if self._message.exists():
+                self.was_refused = True
                 raise UserError(self._message.read_text("utf-8"))
         if (status := self.status) in (-signal.SIGINT, 128 + signal.SIGINT):
             raise KeyboardInterrupt
@@ -108,11 +113,13 @@ def stop(processes: Iterable[Process]) -> None:
         time.sleep(POLL_SECONDS)
 
 
-def _run_in_child(work: Callable[[Settings], Any], settings: Settings, message: Path, output: IO[bytes] | None) -> None:
+def _run_in_child(work: Callable[[Settings], Any], settings: Settings, message: Path, output: IO[bytes]) -> None:
     threading.Thread(target=_stop_with_the_sweep, daemon=True).start()
-    if output:
-        for descriptor in (1, 2):
-            os.dup2(output.fileno(), descriptor)
+    for descriptor in (1, 2):
+        os.dup2(output.fileno(), descriptor)
+    # A notebook's streams, and the handlers that write to them, do not go through those descriptors.
+    sys.stdout = sys.stderr = io.TextIOWrapper(output, "utf-8", "replace", line_buffering=True)
+    log.handlers, log.propagate = [console_handler()], False
     try:
         work(settings)
     except (UserError, WorkerLost) as error:

@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from lightning.fabric.accelerators.cuda import num_cuda_devices
+from tqdm import tqdm
 
-from fl_common.console import LINE_SECONDS, in_time
+from fl_common.console import shows_bars
 from fl_common.errors import UserError, check_count
 from fl_common.limits import check_workers, core_count
 from fl_lightning.commands.sweep_processes import POLL_SECONDS, Process, stop
@@ -31,7 +32,7 @@ class Lane:
 
 def lanes_for(runs: Sequence[Settings], side_by_side: bool | None) -> list[Lane]:
     """With fewer runs than devices, each gets several. `side_by_side=None` means: if the runs are small."""
-    small = all(run.model in SMALL or (run.image_size or SMALL_IMAGES + 1) <= SMALL_IMAGES for run in runs)
+    small = all(map(_is_small, runs))
     if len(runs) < 2 or not (small if side_by_side is None else side_by_side):
         return [Lane()]
     first = runs[0]
@@ -57,40 +58,50 @@ def lanes_for(runs: Sequence[Settings], side_by_side: bool | None) -> list[Lane]
     return [Lane(share, ",".join(names[index * share : (index + 1) * share])) for index in range(count)]
 
 
+def _is_small(run: Settings) -> bool:
+    if "data" in run.arguments:
+        return run.dataset == "fl_lightning.data:Tables"
+    return run.model in SMALL or (run.image_size or SMALL_IMAGES + 1) <= SMALL_IMAGES
+
+
 def run_all(
-    runs: Mapping[str, Settings], lanes: Sequence[Lane], forked: bool, ended: Callable[[str, Exception | None], None]
+    runs: Mapping[str, Settings],
+    lanes: Sequence[Lane],
+    forked: bool,
+    ended: Callable[[str, Exception | None, Process | None], None],
 ) -> None:
-    """The runs are given by their headings. Side by side, each one's output is printed whole when it ends."""
-    waiting, free, captured = deque(runs.items()), deque(lanes), len(lanes) > 1
+    """The runs are given by their headings. On a terminal, a bar shows the latest line of the oldest that runs."""
+    waiting, free = deque(runs.items()), deque(lanes)
     running: dict[str, tuple[Process, Lane]] = {}
-    next_line = time.monotonic() + LINE_SECONDS
+    bar = _Bar(total=len(runs), unit="run", leave=False, disable=not (runs and shows_bars()))
+    next_look = time.monotonic()
     try:
         while waiting or running:
             while waiting and free:
                 (heading, settings), lane = waiting.popleft(), free.popleft()
-                print(heading + ": started" * captured, flush=True)
                 settings = replace(settings, devices=lane.devices or settings.devices)
                 try:
-                    process = Process(settings, run_experiment if forked else None, captured=captured, gpus=lane.gpus)
-                    running[heading] = process, lane
+                    running[heading] = Process(settings, run_experiment if forked else None, gpus=lane.gpus), lane
                 except OSError as error:
                     free.append(lane)
-                    ended(heading, error)
+                    ended(heading, error, None)
             time.sleep(POLL_SECONDS)
             for heading in [heading for heading, (process, _) in running.items() if process.status is not None]:
                 process, lane = running.pop(heading)
                 free.append(lane)
-                if captured:
-                    _print_output(heading, process)
-                ended(heading, _error_of(process))
-            if captured and time.monotonic() > next_line:
-                next_line = time.monotonic() + LINE_SECONDS
-                for heading, (process, _) in running.items():
-                    print(f"{heading}: {(process.output or ['starting'])[-1]}", flush=True)
+                bar.clear()
+                ended(heading, _error_of(process), process)
+                bar.update()
+            if running and not bar.disable and time.monotonic() > next_look:
+                oldest, next_look = next(iter(running.values()))[0], time.monotonic() + 1
+                bar.set_postfix_str("".join(oldest.output[-1:]))
     finally:
+        bar.close()
         stop(process for process, _ in running.values())
-        for heading, (process, _) in running.items() if captured else ():
-            _print_output(heading, process)
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    monitor_interval = 0  # its thread would not survive a fork
 
 
 def _error_of(process: Process) -> UserError | None:
@@ -99,11 +110,3 @@ def _error_of(process: Process) -> UserError | None:
     except UserError as error:
         return error
     return None
-
-
-def _print_output(heading: str, process: Process) -> None:
-    """All but the lines of earlier rounds, whose metrics are in metrics.csv."""
-    lines = list(filter(None, process.output))
-    earlier = set([line for line in lines if line.startswith("Round ") and " [" in line][:-1])
-    print(f"{heading}: ended after {in_time(time.monotonic() - process.began)}")
-    print("".join(f"    {line}\n" for line in lines if line not in earlier), end="", flush=True)

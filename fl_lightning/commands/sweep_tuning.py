@@ -10,21 +10,22 @@ from typing import Any
 
 from fl_common.errors import UserError, check_range
 from fl_common.files import read_json, write_json
-from fl_common.plain_values import flattened
+from fl_common.plain_values import flattened, nested
 from fl_lightning.commands.sweep_plan import Planned, check_size
 from fl_lightning.core.publication import SCORES
 from fl_lightning.executors.local.hardware import launcher
+from fl_lightning.experiment.layers import under
 from fl_lightning.experiment.private_data import publication_of
 from fl_lightning.experiment.resolve import as_config
+from fl_lightning.experiment.sweep_record import FILE, Choice, SweepRecord, Trial, budget_warnings, described
 from fl_lightning.experiment.training import slug
 from fl_lightning.report.cases import grouped
-from fl_lightning.report.metric import check_column, columns_of, mode_of, shared_accuracy
+from fl_lightning.report.metric import check_column, columns_of, default_metric, mode_of
 from fl_lightning.report.runs import Run
-from fl_lightning.report.sweep_record import FILE, Choice, SweepRecord, Trial, budget_warnings, described
 from fl_lightning.run.folder import new_folder
 
 HOLDOUT = 0.1
-LOSSES = ("test/loss", "clients/test/loss")
+LOSSES = ("test/loss", "clients/test/loss", "val/loss", "clients/val/loss")
 
 
 @dataclass
@@ -41,7 +42,9 @@ class Search:
 
     def values_of(self, trial: Planned) -> dict[str, Any]:
         config = flattened(as_config(trial.settings))
-        return {name: config[name] for name in self.finals[0].grid}
+        full_names = {name: trial.settings.stands_for.get(name, name) for name in self.finals[0].grid}
+        # A value that is a class stands under several keys.
+        return {name: config.get(full, nested(under(full, config))) for name, full in full_names.items()}
 
 
 def searches_of(runs: Sequence[Planned], out: Path, seed: Any) -> list[Search]:
@@ -101,8 +104,9 @@ def on_the_test_set(run: Planned) -> Planned:
 def metric_for(trials: Sequence[Run], metric: str | None, mode: str | None) -> tuple[str, str]:
     """One for the whole sweep."""
     kept = "The trials are kept; run the sweep again with another --metric."
-    if not (metric := metric or shared_accuracy(trials)):
-        raise UserError(f"The trials share no accuracy to tune by. They have: {', '.join(columns_of(trials))}. {kept}")
+    is_asked_for, metric = bool(metric), metric or default_metric(trials)
+    if not (is_asked_for or metric.startswith(("test/", "val/", "clients/"))):
+        raise UserError(f"The trials share no score to tune by. They have: {', '.join(columns_of(trials))}. {kept}")
     try:
         check_column(metric, trials)
     except UserError as error:

@@ -26,6 +26,7 @@ class Evaluation:
     class_accuracy: np.ndarray | None = None  # NaN for a class without samples
     notices: Sequence[str] = ()
     weights: dict[str, float] = field(default_factory=dict)  # of the metrics that do not count by the set's samples
+    accuracy_is_share: bool = True  # false if the module logs one of its own, whose unit is not known
 
 
 class ServerWork(Protocol):

@@ -92,6 +92,7 @@ class Upload:
     accepted: bool = True  # false if it held NaN or overflowed
     has_state: bool | None = None  # whether the client now has a state; None if its old one stands
     notices: list[str] = field(default_factory=list)  # for the user, once a run
+    accuracy_is_share: bool = True  # as in Evaluation
 
 
 @dataclass

@@ -18,16 +18,16 @@ PUBLIC: dict[Kind, tuple[str, ...]] = {
     # Entries of the checkpoint. The others go to the private folder too.
     "checkpoint": (
         "model", "base", "requires_grad", "settings", "methods", "callbacks", "stopped", "history", "round", "factors",
-        "wandb_id", "columns_name_their_split",
+        "wandb_id", "columns_name_their_split", "accuracy_is_share",
     ),
     # Of metrics.csv and the loggers. The server's own data is public, and traffic is that of the expected cohort.
     # Callbacks, and methods that say `suits_privacy`, may add columns of their own.
     "column": ("round", "test/*", "val/*", "train/lr", "comm/*"),
     "summary": (
         "rounds", "test_accuracy", "test_loss", "best_accuracy", "best_round", "held_out", "traffic", "weights_sha256",
-        "test_fingerprint", "fingerprints", "lr_schedule", "versions",
+        "test_fingerprint", "fingerprints", "lr_schedule", "versions", "accuracy_is_share",
     ),
-    "fingerprint": ("the test samples", "*'s code", "*'s data"),
+    "fingerprint": ("the test samples", "*'s code", "*'s data", "which arguments are given"),
     # What decides the console's lines, plots, the model's shape, and what the server's hooks are told.
     "fact": ("the number of clients",),
 }  # fmt: skip

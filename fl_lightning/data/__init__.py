@@ -1,7 +1,8 @@
 """Datasets and partitions."""
 
 from fl_lightning.data import partition
+from fl_lightning.data.built_in import Images, Tables, Texts
 from fl_lightning.data.catalog import load
 from fl_lightning.data.images import ImageSet, Splits
 
-__all__ = ["ImageSet", "Splits", "load", "partition"]
+__all__ = ["ImageSet", "Images", "Splits", "Tables", "Texts", "load", "partition"]

@@ -21,7 +21,9 @@ VOCABULARY = {
         "user writer hospital hospitalid siteid center centerid centre centreid institution institutionid",
     ),
     "split": ("split",),
+    "text": ("text", "sentence"),
 }  # fmt: skip
+IMAGE_COLUMNS = ("path", "label", "client", "split")
 LIKE_A_CLIENT = {
     "client", "user", "writer", "hospital", "site", "center", "centre", "institution", "clinic", "silo", "party",
     "node", "device", "owner", "patient", "subject", "participant", "speaker", "author",
@@ -48,12 +50,16 @@ class Table:
     others: list[str] = field(default_factory=list)  # columns of arrays and records
     class_names: dict[str, list[str]] = field(default_factory=dict)  # for columns of class numbers
 
+    places: list[str] = field(default_factory=list)  # of its rows, where it is made of several files
+
     def named(self, heading: str) -> list[str]:
         """The cells, with the names of the classes for their numbers."""
         names = {str(number): name for number, name in enumerate(self.class_names.get(heading, []))}
         return [names.get(cell, "") for cell in self.cells[heading]] if names else self.cells[heading]
 
     def place(self, row: int) -> str:
+        if self.places:
+            return self.places[row]
         return f"line {self.lines[row]}" if self.lines else f"row {row}"
 
 
@@ -64,7 +70,7 @@ def candidates(kind: str, headings: Iterable[str], given: Mapping[str, str]) -> 
     return next(filter(None, groups), [])
 
 
-def choose(table: Table, given: Mapping[str, str], kinds: Iterable[str] = VOCABULARY) -> dict[str, str]:
+def choose(table: Table, given: Mapping[str, str], kinds: Iterable[str] = IMAGE_COLUMNS) -> dict[str, str]:
     """The column of each kind that the table has. `given` holds the user's choices: a heading, auto or none."""
     chosen: dict[str, str] = {}
     for kind in sorted(kinds, key=lambda kind: given.get(kind, "auto") == "auto"):
@@ -76,11 +82,11 @@ def choose(table: Table, given: Mapping[str, str], kinds: Iterable[str] = VOCABU
             raise UserError(f"{table.path}: the {kind} could be {' or '.join(found)}. Choose with --{kind}-column.")
         if found:
             chosen[kind] = found[0]
-        elif kind in ("path", "label"):
+        elif kind in ("path", "label", "text"):
             arrays = "".join(f" The Parquet column {name} holds arrays, which are not read." for name in table.others)
             raise NotAList(
                 f"{table.path} has no {kind} column among {', '.join([*table.images, *table.cells])}.{arrays} "
-                + ("Save one encoded image a row." if arrays else f"Name it with --{kind}-column."),
+                + ("Save one encoded image a row." if arrays and kind == "path" else f"Name it with --{kind}-column."),
                 table.cells,
             )
         elif given.get(kind, "auto") not in ("auto", "none"):

@@ -1,9 +1,13 @@
 """Fingerprints that show whether data has changed."""
 
 import hashlib
+import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
+import torch
+from torch.utils.data import TensorDataset
 
 from fl_common.isolation import CPU, own_randomness
 from fl_common.plain_values import digest_of
@@ -40,3 +44,25 @@ def sample_fingerprint(shards: Sequence[Shard]) -> str:
                 owner = np.searchsorted(ends, position, side="right")
                 parts.append(hash_tensors(tensors_in(unknown[owner].batch([position - ends[owner]], CPU))))
     return digest_of(parts)
+
+
+def pooled_fingerprint(shards: Sequence[Shard]) -> str | None:
+    """The same for any division of the same samples, where that can be told: they are parts of one dataset, or
+    tensors."""
+    sources = list({id(shard.source): shard for shard in shards if len(shard)}.values())
+    if all(type(shard.source) is TensorDataset and shard.content_hash() for shard in sources):
+        tables = [shard.source.tensors for shard in sources]
+        if all(tensor.layout == torch.strided for tensors in tables for tensor in tensors):
+            return digest_of(sum(map(_sum_of_row_hashes, tables)))
+    if len(sources) == 1:
+        return sample_fingerprint([replace(sources[0], indices=np.arange(len(sources[0].source)))])
+    return None
+
+
+def _sum_of_row_hashes(tensors: Sequence[torch.Tensor]) -> int:
+    columns = [own.detach().cpu().reshape(len(own), -1).contiguous().view(-1).view(torch.uint8) for own in tensors]
+    checksums = [0] * len(tensors[0])
+    for column in columns:
+        rows = column.numpy().reshape(len(checksums), -1)
+        checksums = [zlib.crc32(row.data, before) for row, before in zip(rows, checksums, strict=True)]
+    return sum(checksums)

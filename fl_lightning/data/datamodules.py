@@ -19,7 +19,11 @@ from fl_lightning.data.shard import Shard
 
 
 def is_datamodule(data: Any) -> bool:
-    return any(kind.__name__ == "LightningDataModule" for kind in type(data).__mro__)  # of either package
+    return is_datamodule_class(type(data))
+
+
+def is_datamodule_class(kind: type) -> bool:
+    return any(base.__name__ == "LightningDataModule" for base in kind.__mro__)  # of either package
 
 
 def client_loaders(datamodule: Any, name: str, seed: int, trainer: Any) -> tuple[Any, Any, Any]:

@@ -17,6 +17,7 @@ HOSPITALS = {
     "Switzerland": ("processed.switzerland.data", "9a87f7577310b3917730d06ba9349e20"),
     "Long Beach": ("processed.va.data", "4249d03ca7711e84f4444768c9426170"),
 }
+NAMES = ("age", "sex", "cp", "trestbps", "chol", "fbs", "restecg", "thalach", "exang", "oldpeak")
 COLUMNS, MOSTLY_MISSING, CATEGORIES = 14, [10, 11, 12], [2, 6]
 
 
@@ -26,11 +27,12 @@ def read_heart(root: Path) -> Records:
     whole = [table[~np.isnan(table).any(1)] for table in tables]
     rows = np.concatenate(whole)
     log.info(f"Heart disease: {len(rows)} rows; {sum(map(len, tables)) - len(rows)} more have gaps, and are not used.")
-    encoded = [one_hot(rows[:, column], np.unique(rows[:, column])) for column in CATEGORIES]
+    encoded, levels = zip(*(one_hot(rows[:, column], NAMES[column]) for column in CATEGORIES), strict=True)
+    names = [*np.delete(NAMES, CATEGORIES).tolist(), *(name for own in levels for name in own)]
     features = np.concatenate([np.delete(rows[:, :-1], CATEGORIES, 1), *encoded], 1)
     clients = np.repeat(list(HOSPITALS), list(map(len, whole)))
     labels = (rows[:, -1] > 0).astype(np.int64)
-    return Records(features, labels, ["healthy", "diseased"], clients, scale_by="client")
+    return Records(features, names, labels, ["healthy", "diseased"], clients, scale_by="client")
 
 
 def _read(file: Path) -> np.ndarray:

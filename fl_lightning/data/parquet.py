@@ -18,8 +18,11 @@ class Cell(NamedTuple):
 
 
 def read(path: Path) -> Table:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
+    try:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+    except ModuleNotFoundError as error:
+        raise UserError(f'Reading {path} needs pyarrow: pip install "fl-lightning[parquet]"') from error
 
     table = Table(path, {})
     try:

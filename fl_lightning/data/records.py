@@ -1,12 +1,11 @@
-"""A table of numbers and categories, with a label and a client for each row."""
+"""A table of numbers and categories, with a label for each row."""
 
 import logging
 import math
 import re
-from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -15,10 +14,11 @@ from torch.utils.data import TensorDataset
 from fl_common.errors import UserError, check_choice
 from fl_lightning.data import columns, csv_file, names
 from fl_lightning.data.client_data import ClientData
+from fl_lightning.data.labelled_rows import NOBODY, read_rows, rows_by_client
+from fl_lightning.data.table_files import Source
 
 log = logging.getLogger("fl_lightning")
 MAX_LEVELS = 100
-TRAINING_SHARE, SPLIT_SEED = 0.66, 43  # FLamby's
 DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+")
 THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[,.]\d{3}")
 WITH_A_UNIT = re.compile(r"\D*?[-+]?\d[\d.,'\s]*\D*")
@@ -27,116 +27,116 @@ WITH_A_UNIT = re.compile(r"\D*?[-+]?\d[\d.,'\s]*\D*")
 @dataclass(frozen=True)
 class Records:
     features: np.ndarray  # NaN where a value is missing
+    feature_names: list[str]
     labels: np.ndarray
-    classes: list[str]
+    classes: list[str]  # none in a regression
     clients: np.ndarray
     splits: np.ndarray | None = None  # where the table has them
     scale_by: str = "all"  # whose training rows standardise a client's: those of "all" clients, or of that "client"
 
-    def by_client(self, *, tuning: bool = False) -> dict[str, ClientData]:
-        """Each client's training and test rows, standardised by training rows, whose mean fills the gaps.
+    @cached_property
+    def rows(self) -> dict[str, dict[str, np.ndarray]]:
+        return rows_by_client(self.clients, self.splits, self.labels)
 
-        With `tuning`, the test rows are not used, and a part of the training rows takes their place.
-        """
-        rows_by_client: dict[str, list[int]] = defaultdict(list)
-        for row, name in enumerate(self.clients.tolist()):
-            rows_by_client[name].append(row)
-        test_split = None if self.splits is None else _test_split(set(self.splits.tolist()))
-        parts = {}
-        for name, own in rows_by_client.items():
-            rows = np.array(own)
-            if self.splits is None:
-                train, test = self.split_rows(rows)
-            else:
-                train, test = rows[self.splits[rows] == "train"], rows[self.splits[rows] == test_split]
-            parts[name] = self.split_rows(train) if tuning else (train, test)
-        of_all = _standardiser([self.features[train] for train, _ in parts.values()])
+    @cached_property
+    def scale_of_all(self) -> tuple[np.ndarray, np.ndarray]:
+        return _mean_and_deviation([self.features[own["train"]] for own in self.rows.values()])
+
+    def by_client(self) -> dict[str, ClientData]:
+        """Each client's rows, standardised by training rows, whose mean fills the gaps."""
         clients = {}
-        for name, (train, test) in parts.items():
-            if self.scale_by == "client" and len(test) and not len(train):
-                raise UserError(f"The client {name!r} has no training rows to be scaled by. Give --scale-by all.")
-            standardise = _standardiser([self.features[train]]) if self.scale_by == "client" and len(train) else of_all
-            train_set, test_set = (
-                TensorDataset(torch.tensor(standardise(self.features[rows])).float(), torch.tensor(self.labels[rows]))
-                for rows in (train, test)
-            )
-            clients[name] = ClientData(train_set, test=test_set)
+        for name, own in self.rows.items():
+            if self.scale_by == "client" and not len(own["train"]):
+                who = "The common test set" if name == NOBODY else f"The client {name!r}"
+                raise UserError(f"{who} has no training rows to be scaled by. Give --scale-by all.")
+            is_by_client = self.scale_by == "client"
+            mean, deviation = _mean_and_deviation([self.features[own["train"]]]) if is_by_client else self.scale_of_all
+            parts = {}
+            for split, rows in own.items():
+                features = np.nan_to_num((self.features[rows] - mean) / deviation)
+                parts[split] = TensorDataset(torch.tensor(features).float(), torch.tensor(self.labels[rows]))
+            clients[name] = ClientData(parts["train"], parts["val"], parts["test"])
         return clients
 
-    def split_rows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        from sklearn.model_selection import train_test_split
 
-        if len(rows) < 2:
-            return rows, rows[:0]
-        counts = np.unique(self.labels[rows], return_counts=True)[1]
-        stratify = self.labels[rows] if counts.min() > 2 else None
-        train, test = train_test_split(rows, train_size=TRAINING_SHARE, random_state=SPLIT_SEED, stratify=stratify)
-        return train, test
-
-
-def _standardiser(tables: Sequence[np.ndarray]) -> Callable[[np.ndarray], np.ndarray]:
+def _mean_and_deviation(tables: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """By counts, sums and squares that add up over the clients' tables, so that no row needs to leave a client."""
-    counts = sum((~np.isnan(table)).sum(0) for table in tables)
+    from sklearn.preprocessing import StandardScaler
+
+    scaler, seen = StandardScaler(), np.zeros(tables[0].shape[1], bool)
     with np.errstate(all="ignore"):
-        mean = sum(np.nansum(table, 0) for table in tables) / counts
-        deviation = np.sqrt(sum(np.nansum((table - mean) ** 2, 0) for table in tables) / (counts - 1))
+        for table in filter(len, tables):
+            scaler.partial_fit(table)
+            seen |= ~np.isnan(table).all(0)
+            # Else a column that the first clients lack would stay NaN.
+            scaler.mean_[~seen] = scaler.var_[~seen] = 0
+        counts = scaler.n_samples_seen_
+        deviation = np.sqrt(scaler.var_ * counts / (counts - 1))  # of a sample, as FLamby has it
     # A column that never varies in training has taught the model nothing.
-    deviation = np.where(deviation > 1e-9, deviation, np.inf)
-    return lambda features: np.nan_to_num((features - mean) / deviation)
+    return scaler.mean_, np.where(deviation > 1e-9, deviation, np.inf)
 
 
-def _test_split(splits: Collection[str]) -> str:
-    return next((split for split in names.HELD_OUT if split in splits), "test")
+def one_hot(values: np.ndarray, heading: str) -> tuple[np.ndarray, list[str]]:
+    """Without the first level. With the names of the features."""
+    from sklearn.preprocessing import OneHotEncoder
 
-
-def one_hot(values: np.ndarray, levels: Collection[object]) -> np.ndarray:
-    """Without the first level."""
-    return (values[:, None] == np.array(list(levels))[None, 1:]).astype(float)
+    encoder = OneHotEncoder(drop="first", sparse_output=False)
+    encoded = encoder.fit_transform(values[:, None])
+    return encoded, [f"{heading}={level}" for level in encoder.categories_[0][1:]]
 
 
 def read_records(
-    path: Path, given: Mapping[str, str], categories: Collection[str] = (), unused: Collection[str] = ()
+    source: Source,
+    given: Mapping[str, str],
+    categories: Collection[str] = (),
+    unused: Collection[str] = (),
+    column_names: Sequence[str] = (),
+    *,
+    regression: bool = False,
 ) -> Records:
     """`given` names the "label", "client" and "split" columns, or says "auto"."""
-    table = csv_file.read(path, given, ("label", "client"))
-    for heading in (*categories, *unused):
+    rows = read_rows(source, given, ["label"], unused, column_names)
+    table, label = rows.table, rows.chosen["label"]
+    for heading in categories:
         check_choice("column", heading, table.cells)
-    table.cells = {heading: cells for heading, cells in table.cells.items() if heading not in unused}
-    chosen = columns.choose(table, given, ("label", "client", "split"))
-    if "client" not in chosen:
-        raise UserError(f"{path} needs a client column. Name it with --client-column.")
-    labels, clients = (_names(table, chosen[kind], kind) for kind in ("label", "client"))
-    classes = sorted(set(labels), key=lambda name: name.zfill(20) if name.isdecimal() else name)
-    if not 2 <= len(classes) <= MAX_LEVELS:
-        raise UserError(f"{path} has {len(classes):,} different labels; from 2 to {MAX_LEVELS} classes are supported.")
-    headings = [heading for heading in table.cells if heading not in chosen.values()]
+    if arrays := [heading for heading in (*table.others, *table.images) if heading not in unused]:
+        raise UserError(f"{table.path}: the column {arrays[0]!r} holds no plain values. Give --drop {arrays[0]!r}.")
+    classes, labels = ([], _targets(table, label)) if regression else rows.classes()
+    if not regression and (not 2 <= len(classes) <= MAX_LEVELS or any(map(_is_a_fraction, classes))):
+        raise UserError(
+            f"{table.path} has {len(classes):,} different labels, such as {classes[-1]!r}. Classes are from 2 to "
+            f"{MAX_LEVELS} names or whole numbers. To predict a number, give --regression."
+        )
+    headings = [heading for heading in table.cells if heading not in rows.chosen.values()]
     if not headings:
-        raise UserError(f"{path} has no column of features.")
-    parts = [_features(table, heading, heading in categories) for heading in headings]
-    splits = columns.splits_of_rows(table, chosen, given) if "split" in chosen else None
+        raise UserError(f"{table.path} has no column of features.")
+    parts, feature_names = zip(*(_features(table, heading, heading in categories) for heading in headings), strict=True)
     features = np.concatenate(parts, 1)
     log.info(
-        f"{path.name}: {len(labels):,} rows; the label {chosen['label']!r} with {len(classes)} classes; "
-        f"{len(set(clients))} clients by {chosen['client']!r}; {features.shape[1]} features from "
+        f"{table.path.name}: {len(labels):,} rows; the label {label!r}"
+        f"{f' with {len(classes)} classes' if classes else ''}; {features.shape[1]} features from "
         f"{', '.join(headings)}; {sum(np.isnan(part).any(1).sum() for part in parts):,} missing values."
     )
-    if splits and not {"train", _test_split(splits)} <= set(splits):
-        raise UserError(f"{path} must mark rows for training and for testing. Or give --split-column none.")
-    if splits and (spare := sorted(set(splits) - {"train", _test_split(splits)})):
-        log.warning(f"Not used from {path}: the rows of the split {', '.join(spare)}.")
-    targets = np.array([classes.index(label) for label in labels])
-    return Records(features, targets, classes, np.array(clients), np.array(splits) if splits else None)
+    return Records(
+        features, [name for own in feature_names for name in own], labels, classes, rows.clients, rows.splits
+    )
 
 
-def _names(table: columns.Table, heading: str, kind: str) -> list[str]:
-    values = [names.canonical(csv_file.as_meant(cell)) for cell in table.cells[heading]]
-    if "" in values:
-        raise UserError(f"{table.path}, {table.place(values.index(''))}: the {kind} is empty.")
-    names.check(kind, values, "", stop=True)
-    return values
+def _is_a_fraction(name: str) -> bool:
+    return (number := _number(name)) is not None and not number.is_integer()
 
 
-def _features(table: columns.Table, heading: str, is_category: bool) -> np.ndarray:
+def _targets(table: columns.Table, heading: str) -> np.ndarray:
+    cells = table.cells[heading]
+    numbers = list(map(_number, cells))
+    if None in numbers:
+        row = numbers.index(None)
+        raise UserError(f"{table.path}, {table.place(row)}: the label {cells[row]!r} is no number.")
+    _check_marks_no_thousands(set(cells), f"{table.path}: the column {heading!r}")
+    return np.array(numbers, np.float32)
+
+
+def _features(table: columns.Table, heading: str, is_category: bool) -> tuple[np.ndarray, list[str]]:
     cells = ["" if cell in names.MISSING else cell for cell in table.cells[heading]]
     if not is_category and all(cell.endswith("%") for cell in cells if cell):
         cells = [cell.removesuffix("%").rstrip() for cell in cells]
@@ -148,7 +148,7 @@ def _features(table: columns.Table, heading: str, is_category: bool) -> np.ndarr
         raise UserError(f"{where} looks like an id, which a model would learn by heart. {drop}.")
     if not is_category and len(numbers) == len(distinct):
         _check_marks_no_thousands(distinct, where)
-        return np.array([[numbers.get(cell, np.nan)] for cell in cells])
+        return np.array([[numbers.get(cell, np.nan)] for cell in cells]), [heading]
     if not is_category and len(numbers) > len(distinct) / 2:
         row = next(row for row, cell in enumerate(cells) if cell and cell not in numbers)
         raise UserError(
@@ -164,8 +164,9 @@ def _features(table: columns.Table, heading: str, is_category: bool) -> np.ndarr
         )
     cells = [csv_file.as_meant(cell) for cell in cells]
     names.check(f"category of {heading!r},", filter(None, cells), "", stop=True)
-    encoded = one_hot(np.array(cells), sorted(set(cells) - {""}))
-    return np.where(np.array(cells)[:, None] == "", np.nan, encoded)
+    is_missing, any_level = np.array(cells) == "", max(cells)
+    encoded, feature_names = one_hot(np.where(is_missing, any_level, cells), heading)
+    return np.where(is_missing[:, None], np.nan, encoded), feature_names
 
 
 def _check_marks_no_thousands(numbers: Collection[str], where: str) -> None:

@@ -1,37 +1,87 @@
-"""Labelled texts in a train.csv and a test.csv, as Banking77 (Casanueva et al., 2020) has them."""
+"""Labelled texts in tables, and their batches."""
 
 import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import Sampler
 
 from fl_common.errors import UserError
-from fl_lightning.data import columns, csv_file, names
 from fl_lightning.data.downloads import found_or_downloaded
+from fl_lightning.data.labelled_rows import read_rows, rows_by_client
+from fl_lightning.data.table_files import Part, Source
 
 log = logging.getLogger("fl_lightning")
 URL = "https://raw.githubusercontent.com/PolyAI-LDN/task-specific-datasets/master/banking_data/"
 FILES = (("train.csv", "cec64185f4197906aabce0781ef9a19b"), ("test.csv", "8dcd9dc31b686c75ec1f24bf23c140cb"))
-Texts = list[tuple[str, int]]
+Labelled = list[tuple[str, int, str]]  # a text, its class and its client
 
 
-def read_texts(root: Path, text_column: str, label_column: str) -> tuple[Texts, Texts, list[str]]:
-    """The training texts and the test texts, each with its class, and the names of the classes."""
+class LabelledTexts(NamedTuple):
+    train: Labelled
+    test: Labelled
+    classes: list[str]
+    val: Labelled
+
+
+def banking77(root: Path) -> list[Part]:
+    """Casanueva et al., 2020; or any other train.csv and test.csv in `root`."""
     files = found_or_downloaded(root, ("banking77", "banking_data"), URL, FILES)
-    train, test = (_read(file, {"text": text_column, "label": label_column}) for file in files)
-    classes = {name: number for number, name in enumerate(sorted({label for _, label in train}))}
-    if unknown := sorted({label for _, label in test} - set(classes)):
-        raise UserError(f"The test class {unknown[0]!r} is not among the training classes.")
-    log.info(f"{files[0].parent}: {len(train):,} training and {len(test):,} test texts; {len(classes)} classes.")
-    return [(x, classes[y]) for x, y in train], [(x, classes[y]) for x, y in test], list(classes)
+    return [Part(file, split=file.stem) for file in files]
 
 
-def _read(file: Path, given: dict[str, str]) -> list[tuple[str, str]]:
-    table = csv_file.read(file, given, ("text", "label"))
-    chosen = columns.choose(table, given, ("label",))
-    text = columns.candidates("text", table.cells, given)[0]
-    texts, labels = table.cells[text], [csv_file.as_meant(cell) for cell in table.cells[chosen["label"]]]
-    if "" in labels:
-        raise UserError(f"{file}, {table.place(labels.index(''))}: the label is empty.")
-    names.check("label", labels, "", stop=True)
-    if unused := [heading for heading in table.cells if heading not in (text, chosen["label"])]:
-        log.warning(f"Not used from {file}: the columns {', '.join(unused)}.")
-    return list(zip(texts, labels, strict=True))
+def read_texts(
+    source: Source | list[Part],
+    text_column: str,
+    label_column: str,
+    others: Mapping[str, str] | None = None,
+    column_names: Sequence[str] = (),
+) -> LabelledTexts:
+    """`others` names the client's and the split's column."""
+    given = {"text": text_column, "label": label_column, **(others or {})}
+    rows = read_rows(source, given, ("text", "label"), column_names=column_names)
+    (classes, labels), table = rows.classes(), rows.table
+    texts, by_split = table.cells[rows.chosen["text"]], dict[str, Labelled](train=[], val=[], test=[])
+    for client, own in rows_by_client(rows.clients, rows.splits, labels).items():
+        for split, numbers in own.items():
+            by_split[split] += [(texts[row], int(labels[row]), client) for row in np.sort(numbers)]
+    unknown = {label for _, label, _ in by_split["test"]} - {label for _, label, _ in by_split["train"]}
+    if unknown and rows.splits is not None:
+        raise UserError(f"The test class {classes[min(unknown)]!r} is not among the training classes.")
+    if unused := [heading for heading in (*table.cells, *table.others) if heading not in rows.chosen.values()]:
+        log.warning(f"Not used from {table.path}: the columns {', '.join(unused)}.")
+    log.info(f"{table.path}: {len(texts):,} texts; the label {rows.chosen['label']!r} with {len(classes)} classes.")
+    return LabelledTexts(classes=classes, **by_split)
+
+
+@dataclass
+class Pad:
+    """Pads each batch to its own longest text."""
+
+    token: int
+
+    def __call__(self, samples: list[tuple[torch.Tensor, int]]) -> dict[str, torch.Tensor]:
+        texts, labels = zip(*samples, strict=True)
+        ids = torch.nn.utils.rnn.pad_sequence(list(texts), batch_first=True, padding_value=self.token)
+        mask = torch.arange(ids.shape[1]) < torch.tensor(list(map(len, texts)))[:, None]
+        return {"input_ids": ids, "attention_mask": mask.long(), "labels": torch.tensor(labels)}
+
+
+class SimilarLengths(Sampler[list[int]]):
+    """Random batches of samples that are in the order of their length, each from a narrow range: little is padding."""
+
+    def __init__(self, samples: int, batch_size: int) -> None:
+        self.samples, self.batch_size = samples, batch_size
+
+    def __len__(self) -> int:
+        return math.ceil(self.samples / self.batch_size)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        jittered = torch.arange(self.samples) + 4 * self.batch_size * torch.rand(self.samples)
+        batches = jittered.argsort().tensor_split(len(self))
+        return (batches[index].tolist() for index in torch.randperm(len(batches)))

@@ -1,34 +1,37 @@
 """What the command line says at the end of a run: how it went, and what to do next."""
 
 import shlex
+from functools import partial
 from pathlib import Path
 
 from fl_common.console import in_bytes
-from fl_common.curves import are_shares, late_change_in
+from fl_common.curves import late_change_in
 from fl_lightning.experiment.plugins import method_names
 from fl_lightning.experiment.resolve import HARDWARE
 from fl_lightning.experiment.settings import Settings
+from fl_lightning.run.display import as_accuracy, scores_in
 from fl_lightning.server.state import TIME_PARTS
 from fl_lightning.trainer import FederatedTrainer
 
 
 def closing_lines(trainer: FederatedTrainer, settings: Settings, out: Path) -> list[str]:
     summary, lines = trainer.summary, []
+    shown = partial(as_accuracy, is_share=summary["accuracy_is_share"])
     if summary["test_accuracy"] is not None:
         method = late_change_in(trainer.history) or ""
         before = trainer.history[-1].get(f"{method}/accuracy_before")
-        form = _form_of(summary["best_accuracy"])
-        earlier = "" if before is None else f" ({before:{form}} before {method.title()})"
-        best = f"; the best was {summary['best_accuracy']:{form}}, in round {summary['best_round']}"
+        earlier = "" if before is None else f" ({shown(before)} before {method.title()})"
+        best = f"; the best was {shown(summary['best_accuracy'])}, in round {summary['best_round']}"
         lines.append(
-            f"Accuracy {summary['test_accuracy']:{form}} at the end{earlier}{best if settings.rounds else ''}."
+            f"Accuracy {shown(summary['test_accuracy'])} at the end{earlier}{best if settings.rounds else ''}."
         )
     if (mean := (own := summary.get("held_out", {})).get("clients/test/accuracy")) is not None:
-        form = _form_of(mean)
         lines.append(
-            f"Clients on their own test data: {mean:{form}} on average, {own['clients/test/accuracy_p10']:{form}} at "
-            f"the tenth percentile, {own['clients/test/accuracy_min']:{form}} at worst."
+            f"Clients on their own test data: {shown(mean)} on average, {shown(own['clients/test/accuracy_p10'])} at "
+            f"the tenth percentile, {shown(own['clients/test/accuracy_min'])} at worst."
         )
+    if not lines and (scores := scores_in(trainer.history[-1], summary["accuracy_is_share"])):
+        lines.append(f"At the end: {', '.join(scores)}.")
     if share := summary["serial_share"]:
         lines.append(f"Serial share: rank 0 alone ran {share:.0%} of the rounds' samples.")
     lines += [
@@ -42,10 +45,6 @@ def closing_lines(trainer: FederatedTrainer, settings: Settings, out: Path) -> l
             f"For the baseline, all else equal: fl-lightning train --config {config} --method {baseline}{name}"
         )
     return lines
-
-
-def _form_of(accuracy: float) -> str:
-    return ".2%" if are_shares([accuracy]) else ".2f"
 
 
 def _time_line(trainer: FederatedTrainer) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from fl_lightning.experiment.settings import Settings
 
 EPILOG = (
-    "A method's arguments are set as --fedprox.mu 0.1, and your own model's as --model-args.NAME VALUE; "
+    "A method's arguments are set as --fedprox.mu 0.1, and your own classes' as --model.NAME and --data.NAME; "
     "`fl-lightning methods` lists them. --no-trim and the like turn a switch off. "
     "A flag beats --config, which beats the preset."
 )
@@ -21,7 +21,12 @@ def add_trust_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", metavar="FILE", help="a YAML file of settings, such as a run's config.yaml")
+    parser.add_argument(
+        "--config",
+        action="append",
+        metavar="FILE",
+        help="a YAML file of settings, such as LightningCLI's or a run's config.yaml; of several, the later win",
+    )
     parser.add_argument("--print-config", action="store_true", help="print the resolved settings and stop")
     add_trust_flag(parser)
     group: Any = parser

@@ -4,8 +4,11 @@ import inspect
 import logging
 import math
 import pickle
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import torch
@@ -17,8 +20,11 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fl_common.errors import UserError, check_count, check_range, suggestion
-from fl_common.isolation import derive_seed, evaluating, own_randomness
+from fl_common.isolation import derive_seed, evaluating, own_randomness, seed_all
 from fl_common.plain_values import nested
+from fl_lightning.data.images import ImageSet
+from fl_lightning.experiment.classes import argument_names, built, class_at, keywords_of
+from fl_lightning.experiment.description import OPTIMISATION
 from fl_lightning.experiment.networks import SMALL
 from fl_lightning.experiment.plugins import imported
 from fl_lightning.experiment.settings import Settings
@@ -59,6 +65,23 @@ class Inputs:
     mean: list[float]
     std: list[float]
     resize: str = "torch"
+    features: list[str] = field(default_factory=list)  # of a table
+    offers: dict[str, int] | None = None  # a DataModule's
+
+    @property
+    def offered(self) -> dict[str, int]:
+        """What a model's constructor may ask for by name."""
+        if self.offers is not None:
+            return self.offers
+        return {"num_classes": len(self.classes), "in_channels": len(self.mean), "image_size": self.size}
+
+    def stored(self) -> dict[str, Any]:
+        """Images have no need of the last two."""
+        content = asdict(self)
+        return content if self.offers is not None else {name: content[name] for name in list(content)[:-2]}
+
+    def view_of(self, images: ImageSet, *, augment: bool = False) -> ImageSet:
+        return images.with_options(size=self.size, mean=self.mean, std=self.std, resize=self.resize, augment=augment)
 
     @classmethod
     def choose(cls, settings: Settings, classes: list[str], size: int, channels: int) -> "Inputs":
@@ -108,6 +131,8 @@ def _from_timm(name: str, inputs: Inputs, pretrained: bool) -> nn.Module:
     import timm
 
     options: dict[str, Any] = {"img_size": inputs.size} if _timm_config(name).fixed_input_size else {}
+    if len(inputs.mean) != len(_timm_config(name).mean):
+        options["in_chans"] = len(inputs.mean)
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
         return timm.create_model(name, pretrained=pretrained, num_classes=len(inputs.classes), **options)
@@ -123,8 +148,7 @@ def _from_timm(name: str, inputs: Inputs, pretrained: bool) -> nn.Module:
 def _own_model(settings: Settings, inputs: Inputs) -> nn.Module:
     build = imported(settings.model)
     accepted = inspect.signature(build).parameters
-    offers: dict[str, Any] = {"num_classes": len(inputs.classes), "in_channels": len(inputs.mean)}
-    offers |= {"image_size": inputs.size, "learning_rate": settings.lr}
+    offers: dict[str, Any] = inputs.offered | {"learning_rate": settings.lr}
     offers |= {name: getattr(settings, name) for name in (*OPTIMISER_SETTINGS, "gradient_clip_val")}
     arguments = {name: value for name, value in offers.items() if name in accepted}
     arguments |= nested(settings.arguments.get("model_args", {}))
@@ -146,9 +170,43 @@ def _own_model(settings: Settings, inputs: Inputs) -> nn.Module:
     return model
 
 
-def clips_by_itself(module: nn.Module) -> bool:
-    """A user's LightningModule that takes `gradient_clip_val` is given it, and the trainer is not."""
-    return "gradient_clip_val" in inspect.signature(type(module)).parameters
+def _described_module(settings: Settings, inputs: Inputs) -> nn.Module:
+    """As LightningCLI builds it, with the same initial weights for the same seed."""
+    spec, kind = settings.arguments["model"], imported(settings.model)
+    supplied = {
+        name: value
+        for name, value in inputs.offered.items()
+        if name in argument_names(kind) and f"init_args.{name}" not in spec
+    }
+    seed_all(settings.seed)
+    module = built("model", kind, spec, supplied)
+    if "optimizer" in settings.arguments:
+        makers = [_maker(section, settings) for section in OPTIMISATION if section in settings.arguments]
+        module.configure_optimizers = MethodType(_configuring(makers), module)
+    return module  # type: ignore[no-any-return]
+
+
+def _maker(section: str, settings: Settings) -> Callable[[Any], Any]:
+    (package, first_argument), spec = OPTIMISATION[section], settings.arguments[section]
+    kind = class_at(spec["class_path"], package)
+    return partial(kind, **keywords_of(section, kind, spec, [first_argument]))
+
+
+def _configuring(makers: list[Callable[[Any], Any]]) -> Callable[[LightningModule], Any]:
+    def configure_optimizers(self: LightningModule) -> Any:
+        optimizer = makers[0](self.parameters())
+        if len(makers) == 1:
+            return optimizer
+        scheduler = makers[1](optimizer)
+        monitor = {"monitor": scheduler.monitor} if hasattr(scheduler, "monitor") else {}
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, **monitor}}
+
+    return configure_optimizers
+
+
+def clips_by_itself(module: nn.Module, settings: Settings) -> bool:
+    """A module that is given our settings by name takes `gradient_clip_val` too, and then the trainer does not."""
+    return "model" not in settings.arguments and "gradient_clip_val" in inspect.signature(type(module)).parameters
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
@@ -183,6 +241,8 @@ def build_network(settings: Settings, inputs: Inputs) -> nn.Module:
     with own_randomness(derive_seed(settings.seed, "model")):
         if settings.model in SMALL:
             network: nn.Module = SMALL[settings.model](len(inputs.mean), inputs.size, len(inputs.classes))
+        elif "model" in settings.arguments:
+            network = _described_module(settings, inputs)
         elif ":" in settings.model:
             network = _own_model(settings, inputs)
         else:
@@ -213,6 +273,8 @@ def build_module(settings: Settings, inputs: Inputs) -> LightningModule:
         return network  # type: ignore[return-value]
     for name in OPTIMISER_SETTINGS:
         check_range(name, getattr(settings, name))
+    if inputs.offers is not None:  # the DataModule's samples need not be images
+        return Classifier(network, settings.lr, settings.momentum, settings.weight_decay)
     example = torch.zeros(2, len(inputs.mean), inputs.size, inputs.size)
     try:
         with torch.no_grad(), evaluating(network):

@@ -17,6 +17,7 @@ from torch import nn
 
 from fl_common.errors import UserError, check_choice, suggestion
 from fl_lightning.core.method import Method
+from fl_lightning.data.datamodules import is_datamodule_class
 from fl_lightning.methods import built_in
 
 log = logging.getLogger("fl_lightning")
@@ -27,8 +28,17 @@ _trusted_runs: set[Path] = set()  # whose files have been imported
 
 
 def imported(reference: str) -> Any:
-    """The model or method at `package.module:Name` or `path/to/file.py:Name`. The working folder is searched too."""
+    """The model, method or DataModule at a reference."""
     check_reference(reference)
+    found = found_at(reference)
+    is_data = isinstance(found, type) and is_datamodule_class(found)
+    if not (is_data or _is_class_of(found, nn.Module, Method) or _builds_a_model(found)):
+        raise UserError(f"{reference} is refused: it is not a subclass of torch.nn.Module or of Method.")
+    return found
+
+
+def found_at(reference: str) -> Any:
+    """What `package.module:Name` or `path/to/file.py:Name` names. The working folder is searched too."""
     source, _, name = reference.rpartition(":")
     folder = _folders.get(reference, Path.cwd())
     try:
@@ -41,10 +51,13 @@ def imported(reference: str) -> Any:
     if not hasattr(module, name):
         where = getattr(module, "__file__", "this notebook")
         raise UserError(f"Cannot import {reference}: {where} has no {name!r}.{suggestion(name, vars(module))}")
-    found = getattr(module, name)
-    if not (_is_class_of(found, nn.Module, Method) or _builds_a_model(found)):
-        raise UserError(f"{reference} is refused: it is not a subclass of torch.nn.Module or of Method.")
-    return found
+    return getattr(module, name)
+
+
+def search_the_working_folder() -> None:
+    """A project's own script finds the modules beside it, and so must the `fl-lightning` command."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
 
 
 def check_reference(reference: str) -> None:
@@ -63,11 +76,20 @@ def admit(reference: str, run: Path | None, trust_code: bool) -> None:
     if run is None:
         return
     check_reference(reference)
+    if not admit_module(reference, run, trust_code):
+        source = reference.rpartition(":")[0]
+        raise UserError(f"Cannot import {reference}: there is no {source}. Run from its folder, or install it.")
+    if not (isinstance(imported(reference), type) or trust_code):
+        raise UserError(f"The run in {run} names {reference}, which is a function, not a class. {TRUST}")
+
+
+def admit_module(reference: str, run: Path, trust_code: bool) -> bool:
+    """Refuse a module that came with the stored run. Returns whether there is such a module."""
     source = reference.rpartition(":")[0]
     folder = Path.cwd() if _places(source, Path.cwd()) or not _places(source, run) else run.absolute()
     places = _places(source, folder)
     if not places:
-        raise UserError(f"Cannot import {reference}: there is no {source}. Run from its folder, or install it.")
+        return False
     for place, is_installed in places:
         if not trust_code and (doubt := _doubt(place, is_installed, run)):
             raise UserError(f"The run in {run} names {reference}, which {doubt}. Importing it runs its code. {TRUST}")
@@ -76,8 +98,7 @@ def admit(reference: str, run: Path | None, trust_code: bool) -> None:
     _folders[reference] = folder
     _trusted_runs.update({folder} - {Path.cwd()})
     log.info(f"Importing {reference} from {places[0][0].parent}, as the run in {run} asks.")
-    if not (isinstance(imported(reference), type) or trust_code):
-        raise UserError(f"The run in {run} names {reference}, which is a function, not a class. {TRUST}")
+    return True
 
 
 def _stored_file(source: str, folder: Path) -> Path:

@@ -32,7 +32,8 @@ def check_private_data(settings: Settings) -> None:
             "--holdout, and so `tune:`, would publish exact scores on the clients' own samples, which no epsilon "
             f"covers. Tune on public data, and give the values that it finds. {SIMULATING}"
         )
-    public_classes(settings)
+    if "data" not in settings.arguments:
+        public_classes(settings)
 
 
 def public_classes(settings: Settings) -> Sequence[str]:

@@ -13,14 +13,17 @@ import yaml
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from fl_common.errors import UserError, check_choice, suggestion
-from fl_common.plain_values import flattened, plain
+from fl_common.plain_values import nested, plain
 from fl_lightning.core.method import Method
 from fl_lightning.core.stacking import stacked
 from fl_lightning.data import catalog
+from fl_lightning.experiment.description import Description, references_in
+from fl_lightning.experiment.layers import interpolated, is_null, normalised, overlaid
 from fl_lightning.experiment.networks import SMALL
 from fl_lightning.experiment.plugins import admit, check_reference, method_classes, method_names
-from fl_lightning.experiment.settings import Settings, default_project
-from fl_lightning.experiment.yaml_files import parsed, read_yaml, spelt
+from fl_lightning.experiment.settings import OF_IMAGES, OF_OUR_MODELS, Settings, default_project
+from fl_lightning.experiment.stored_arguments import admit_arguments
+from fl_lightning.experiment.yaml_files import SECTIONS, parsed, read_description, read_yaml
 from fl_lightning.methods import FedEGG, built_in
 from fl_lightning.run.folder import CHECKPOINT, holds_run
 from fl_lightning.run.migration import FORMER_DEFAULTS, migrate_settings
@@ -33,11 +36,6 @@ ALTERNATIVES: list[dict[str, Any]] = [
 HARDWARE = ("accelerator", "devices", "workers_per_device", "num_nodes")
 ONE_START = ("resume", "allow_changes")  # they concern one start of a run, and are not stored
 Presets = Mapping[str, Mapping[str, Any]]
-
-
-def normalised(layer: Mapping[str, Any]) -> dict[str, Any]:
-    """Flat, with keys such as `fedprox.mu`, and with underscores for dashes."""
-    return {spelt(key): value for key, value in flattened(layer).items() if key != "format_version"}
 
 
 def typed(name: str, value: Any, kind: Any, *, is_secret: bool = False) -> Any:
@@ -80,57 +78,138 @@ def parameters_of(kind: type[Method]) -> dict[str, inspect.Parameter]:
 def resolve(
     flags: Mapping[str, Any],
     presets: Presets,
-    config: str | Mapping[str, Any] | None = None,
+    config: str | Sequence[str] | Mapping[str, Any] | None = None,
     *,
     trust_code: bool = False,
     only_print: bool = False,
+    only_model: bool = False,
     default_preset: str = "laptop",
 ) -> Settings:
-    """`config` is a YAML file or its content. With `only_print`, nothing that a stored run names is imported."""
-    content = read_yaml(config) if isinstance(config, str) else config or {}
-    from_flags, from_file = normalised(flags), normalised(content)
-    if {"format_version", "preset"} <= set(content):
-        from_file = migrate_settings(from_file)
-    folder = Path(config).expanduser().parent if isinstance(config, str) else None
-    if folder and (folder / "model.json").exists():
-        # A run's own file: resuming means that run wherever it has been moved, and repeating must not land on it.
-        resumes = typed("resume", (from_file | from_flags).get("resume", False), bool)
-        from_file["out"] = str(folder) if resumes else None
-    elif folder and not _is_a_runs(Path(str(config)).expanduser(), content):
-        folder = None
-    given = from_file | from_flags
+    """`config` is a YAML file, several of which the later win, or their content. With `only_print`, nothing that a
+    stored run names is imported; with `only_model`, nothing of its data or its trainer."""
+    from_flags = normalised(flags)
+    sources = [config] if isinstance(config, str | Mapping) else list(config or ())
+    files = [_file_layer(source, from_flags) for source in sources]
+    given = overlaid(*(layer for layer, _ in files), from_flags)
     resumed = _resumed_folder(given)
     saved = _saved_settings(resumed) if resumed else {}
-    layers = [saved if given.get("preset", saved.get("preset")) == saved.get("preset") else {}, from_file, from_flags]
-    preset = next((name for layer in layers[::-1] if (name := typed("preset", layer.get("preset"), str | None))), None)
-    preset = preset or default_preset
-    check_choice("preset", preset, presets)
-    merged: dict[str, Any] = {"wandb_project": default_project()}
-    for layer in (normalised(presets[preset]), *layers):
+    if given.get("preset", saved.get("preset")) != saved.get("preset"):
+        saved = {}
+    # Each with the stored run that it comes from, unless the user wrote it.
+    layers: list[tuple[dict[str, Any], Path | None]] = [(saved, resumed), *files, (from_flags, None)]
+    if only_model:
+        layers = [(_of_the_model(layer), run) for layer, run in layers]
+    preset = next((own for layer, _ in layers[::-1] if (own := typed("preset", layer.get("preset"), str | None))), None)
+    check_choice("preset", preset := preset or default_preset, presets)
+    lowest = {"wandb_project": default_project()} | normalised(presets[preset])
+    written = overlaid(lowest, *(layer for layer, _ in layers)) | {"preset": preset}
+    authors = {name: None if own == lowest.get(name) else run for layer, run in layers for name, own in layer.items()}
+    if not _has_classes(written):  # else a key may be the short name of an argument
+        _check_known(written)
+    if only_print and any(authors.get(key) for key in _naming_code(written)):
+        values = {key: typed(key, value, TYPES[key]) for key, value in written.items() if key in TYPES}
+        return Settings(**values, arguments=_as_written(written), secrets=secret_names([]))
+    _admit_code(written, authors, trust_code)
+    return _settings_from(written, lowest, [layer for layer, _ in layers])
+
+
+def _settings_from(written: dict[str, Any], lowest: dict[str, Any], layers: list[dict[str, Any]]) -> Settings:
+    """`written` is all the layers as one, `lowest` is the preset, and the last of the `layers` is the flags."""
+    description = Description.of(written)
+    merged = {key: value for key, value in lowest.items() if key not in description.replaced}
+    stands_for: dict[str, str] = {}
+    in_full: list[dict[str, Any]] = []
+    for layer in (merged, *layers):
+        in_full.append({})
+        for key, value in layer.items():
+            if key in ("ckpt_path", *SECTIONS) and is_null(value):
+                continue
+            names = description.full_names(key, is_a_setting=key in TYPES)
+            in_full[-1] |= dict.fromkeys(names, value)
+            stands_for[key] = names[0]
+    merged = {}
+    for layer in in_full:
         for amounts in ALTERNATIVES:  # either one replaces both of a lower layer
             if any(typed(name, layer.get(name), int | None) is not None for name in amounts):
                 merged |= amounts
-        merged |= layer
-    merged |= {"preset": preset}
-    for key in merged:
-        if "." not in key and key not in TYPES:
-            hint = suggestion(key.replace("learning_rate", "lr"), TYPES)
-            raise UserError(f"Unknown setting {key!r}.{hint} --help lists them all.")
-    values = {key: typed(key, value, TYPES[key]) for key, value in merged.items() if key in TYPES}
+        merged = overlaid(merged, layer)
+    merged = interpolated(merged) | {"preset": written["preset"]}
+    _check_known(merged)
+    model, datamodule = references_in(merged)
+    merged |= {"model": model, **({"dataset": datamodule} if description.data else {})}
     settings = Settings(
-        **values, given=frozenset(key for layer in layers for key in layer), flagged=frozenset(from_flags)
+        **{key: typed(key, value, TYPES[key]) for key, value in merged.items() if key in TYPES},
+        arguments=description.sections(merged),
+        given=frozenset(key for layer in (*layers, *in_full[1:]) for key in layer),
+        flagged=frozenset(in_full[-1]),
+        stands_for={key: name for key, name in stands_for.items() if key != name},
     )
-    # The stored run that chose the model and the method, unless the user did.
-    authors = {name: run for run, layer in zip((resumed, folder, None), layers, strict=True) for name in layer}
-    for name, references in (("model", [settings.model]), ("method", method_names(settings.method))):
-        for reference in (reference for reference in references if ":" in reference):
-            check_reference(reference)
-            admit(reference, None if only_print else authors.get(name), trust_code)
-    if only_print and authors.get("method") and ":" in settings.method:
-        return replace(settings, arguments=_as_written(layers[0] | given), secrets=secret_names([]))
     settings = _settled(settings)
     settings = replace(settings, secrets=secret_names(classes_in_use(settings)))
-    return as_resumed(replace(settings, arguments=_arguments(settings, merged, from_flags)))
+    return as_resumed(replace(settings, arguments=settings.arguments | _arguments(settings, merged, in_full[-1])))
+
+
+def _check_known(flat: Mapping[str, Any]) -> None:
+    for key, value in flat.items():
+        if key == "ckpt_path" and not is_null(value):
+            raise UserError("ckpt_path cannot apply. Go on with a run by --resume, or start from a file by --weights.")
+        if "." not in key and key not in (*TYPES, *SECTIONS, "ckpt_path"):
+            hint = suggestion(key.replace("learning_rate", "lr"), TYPES)
+            raise UserError(f"Unknown setting {key!r}.{hint} --help lists them all.")
+
+
+def _file_layer(config: str | Mapping[str, Any], flags: Mapping[str, Any]) -> tuple[dict[str, Any], Path | None]:
+    """With the folder of the stored run whose file it is."""
+    content = read_description(config) if isinstance(config, str) else config
+    layer = normalised(content)
+    if {"format_version", "preset"} <= set(content):
+        layer = migrate_settings(layer)
+    if not isinstance(config, str):
+        return layer, None
+    file = Path(config).expanduser()
+    if file.with_name("model.json").exists():
+        # A run's own file: resuming means that run wherever it has been moved, and repeating must not land on it.
+        resumes = typed("resume", {**layer, **flags}.get("resume", False), bool)
+        return layer | {"out": str(file.parent) if resumes else None}, file.parent
+    return layer, file.parent if is_a_runs(file, content) else None
+
+
+def _of_the_model(layer: Mapping[str, Any]) -> dict[str, Any]:
+    """The DataModule is left out, and whatever it told the model is in model.json."""
+    kept = {key: value for key, value in layer.items() if key.partition(".")[0] not in ("data", "sites", "trainer")}
+    return kept | ({"dataset": "custom"} if "dataset" in layer else {})
+
+
+def _naming_code(flat: Mapping[str, Any]) -> list[str]:
+    return list(flat) if _has_classes(flat) else [key for key in ("model", "method") if ":" in str(flat.get(key))]
+
+
+def _has_classes(flat: Mapping[str, Any]) -> bool:
+    """Whether jsonargparse is to read any of it."""
+    in_sections = [key for key in flat if key.partition(".")[0] in SECTIONS and key not in ("model", "data")]
+    return bool(in_sections or references_in(flat)[1])
+
+
+def _admit_code(flat: Mapping[str, Any], authors: Mapping[str, Path | None], trust_code: bool) -> None:
+    model, datamodule = references_in(flat)
+    named = [
+        (model, authors.get("model.class_path" if "model.class_path" in flat else "model")),
+        (datamodule or "", authors.get("data.class_path" if "data.class_path" in flat else "dataset")),
+        *((name, authors.get("method")) for name in method_names(str(flat.get("method", "")))),
+    ]
+    for reference, run in named:
+        if ":" in reference:
+            check_reference(reference)
+            admit(reference, run, trust_code)
+    if not _has_classes(flat):
+        return
+    for key, value in flat.items():
+        is_argument = key not in TYPES or key in (*OF_IMAGES, *OF_OUR_MODELS)
+        is_admitted = key in ("model.class_path", "data.class_path")
+        if is_argument and not is_admitted and (run := authors.get(key)):
+            if "${" in str(value):  # a run stores values, and their parts could add up to any name
+                raise UserError(f"The run in {run} is damaged: {key} refers to another setting.")
+            admit_arguments(value, run, trust_code)
 
 
 def secret_names(own_methods: Sequence[type[Method]]) -> frozenset[str]:
@@ -138,7 +217,7 @@ def secret_names(own_methods: Sequence[type[Method]]) -> frozenset[str]:
     return frozenset(f"{kind.name}.{name}" for kind in (*built_in().values(), *own_methods) for name in kind.secrets)
 
 
-def _is_a_runs(config: Path, content: Mapping[str, Any]) -> bool:
+def is_a_runs(config: Path, content: Mapping[str, Any]) -> bool:
     """Whether a file is a stored run's, though its folder is not whole, and not a copy in the user's project."""
     if config.name == "config.yaml" and any((config.parent / name).exists() for name in ("metrics.csv", CHECKPOINT)):
         return True
@@ -180,7 +259,7 @@ def _as_written(merged: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     for key, value in merged.items():
         section, _, name = key.partition(".")
         if name:
-            arguments.setdefault(section, {})[name] = typed(key, value, Any)
+            arguments.setdefault(section, {})[name] = value if section in SECTIONS else typed(key, value, Any)
     return arguments
 
 
@@ -213,7 +292,7 @@ def _arguments(settings: Settings, merged: Mapping[str, Any], flags: Mapping[str
     }
     for key, value in merged.items():
         section, _, name = key.partition(".")
-        if not name:
+        if not name or section in SECTIONS:
             continue
         if section == "model_args":
             arguments.setdefault(section, {})[name] = typed(key, value, Any)
@@ -236,6 +315,10 @@ def _settled(settings: Settings) -> Settings:
     changes: dict[str, Any] = {
         "dataset": catalog.known_name(name := settings.dataset or catalog.guess(settings.data)) or name
     }
+    if "data" in settings.arguments and "landscape" not in settings.given:
+        changes["landscape"] = False  # it needs one loss of one pooled set, which not every project has
+    if "sites" in settings.arguments and "partition" not in settings.given:
+        changes["partition"] = "client"
     if ":" not in settings.method:
         changes["method"] = "+".join(names)
     if settings.guide_data == "imagenet-or-tiny":  # the run stores the one that it used
@@ -248,7 +331,9 @@ def _settled(settings: Settings) -> Settings:
         changes["batchnorm"] = "average"  # whatever a preset says, since each client's own statistics are the method
     elif "batchnorm" not in settings.given and settings.freeze_backbone:
         changes["batchnorm"] = "frozen"  # they are part of the backbone
-    if "clients_per_round" not in settings.given:
+    if "clients_per_round" not in settings.given and "sites" in settings.arguments:
+        changes["clients_per_round"] = None
+    elif "clients_per_round" not in settings.given and settings.clients_per_round:
         changes["clients_per_round"] = max(1, min(settings.clients_per_round, settings.clients))
     return replace(settings, **changes)
 
@@ -268,4 +353,8 @@ def as_config(settings: Settings) -> dict[str, Any]:
         method: {name: value for name, value in own.items() if f"{method}.{name}" not in settings.secrets}
         for method, own in settings.arguments.items()
     }
+    arguments |= {section: nested(arguments[section]) for section in SECTIONS if section in arguments}
+    # The trainer would else add its own batch size, which no DataModule uses.
+    values = {name: value for name, value in values.items() if name not in settings.replaced}
+    values |= {"batch_size": None} if "data" in arguments else {}
     return dict(plain(values | {name: own for name, own in arguments.items() if own}))

@@ -18,7 +18,9 @@ class Settings:
     )
     extra_methods: str | None = about(None, "built-in methods to stack on any --method that trains, as refit; or none")
     rounds: int = about(40, "rounds of training")
-    clients_per_round: int = about(10, "clients sampled in a round")
+    clients_per_round: int | None = about(
+        10, "clients sampled in a round; none for all, which `sites:` have by default"
+    )
     local_epochs: int | None = about(1, "passes over its data that a client makes in a round")
     local_steps: int | None = about(None, "optimiser steps that a client takes in a round, instead of --local-epochs")
     local_state: Literal["keep", "reset"] | None = about(
@@ -41,8 +43,8 @@ class Settings:
 
     dataset: str | None = about(
         None,
-        "cifar10, cifar100, tiny-imagenet, mnist, fashion-mnist, emnist, digits, or the path of a folder, CSV, "
-        "Parquet or .npz file, or archive",
+        "cifar10, cifar100, tiny-imagenet, mnist, fashion-mnist, emnist, digits; the path of a folder, CSV, "
+        "Parquet or .npz file, or archive, of images; or a LightningDataModule as package.module:Class",
         section="data",
     )
     data: str | None = about(
@@ -114,11 +116,25 @@ class Settings:
     )
     wandb_project: str = about("fl-lightning", "the W&B project (default: $WANDB_PROJECT, else fl-lightning)")
 
-    # Arguments of methods and of a user's model, as {"fedprox": {"mu": 0.1}, "model_args": {...}}.
+    # Flat arguments by section, as {"fedprox": {"mu": 0.1}, "model": {"class_path": ..., "init_args.lr": 0.1}}.
     arguments: dict[str, dict[str, Any]] = field(default_factory=dict)
     secrets: frozenset[str] = frozenset()  # those of them that are never stored, as "dp.key"
     given: frozenset[str] = frozenset()  # the names that did not come from a preset
     flagged: frozenset[str] = frozenset()  # those of them that were flags
+    stands_for: dict[str, str] = field(default_factory=dict)  # as {"lr": "model.init_args.lr"}
+
+    @property
+    def replaced(self) -> tuple[str, ...]:
+        """The settings whose place the arguments of the user's own classes take."""
+        has_module, has_datamodule = ("model" in self.arguments), ("data" in self.arguments)
+        return (*(OF_OUR_MODELS if has_module else ()), *(OF_IMAGES if has_datamodule else ()))
+
+
+OF_OUR_MODELS = ("lr", "momentum", "weight_decay", "pretrained", "freeze_backbone", "projection", "trim")
+OF_IMAGES = (
+    "data", "batch_size", "path_column", "label_column", "client_column", "split_column", "classes", "image_size",
+    "resize", "normalise", "augment",
+)  # fmt: skip
 
 
 def default_project() -> str:

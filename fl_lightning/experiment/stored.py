@@ -31,12 +31,12 @@ from fl_lightning.site.solo_trainer import lightning_of
 log = logging.getLogger("fl_lightning")
 
 
-def settings_of_run(run: Path, trust_code: bool) -> Settings:
+def settings_of_run(run: Path, trust_code: bool, *, only_model: bool = False) -> Settings:
     if not (run / "model.json").exists():
         raise UserError(
             f"{run} is not a run of a recipe or of `fl-lightning train`. Load model.safetensors into your module."
         )
-    return resolve({}, PRESETS, str(run / "config.yaml"), trust_code=trust_code)
+    return resolve({}, PRESETS, str(run / "config.yaml"), trust_code=trust_code, only_model=only_model)
 
 
 def _latest_weights(run: Path, prefix: str) -> tuple[dict[str, Any], dict[str, str]]:
@@ -71,8 +71,8 @@ def load_latest_weights(network: nn.Module, run: Path, build_base: Callable[[], 
 
 
 def _from_settings(run: Path, trust_code: bool) -> nn.Module:
-    settings, inputs = settings_of_run(run, trust_code), Inputs(**read_json(run / "model.json"))
-    check_image_size(inputs.size)
+    settings, inputs = settings_of_run(run, trust_code, only_model=True), Inputs(**read_json(run / "model.json"))
+    check_image_size(inputs.size or 1)
     network = build_network(replace(settings, pretrained=False, weights=None), inputs)
     load_latest_weights(network, run, lambda: build_network(settings, inputs))
     return network

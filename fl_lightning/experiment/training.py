@@ -1,36 +1,39 @@
 """One experiment, from its resolved settings to its run folder."""
 
-import hashlib
 import logging
-import os
 import re
 import sys
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lightning.fabric.accelerators.cuda import num_cuda_devices
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.loggers import WandbLogger
 
 from fl_callbacks.loss_landscape import LossLandscape
 from fl_common.errors import UserError, check_range
 from fl_common.files import read_json, write_json
+from fl_common.plotting import is_wandb
 from fl_lightning.core.method import Method, uses
 from fl_lightning.data.client_data import Reading, read_clients, read_server_sets, with_training_samples
 from fl_lightning.executors.local.hardware import Hardware, is_follower
 from fl_lightning.experiment.closing import closing_lines, resume_command
-from fl_lightning.experiment.datasets import Data, load_data, load_guiding
+from fl_lightning.experiment.datasets import load_data
+from fl_lightning.experiment.guiding_data import load_guiding
+from fl_lightning.experiment.loaded import Data
 from fl_lightning.experiment.models import Classifier, build_module, clips_by_itself
 from fl_lightning.experiment.private_data import check_private_data, publication_of
 from fl_lightning.experiment.resolve import HARDWARE, as_config, build_methods
+from fl_lightning.experiment.sameness import fingerprints_of
 from fl_lightning.experiment.settings import Settings
+from fl_lightning.experiment.trainer_keys import objects_under
+from fl_lightning.experiment.wandb_runs import logger_of_run
 from fl_lightning.guiding import Selection
 from fl_lightning.methods import FedEGG, roles
 from fl_lightning.run.fingerprints import fingerprints
 from fl_lightning.run.folder import CHECKPOINT, RunFolder, check_free, new_folder
-from fl_lightning.trainer import FREE_SETTINGS, FederatedTrainer
+from fl_lightning.trainer import FederatedTrainer
 
 log = logging.getLogger("fl_lightning")
 LANDSCAPE_SHARE = 0.1
@@ -46,10 +49,14 @@ def slug(text: str) -> str:
     return re.sub(r"[^\w+=.-]+", "_", text).strip("._-")[:80] or "run"
 
 
+def dataset_name(dataset: str | None) -> str:
+    return Path(str(dataset).rpartition(":")[2]).stem
+
+
 def choose_out(settings: Settings) -> Path:
     if settings.out:
         return Path(settings.out).expanduser()
-    name = slug(f"{settings.name or settings.method}-{Path(settings.dataset or '').stem}-seed{settings.seed}")
+    name = slug(f"{settings.name or settings.method}-{dataset_name(settings.dataset)}-seed{settings.seed}")
     return Path("runs", name) if settings.resume or is_follower() else new_folder(Path("runs", name))
 
 
@@ -75,13 +82,14 @@ def check_unchanged(settings: Settings) -> None:
     out = Path(str(settings.out))
     if settings.allow_changes or not (before := read_json(out / "summary.json").get("fingerprints")):
         return
-    data, methods = load_data(replace(settings, pretrained=False, weights=None)), build_methods(settings)
+    data, methods = load_data(replace(settings, pretrained=False)), build_methods(settings)
     for method in methods:
         if isinstance(method, FedEGG):
             method.dataset = load_guiding(settings, data.inputs, out)[0]
     clients = with_training_samples(read_clients(data.clients, Reading()), settings.eval_train_fraction)
     module = build_module(data.settings, data.inputs)
-    now = fingerprints(module, methods, clients, read_server_sets(None, data.test, Reading()))
+    now = fingerprints(module, methods, clients, read_server_sets(data.val, data.test, Reading()))
+    now |= fingerprints_of(data, module)
     if changed := [name for name in before if now.get(name) != before[name]]:
         raise UserError(
             f"{out} is finished, but since then there are changes in {' and '.join(changed)}. "
@@ -102,26 +110,31 @@ def _run_in(out: Path, settings: Settings, methods: list[Method]) -> FederatedTr
     for method in methods:
         if isinstance(method, FedEGG) and not is_follower():
             method.dataset, selection = load_guiding(settings, data.inputs, out)
+    asked = settings.arguments.get("trainer", {})
     callbacks: list[Callback] = [_Describe(RunFolder(out, publication_of(settings)), data, selection)]
+    callbacks += objects_under("callbacks", asked)
     if settings.landscape and settings.rounds:
         if reason := _why_no_landscape(methods):
             log.info(f"There will be no loss landscape: {reason}.")
         else:
             callbacks.append(LossLandscape(time_share=LANDSCAPE_SHARE))
+    known = fingerprints_of(data, module)
     trainer = FederatedTrainer(
         settings.rounds,
         methods=methods,
         lr_schedule=_schedule(settings),
         head=settings.head and f"network.{settings.head}" if isinstance(module, Classifier) else settings.head,
-        gradient_clip_val=None if clips_by_itself(module) else settings.gradient_clip_val,
+        gradient_clip_val=None if clips_by_itself(module, settings) else settings.gradient_clip_val,
         strategy=strategy,
         callbacks=callbacks,
-        logger=None if is_follower() else _logger_of(settings, out),
+        logger=None if is_follower() else _loggers(settings, out, objects_under("logger", asked), known),
         config=as_config(settings),
         **{name: getattr(settings, name) for name in TRAINER_SETTINGS},
     )
+    trainer.fingerprints = known
     try:
-        trainer.fit(module, data.clients, data.test, resume=settings.resume, allow_changes=settings.allow_changes)
+        going_on = {"resume": settings.resume, "allow_changes": settings.allow_changes}
+        trainer.fit(module, data.clients, data.test, data.val, **going_on)
     except BaseException as error:
         if (out / CHECKPOINT).exists() and not (isinstance(error, UserError) or is_follower()):
             print(f"\nThe run is saved. To go on: {resume_command(settings, out)}", file=sys.stderr, flush=True)
@@ -146,8 +159,9 @@ class _Describe(Callback):
         self.folder, self.data, self.selection = folder, data, selection
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        write_json(self.folder.place_of("model.json"), asdict(self.data.inputs))
-        self.data.partition.write(self.folder.place_of("partition.json"))
+        write_json(self.folder.place_of("model.json"), self.data.inputs.stored())
+        if self.data.partition:
+            self.data.partition.write(self.folder.place_of("partition.json"))
         if self.selection:
             self.selection.save(self.folder.place_of("guiding.json"))
 
@@ -160,26 +174,7 @@ def _schedule(settings: Settings) -> Any:
     )
 
 
-def _logger_of(settings: Settings, out: Path) -> WandbLogger | None:
-    label = settings.name or settings.method
-    return wandb_logger(settings.wandb, settings.wandb_project, out, label, settings.seed, as_config(settings))
-
-
-def wandb_logger(
-    mode: str, project: str, out: Path, label: str, seed: int, config: dict[str, Any]
-) -> WandbLogger | None:
-    mode = os.environ.get("WANDB_MODE", "auto") if mode == "auto" else mode
-    if mode == "disabled":
-        return None
-    import wandb
-
-    same = {name: value for name, value in config.items() if name not in (*FREE_SETTINGS, "seed")}
-    return WandbLogger(
-        name=f"{label} seed {seed}",
-        save_dir=out,
-        project=project,
-        group=f"{label[:80]} {hashlib.sha256(repr(same).encode()).hexdigest()[:6]}",  # the seeds of one setting
-        mode="online" if mode == "auto" else mode,
-        # A short flush interval, since rows still in W&B's buffer are lost when the process is killed.
-        settings=wandb.Settings(silent=True, console="off", init_timeout=20, x_transaction_log_flush_interval=1),
-    )
+def _loggers(settings: Settings, out: Path, users: list[Any], known: dict[str, str]) -> list[Any]:
+    """A WandbLogger of the user's takes the place of ours."""
+    ours = None if any(map(is_wandb, users)) else logger_of_run(settings, out, known)
+    return [*users, *filter(None, [ours])]

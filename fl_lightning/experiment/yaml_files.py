@@ -1,12 +1,13 @@
 """YAML as people write it, within limits."""
 
 import re
+import textwrap
+from collections import Counter
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import yaml
-from yaml.constructor import SafeConstructor
 
 from fl_common.errors import UserError
 from fl_common.text import read_text
@@ -16,30 +17,52 @@ MAX_SIZE = 250_000  # characters, with every alias written out
 MAX_DEPTH = 32
 
 
-class _TextLoader(yaml.BaseLoader):
-    """Leaves values as text, so that their setting's type decides what 1e-3, 010 or `no` mean."""
+# Their arguments go to the user's own classes, so they keep YAML's types, and their letter case.
+SECTIONS = ("model", "data", "sites", "trainer", "optimizer", "lr_scheduler")
 
-    flatten_mapping: Any = SafeConstructor.flatten_mapping
+
+class _Loader(yaml.SafeLoader):
+    """Leaves our own settings as text, so that each one's type decides what 1e-3, 010 or `no` mean."""
 
     def compose_mapping_node(self, anchor: Any) -> Any:
         node, keys = super().compose_mapping_node(anchor), set()
-        for key in (spelt(key.value) for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+        for key in (key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
             if key in keys:
                 raise yaml.YAMLError(f"the key {key} is given twice")
             keys.add(key)
         return node
 
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+    def construct_document(self, node: Any) -> Any:
+        if isinstance(node, yaml.ScalarNode):
+            return node.value
+        if isinstance(node, yaml.SequenceNode):
+            return list(map(self.construct_document, node.value))
+        if not all(isinstance(key, yaml.ScalarNode) for key, _ in node.value):
+            raise yaml.YAMLError("a key must be a plain name")
+        if twice := [key for key, count in Counter(spelt(key.value) for key, _ in node.value).items() if count > 1]:
+            raise yaml.YAMLError(f"the key {twice[0]} is given twice")
         self.flatten_mapping(node)
-        return super().construct_mapping(node, deep)
+        return {key.value: self._value_of(key.value, value) for key, value in node.value}
+
+    def _value_of(self, key: str, node: yaml.Node) -> Any:
+        section, dot, _ = spelt(key).partition(".")
+        if section in SECTIONS and (dot or isinstance(node, yaml.MappingNode)):
+            return self.construct_object(node, deep=True)
+        return self.construct_document(node)
 
 
-_TextLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile("^<<$"), ["<"])
+# As in LightningCLI, 1e-3 is a number and a date is text.
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def spelt(key: str) -> str:
-    section, dot, name = key.strip().lstrip("-").replace("-", "_").partition(".")
-    return section.lower() + dot + (name if section == "model_args" else name.lower())
+    section, dot, name = key.strip().lstrip("-").partition(".")
+    section = section.lower().replace("-", "_")
+    if section in SECTIONS:
+        return section + dot + name
+    name = name.replace("-", "_")
+    return section + dot + (name if section == "model_args" else name.lower())
 
 
 def parsed(text: str, source: object, loader: Any = yaml.SafeLoader, limit: int = MAX_SIZE) -> Any:
@@ -64,14 +87,28 @@ def _children(node: yaml.Node | None) -> list[yaml.Node]:
     return node.value if isinstance(node, yaml.SequenceNode) else []
 
 
-def read_yaml(path: str | Path) -> dict[str, Any]:
+def read_yaml(path: str | Path, under: str | None = None) -> dict[str, Any]:
+    """`under` is the section whose content the file holds."""
     text = read_text(Path(path).expanduser(), MAX_SIZE).expandtabs(2).replace("\xa0", " ")
+    if under:
+        text = f"{under}:\n{textwrap.indent(text.removeprefix('---'), '  ')}"
     try:
-        content = parsed(text, path, _TextLoader)
+        content = parsed(text, path, _Loader)
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold lines of the form `name: value`.")
     version = content.get("format_version", str(FORMAT_VERSION))
     check_version(int(version) if str(version).isdecimal() else version, Path(path))
+    return content
+
+
+def read_description(path: str | Path) -> dict[str, Any]:
+    """A file of settings. As in LightningCLI, they may stand under `fit:`, and a section may be another file."""
+    content = read_yaml(path)
+    if isinstance(content.get("fit"), dict):
+        content = {key: value for key, value in content.items() if key != "fit"} | content["fit"]
+    for section in SECTIONS:
+        if isinstance(name := content.get(section), str) and name.endswith((".yaml", ".yml")):
+            content[section] = read_yaml(Path(path).expanduser().parent / name, under=section)[section]
     return content

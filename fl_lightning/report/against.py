@@ -11,11 +11,11 @@ from typing import Any
 
 from fl_common.errors import UserError
 from fl_common.plotting import drawing, line_style
+from fl_lightning.experiment.sweep_record import described, is_number
 from fl_lightning.report.cases import differing, grouped, title_parts
 from fl_lightning.report.metric import Metric, columns_of, nearest
 from fl_lightning.report.paper_table import proper_name
 from fl_lightning.report.runs import Run, finished, missing_seeds
-from fl_lightning.report.sweep_record import described, is_number
 from fl_lightning.report.table import finite, value_of
 
 LOGARITHMIC_FROM = 16  # the ratio of the largest value to the smallest

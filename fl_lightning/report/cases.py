@@ -7,18 +7,19 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fl_common.curves import late_change_in
+from fl_lightning.experiment.sweep_record import Choice, budget_warnings, described
 from fl_lightning.methods import Method, built_in, roles
 from fl_lightning.report.experiments import what_parts
 from fl_lightning.report.runs import Run
-from fl_lightning.report.sweep_record import Choice, budget_warnings, described
+from fl_lightning.run.fingerprints import DATA
 
 Key = TypeVar("Key", bound=Hashable)
 Item = TypeVar("Item")
 SPLIT = ("partition", "alpha", "shards_per_client")
 # What a fair comparison holds fixed. Rates are left out, since each method's should be tuned.
 FAIR = (
-    "model", "pretrained", "freeze_backbone", "projection", "image_size", "augment", "clients", "train_fraction",
-    "holdout", "client_holdout", "test_samples", "resize", "normalise", "dirichlet_cap",
+    "model", "model.class_path", "pretrained", "freeze_backbone", "projection", "image_size", "augment", "clients",
+    "train_fraction", "holdout", "client_holdout", "test_samples", "resize", "normalise", "dirichlet_cap",
 )  # fmt: skip
 FAIR_IN_ROUNDS = (
     "local_epochs",
@@ -64,7 +65,7 @@ def title_parts(run: Run) -> tuple[str, str, str]:
         "shards": f"{config.get('shards_per_client')} shards per client",
         "iid": "IID",
     }.get(config.get("partition", ""), "given split")
-    dataset = Path(str(config.get("dataset") or "own data")).name
+    dataset = Path(str(config.get("dataset") or "own data").rpartition(":")[2]).name
     return dataset, split, f"{config['clients_per_round']} clients per round"
 
 
@@ -152,6 +153,8 @@ def _warnings(groups: dict[str, list[Run]]) -> list[str]:
         )
     if len({run.summary.get("test_fingerprint") for run in summarised} - {None}) > 1:
         found.append("The runs are not comparable: they were scored on different test data.")
+    elif len({run.traits.get(DATA) for run in summarised} - {None}) > 1:
+        found.append("The runs are not comparable: they had different data.")
     # A private run does not tell its split, and pooled training has none.
     federated = [run for run in summarised if not any(roles.POOLS_DATA in kind.roles for kind in methods_of(run))]
     splits = {(run.seed, split) for run in federated if (split := run.summary.get("partition_fingerprint"))}

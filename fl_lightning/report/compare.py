@@ -11,7 +11,7 @@ from fl_common.errors import UserError, check_choice, check_count, check_range
 from fl_common.files import write_text
 from fl_common.landscape_plots import draw_side_by_side
 from fl_lightning.experiment.training import slug
-from fl_lightning.report import compare_plots, table
+from fl_lightning.report import compare_plots, evidence, table
 from fl_lightning.report.against import arrange, check_against, draw_against
 from fl_lightning.report.cases import Case, grouped, sort_into_cases
 from fl_lightning.report.experiments import without_copies
@@ -28,6 +28,7 @@ from fl_lightning.report.metric import (
 )
 from fl_lightning.report.paper_table import PaperTable
 from fl_lightning.report.runs import EVALUATED, Run, find_runs
+from fl_lightning.run.client_table import SPREAD
 from fl_lightning.run.display import counted
 from fl_lightning.run.own_files import check_replaceable, staged
 
@@ -123,7 +124,9 @@ def _metric(runs: list[Run], name: str | None, mode: str | None) -> Metric:
         if mode:
             raise UserError("--mode is the direction of --metric. Name that too.")
         if (name := default_metric(runs)) != ACCURACY:
-            scores = ", ".join(column for column in columns_of(runs) if column.startswith(EVALUATED))
+            scores = ", ".join(
+                own for own in columns_of(runs) if own.startswith(EVALUATED) and not own.endswith(SPREAD)
+            )
             is_for_own_models = name.startswith("clients/") and any(run.is_personal for run in runs)
             why = "Some clients have models of their own" if is_for_own_models else f"Not every run has {ACCURACY}"
             print(f"{why}, so the runs are compared by {name}. --metric takes: {scores}.\n")
@@ -180,7 +183,7 @@ def _write(out: Path, tables: Sequence[table.Table], paper: PaperTable, sections
 def _section(own: table.Table, out: Path, suffix: str, x: str, paths: bool, trust_code: bool) -> str:
     compare_plots.draw_curves(curves := out / f"curves{suffix}.png", own, x)
     parts = [f"<h2>{escape(own.case.title)}</h2>", *map(_warning, own.case.warnings)]
-    parts += [table.as_html(own), _figure(curves, f"{own.metric.heading} against {x}")]
+    parts += [table.as_html(own), _figure(curves, f"{own.metric.heading} against {x}"), evidence.as_html(own)]
     if paths:
         compare_plots.draw_shared_plane(plane := out / f"paths{suffix}.png", own, trust_code)
         parts.append(_figure(plane, f"Paths on one plane, under {own.baseline}'s BatchNorm statistics", captioned=True))

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from fl_common.errors import UserError
+from fl_lightning.experiment.wandb_runs import TUNING
 from fl_lightning.methods import built_in
 from fl_lightning.run.tracking import has_wandb_key
 
@@ -73,7 +74,9 @@ def workspace(entity: str, project: str) -> Any:
         auto_generate_panels=True,
         sections=[workspaces.Section(name=name, panels=own, is_open=True) for name, own in sections.items()],
         settings=workspaces.WorkspaceSettings(x_axis="round", max_runs=30),
-        runset_settings=workspaces.RunsetSettings(groupby=[workspaces.Metric("Group")]),
+        runset_settings=workspaces.RunsetSettings(
+            groupby=[workspaces.Metric("Group")], filters=[workspaces.Metric("JobType") != TUNING]
+        ),
     )
 
 

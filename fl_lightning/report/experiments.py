@@ -1,9 +1,11 @@
 """Which runs are seeds of one experiment. Only those are averaged."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fl_lightning.report.runs import Run
+from fl_lightning.run.fingerprints import INITIAL_WEIGHTS
 
 SHOWN_OF_A_HASH = 6
 
@@ -33,6 +35,16 @@ def what_parts(runs: Sequence[Run]) -> list[str]:
             (*own, _described(name, run.traits)) if len(known[own]) > 1 else own
             for run, own in zip(runs, details, strict=True)
         ]
+    # A script's seeds each have their own initial weights, so only two runs of one seed can show a difference.
+    starts: dict[Any, set[Any]] = defaultdict(set)
+    for run, own in zip(runs, details, strict=True):
+        starts[own, run.seed] |= {run.summary.get("initial_weights")} - {None}
+    details = [
+        (*own, _described(INITIAL_WEIGHTS, {INITIAL_WEIGHTS: run.summary.get("initial_weights")}))
+        if len(starts[own, run.seed]) > 1
+        else own
+        for run, own in zip(runs, details, strict=True)
+    ]
     return [", ".join(own) for own in details]
 
 

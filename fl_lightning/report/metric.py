@@ -7,21 +7,23 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from fl_common.curves import are_shares
 from fl_common.errors import UserError, check_choice
-from fl_lightning.report.runs import Run
+from fl_lightning.report.runs import Run, finished
 
 MISSING = "-"
 ACCURACY = "test/accuracy"
 ACCURACIES = (ACCURACY, "clients/test/accuracy")  # personal methods have only the second
 # Whole names only: more of `accuracy_std` or `neg_loss` is not what it is of `accuracy` or `loss`.
-_BEFORE = r"((val|test|train|mean|balanced|macro|micro|binary|multiclass|top\d+)_?)*"
+_BEFORE = r"((val|valid|test|train|mean|balanced|macro|micro|binary|multiclass|top\d+)_?)*"
 _AFTER = r"(_(macro|micro|top\d+))?(_(weighted|min|max|p10))?"
 _BYTES = r"(total_)?bytes(_up|_down)?"
 _PLAIN = {
-    "max": r"accuracy|acc|auc|auroc|roc_auc|auprc|average_precision|f1|f1_?score|precision|recall|r2|dice|iou",
-    "min": rf"loss|error|mse|rmse|mae|nll|perplexity|epsilon|{_BYTES}|\w+_seconds",
+    "max": r"accuracy|acc|auc|auroc|roc_auc|auprc|average_precision|f1|f1_?score|precision|recall|r2"
+    r"|dice(_?score)?|m?iou|jaccard|psnr|ssim|mcc|bleu|map",
+    "min": rf"loss|error|mse|rmse|mae|mape|wer|cer|nll|perplexity|epsilon|{_BYTES}|\w+_seconds",
 }
+# The columns that the trainer counts itself, unless the module logs them. Any other is shown as it was logged.
+MEASURED_ACCURACY = re.compile(r"((test|val)/|clients/((test|val|train)/)?)accuracy(_(weighted|min|max|p10))?")
 UNITS = {"": 1, "%": 100, "MB": 1e-6}  # by symbol: what a value is multiplied by to be shown
 
 
@@ -35,8 +37,8 @@ class Metric:
     @classmethod
     def of(cls, name: str, runs: Sequence[Run], mode: str | None = None) -> "Metric":
         check_column(name, runs)
-        values = [row[name] for run in runs for row in run.history if name in row]
-        if _is("accuracy", name) and are_shares(values):
+        having = finished([run for run in runs if name in run.columns])
+        if MEASURED_ACCURACY.fullmatch(name) and all(run.accuracy_is_share for run in having):
             return cls(name, mode or known_mode(name), "%", 2)
         sizes = [abs(final) for run in runs if math.isfinite(final := run.final(name)) and final]
         if _is(_BYTES, name) and min(sizes, default=0) >= 1e6:
@@ -77,14 +79,12 @@ def mean_and_deviation(values: Sequence[float], unit: float, form: str) -> str:
 
 
 def scale_warnings(metric: Metric, runs: Sequence[Run]) -> list[str]:
-    """Where some runs log an accuracy in percent, and others as a share."""
-    if metric.percent or not _is("accuracy", metric.name):
+    """Where the module of some runs logs an accuracy of its own, and that of others does not."""
+    kinds = {run.accuracy_is_share for run in runs if metric.name in run.columns and run.summary}
+    if len(kinds) < 2 or not MEASURED_ACCURACY.fullmatch(metric.name):
         return []
-    having = [run for run in runs if metric.name in run.columns]
-    shares = [run.label for run in having if are_shares(row.get(metric.name, math.nan) for row in run.history)]
     return [
-        f"{metric.name} stays within 1 in a run of {label}, and exceeds it in others. Do only those log it in percent?"
-        for label in dict.fromkeys(shares)
+        f"Some runs log their own {metric.name}, which is shown as they log it. Do they log a share, as the others?"
     ]
 
 

@@ -16,12 +16,13 @@ from fl_common.plain_values import flattened
 from fl_common.text import read_text
 from fl_common.versions import check_version
 from fl_lightning.experiment.resolve import secret_names
+from fl_lightning.experiment.sweep_record import SweepRecord
 from fl_lightning.experiment.yaml_files import parsed
-from fl_lightning.report.sweep_record import SweepRecord
 from fl_lightning.run.client_models import ClientModels
 from fl_lightning.run.constants import is_free
-from fl_lightning.run.migration import migrate_settings
-from fl_lightning.trainer import FREE_SETTINGS
+from fl_lightning.run.fingerprints import DATA, INITIAL_WEIGHTS
+from fl_lightning.run.identity import is_data_location, is_free_setting
+from fl_lightning.run.migration import migrate_settings, was_shown_as_a_share
 
 MAX_CONFIG_SIZE = 2_000_000  # a script's run may store long lists as its methods' arguments
 COLUMN_SETTINGS = ("path_column", "label_column", "client_column", "split_column")
@@ -81,20 +82,39 @@ class Run:
     @property
     def settings(self) -> dict[str, Any]:
         """Those that the seeds of one experiment share."""
-        return {name: value for name, value in self.config.items() if name not in (*FREE_SETTINGS, "seed")}
+        return {name: value for name, value in self.config.items() if name != "seed" and not self.is_free(name)}
+
+    def is_free(self, name: str) -> bool:
+        """Where a DataModule's files lie does not count, as long as the run records what they held."""
+        value = self.config.get(name)
+        return DATA in self._fingerprints if is_data_location(name, value) else is_free_setting(name, value)
+
+    @property
+    def _fingerprints(self) -> dict[str, str]:
+        return self.summary.get("fingerprints") or {}
+
+    @property
+    def accuracy_is_share(self) -> bool:
+        recorded = self.summary.get("accuracy_is_share")
+        return was_shown_as_a_share(self.history) if recorded is None else bool(recorded)
 
     @cached_property
     def traits(self) -> dict[str, Any]:
         """What else they share, as far as the run records it. The names of hashes have several words."""
         config, summary = self.config, self.summary
         traits = {name: config.get(name) for name in ("rounds", "eval_every")}
-        if any(name.endswith("'s data") for name in summary.get("fingerprints") or ()) and "guide_data" in config:
+        if any(name.endswith("'s data") for name in self._fingerprints) and "guide_data" in config:
             traits["guide_data"] = Path(str(config["guide_data"])).name
         arguments = self.module.get("arguments", {})
         traits |= {f"module.{name}": value for name, value in arguments.items() if not is_free(name, value)}
         traits |= {f"optimiser.{name}": value for name, value in (summary.get("optimiser") or {}).items()}
-        hashes = {name: own for name, own in (summary.get("fingerprints") or {}).items() if name.endswith(" code")}
-        hashes |= {"the lr_schedule": summary.get("lr_schedule"), "the test data": summary.get("test_fingerprint")}
+        hashes = {name: own for name, own in self._fingerprints.items() if name.endswith(" code")}
+        hashes[DATA] = self._fingerprints.get(DATA) or summary.get("data_fingerprint", "")
+        hashes[INITIAL_WEIGHTS] = self._fingerprints.get(INITIAL_WEIGHTS, "")
+        hashes |= {
+            "the lr_schedule": summary.get("lr_schedule", ""),
+            "the test data": summary.get("test_fingerprint", ""),
+        }
         return traits | {name: own for name, own in hashes.items() if own}
 
     @cached_property

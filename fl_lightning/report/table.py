@@ -12,12 +12,12 @@ import numpy as np
 from fl_common.csv_text import as_text, csv_line
 from fl_common.curves import as_trained, late_change_in, series
 from fl_lightning.core.method import PLAIN_AVERAGING
+from fl_lightning.experiment.sweep_record import Choice, described
 from fl_lightning.report import layout
 from fl_lightning.report.cases import Case, choice_of, late_changes
 from fl_lightning.report.marks import explained, marks_of
 from fl_lightning.report.metric import ACCURACY, MISSING, Metric, mean_and_deviation
 from fl_lightning.report.runs import Run, finished
-from fl_lightning.report.sweep_record import Choice, described
 from fl_lightning.run.display import counted
 
 TARGET_SHARE = 0.95
@@ -211,7 +211,7 @@ def _cells(table: Table, line: Line) -> dict[str, str]:
     }
 
 
-def _grid(table: Table) -> list[list[str]]:
+def grid_of(table: Table) -> list[list[str]]:
     """Headings and cells, without the columns that are empty."""
     rows = [_cells(table, line) for line in table.lines]
     kept = [heading for heading in rows[0] if heading == "Method" or any(row[heading] != MISSING for row in rows)]
@@ -220,20 +220,20 @@ def _grid(table: Table) -> list[list[str]]:
 
 def as_terminal(table: Table) -> str:
     caption = layout.one_line(table.caption).replace(". The d", ".\nThe d")
-    return "\n".join([layout.one_line(table.case.title), layout.terminal(_grid(table)), caption])
+    return "\n".join([layout.one_line(table.case.title), layout.terminal(grid_of(table)), caption])
 
 
 def as_markdown(table: Table) -> str:
     title, caption = map(layout.markdown_text, (table.case.title, table.caption))
-    return "\n\n".join([f"### {title}", layout.markdown(_grid(table)), caption])
+    return "\n\n".join([f"### {title}", layout.markdown(grid_of(table)), caption])
 
 
 def as_latex(table: Table) -> str:
-    return layout.latex(_grid(table), f"{table.case.title}. {table.caption}")
+    return layout.latex(grid_of(table), f"{table.case.title}. {table.caption}")
 
 
 def as_html(table: Table) -> str:
-    return f"{layout.html(_grid(table))}<p class=note>{escape(table.caption)}</p>"
+    return f"{layout.html(grid_of(table))}<p class=note>{escape(table.caption)}</p>"
 
 
 def as_csv(tables: Sequence[Table]) -> str:

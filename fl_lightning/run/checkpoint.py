@@ -31,6 +31,7 @@ def content_of(
         "round": state.round,
         "history": state.history,
         "columns_name_their_split": True,
+        "accuracy_is_share": state.accuracy_is_share,
         "left_out": sorted(state.left_out),
         "jobs_issued": state.jobs_issued,
         "client_figures": (state.client_metrics_round, state.client_metrics),
@@ -43,6 +44,7 @@ def content_of(
 def server_state_in(saved: Mapping[str, Any]) -> ServerState:
     state = ServerState(saved["round"], saved["history"], set(saved["left_out"]), saved["jobs_issued"])
     state.client_metrics_round, state.client_metrics = saved["client_figures"]
+    state.accuracy_is_share = saved["accuracy_is_share"]
     state.preparation |= saved["preparation"]
     state.samples, state.reply_bytes = Counter(saved["samples"]), saved["uploads"]
     return state

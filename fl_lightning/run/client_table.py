@@ -10,6 +10,8 @@ from fl_common.errors import UserError
 from fl_common.files import atomic
 from fl_lightning.server.state import ClientMetrics
 
+SPREAD = ("_weighted", "_min", "_p10", "_max")  # what a row says of a clients' metric, beside its mean
+
 
 def columns_of(by_client: ClientMetrics) -> list[str]:
     return _in_order({name for own in by_client.values() for name in own})

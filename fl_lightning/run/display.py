@@ -11,23 +11,23 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from fl_common.console import in_time, shows_bars
-from fl_common.curves import are_shares
 from fl_lightning.core.plan import Plan
 from fl_lightning.core.publication import SIZES
+from fl_lightning.run.client_table import SPREAD
+from fl_lightning.server.state import ServerState
+from fl_lightning.site.own_evaluation import LOSS_NAMES
 
 log = logging.getLogger("fl_lightning")
 Row = Mapping[str, float]
 TIMED_ROUNDS = 3
-SHOWN = {
-    "test/accuracy": "accuracy {:.2%}",
-    "test/loss": "test loss {:.3f}",
-    "val/loss": "validation loss {:.3f}",
-    "clients/test/accuracy": "clients' accuracy {:.2%}",
-    "clients/test/loss": "clients' test loss {:.3f}",
-    "clients/val/loss": "clients' validation loss {:.3f}",
-    "train/loss": "training loss {:.3f}",
-    "dp/epsilon": "epsilon {:.2f}",
+# The sets that a line shows, in order, by the prefix of their columns.
+SETS = {
+    "test/": "test ",
+    "val/": "validation ",
+    "clients/test/": "clients' test ",
+    "clients/val/": "clients' validation ",
 }
+MOST_SCORES = 3  # of each set
 
 
 def counted(count: float, noun: str) -> str:
@@ -72,13 +72,32 @@ def describe_rounds(plan: Plan, lr: float, has_scheduler: bool) -> str:
     )
 
 
-def metrics_in(row: Row) -> str:
-    return ", ".join(_shown(name, row[name]) for name in SHOWN if not math.isnan(row.get(name, math.nan)))
+def scores_in(row: Row, accuracy_is_share: bool) -> list[str]:
+    """The evaluation's metrics as text: accuracy first, then the module's own, and a loss last."""
+    found = []
+    for prefix, words in SETS.items():
+        names = [name.removeprefix(prefix) for name in row if name.startswith(prefix) and not math.isnan(row[name])]
+        spread = {name + ending for name in names for ending in SPREAD if prefix.startswith("clients/")}
+        own = [name for name in names if name not in (*spread, *LOSS_NAMES)]
+        own = sorted(own, key=lambda name: name != "accuracy")[:MOST_SCORES]
+        for name in own + ["loss"] * ("loss" in names):
+            value = row[prefix + name]
+            if name == "accuracy":
+                found.append(f"{words.replace('test ', '')}accuracy {as_accuracy(value, accuracy_is_share)}")
+            else:
+                found.append(f"{words}{name} {value:{'.3f' if name == 'loss' else '.4g'}}")
+    return found
 
 
-def _shown(name: str, value: float) -> str:
-    form = SHOWN[name] if are_shares([value]) else SHOWN[name].replace("%", "f")
-    return form.format(value)
+def as_accuracy(value: float, is_share: bool) -> str:
+    return f"{value:.2%}" if is_share else f"{value:.4g}"
+
+
+def metrics_in(state: ServerState) -> str:
+    row = state.history[-1]
+    others = {"train/loss": "training loss {:.3f}", "dp/epsilon": "epsilon {:.2f}"}
+    texts = [form.format(row[name]) for name, form in others.items() if not math.isnan(row.get(name, math.nan))]
+    return ", ".join([*scores_in(row, state.accuracy_is_share), *texts])
 
 
 def _roughly(seconds: float) -> str:
@@ -88,9 +107,9 @@ def _roughly(seconds: float) -> str:
 
 
 @contextmanager
-def showing_rounds(label: str, done: int, rounds: int, eval_every: int) -> Iterator[Callable[[Row], None]]:
+def showing_rounds(label: str, state: ServerState, rounds: int, eval_every: int) -> Iterator[Callable[[Row], None]]:
     """Yields what to call with each round's row: it moves a bar, or else writes a line for each evaluation."""
-    began = time.perf_counter()
+    began, done = time.perf_counter(), state.round
 
     def say_how_long(row: Row) -> None:
         timed, left = int(row["round"]) - done, rounds - int(row["round"])
@@ -100,12 +119,12 @@ def showing_rounds(label: str, done: int, rounds: int, eval_every: int) -> Itera
 
     def write_line(row: Row) -> None:
         if (number := int(row["round"])) % eval_every == 0 or number == rounds:
-            log.info(f"Round {number}/{rounds} [{in_time(time.perf_counter() - began)}] {metrics_in(row)}")
+            log.info(f"Round {number}/{rounds} [{in_time(time.perf_counter() - began)}] {metrics_in(state)}")
         say_how_long(row)
 
     def move_bar(row: Row) -> None:
-        if name := next((name for name in SHOWN if name in row and name.endswith("accuracy")), None):
-            bar.set_postfix_str(_shown(name, row[name]), refresh=False)
+        if scores := scores_in(row, state.accuracy_is_share):
+            bar.set_postfix_str(scores[0], refresh=False)
         bar.update()
         say_how_long(row)
 

@@ -15,13 +15,16 @@ from torch import nn
 from fl_common.plain_values import digest_of
 from fl_lightning.core.method import Method
 from fl_lightning.data.client_data import Clients, all_shards
-from fl_lightning.data.data_fingerprints import sample_fingerprint
-from fl_lightning.data.shard import Shard
+from fl_lightning.data.data_fingerprints import pooled_fingerprint, sample_fingerprint
+from fl_lightning.data.shard import Shard, hash_tensors
 from fl_lightning.run.constants import assignments
 from fl_lightning.run.identity import server_data_of
+from fl_lightning.run.inputs import Inputs
 
 MODEL_CODE = "the model's code"
 CONSTANTS = "the constants of the user's code"
+# These are the same for every seed of an experiment.
+DATA, INITIAL_WEIGHTS, ARGUMENTS = "the data", "the initial weights", "which arguments are given"
 # Their code counts by its name, so that an upgrade does not stop a resume.
 LIBRARIES = sys.stdlib_module_names - {"__main__"} | {
     "torch", "torchvision", "torchmetrics", "timm", "lightning", "pytorch_lightning", "lightning_fabric",
@@ -52,6 +55,23 @@ def fingerprints(
     }
     constants = sorted({text for code in codes for text in code.constants()})
     return found | ({CONSTANTS: _digest(constants)} if constants else {})
+
+
+def origins_of(module: nn.Module, inputs: Inputs) -> dict[str, str | None]:
+    """What a run began from, for its summary. The data's is the same however a seed divides it among the clients."""
+    validation = [shard for split, shard in inputs.server_sets.items() if split == "val"]
+    pooled = pooled_fingerprint([*inputs.asked_clients.all_shards, *validation]) if inputs.asked_clients.train else None
+    return {"data_fingerprint": pooled, "initial_weights": weights_fingerprint(module)}
+
+
+def weights_fingerprint(module: nn.Module) -> str:
+    tensors = [*module.parameters(), *module.buffers()]
+    return hash_tensors(own for own in tensors if not (nn.parameter.is_lazy(own) or own.is_meta))[:16]
+
+
+def code_fingerprint(classes: Iterable[Any]) -> str:
+    code = _Code()
+    return _digest([*(part for kind in classes for part in code.of(kind)), *sorted(set(code.constants()))])
 
 
 def blueprint(module: Any, code: str | None = None) -> dict[str, Any]:
@@ -104,7 +124,7 @@ class _Code:
     def constants(self) -> Iterator[str]:
         """Of all that `of` has gone through."""
         for file, names in self._names.items():
-            yield from assignments(file, names, _is_the_users)
+            yield from assignments(file, names, is_the_users)
 
     def of(self, value: Any) -> Iterator[Any]:
         for name in ("fget", "__func__"):
@@ -154,14 +174,14 @@ class _Code:
                     yield instruction.opname, sorted(map(repr, argument)) if type(argument) is frozenset else argument
             names += code.co_names
         named = [function.__globals__[name] for name in names if name in function.__globals__]
-        files = [value for value in named if isinstance(value, ModuleType) and _is_the_users(value)]
+        files = [value for value in named if isinstance(value, ModuleType) and is_the_users(value)]
         for file in filter(None, [sys.modules.get(function.__module__), *files]):
             self._names[file].update(names if file in files else _globals_in(function.__code__))
         named += [vars(file)[name] for file in files for name in names if name in vars(file)]
         for value in named:
             is_code = inspect.isclass(value) or inspect.isroutine(value)
             is_foreign = (
-                is_code and _package(value) != _package(function) and not _is_the_users(inspect.getmodule(value))
+                is_code and _package(value) != _package(function) and not is_the_users(inspect.getmodule(value))
             )
             yield from [value.__name__] if is_foreign else self.of(value)
 
@@ -174,6 +194,6 @@ def _globals_in(code: CodeType) -> Iterator[str]:
             yield instruction.argval
 
 
-def _is_the_users(file: ModuleType | None) -> bool:
+def is_the_users(file: ModuleType | None) -> bool:
     path = getattr(file, "__file__", None) or ""
     return bool(path) and not path.startswith((sysconfig.get_path("purelib"), sysconfig.get_path("stdlib")))

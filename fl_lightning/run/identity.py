@@ -1,6 +1,7 @@
 """What makes two runs the same run: checked on resume, and between ranks."""
 
 import hashlib
+import re
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import fields
 from typing import Any
@@ -17,6 +18,24 @@ from fl_lightning.data.shard import Shard
 
 # The fields of a plan that are no settings.
 NO_SETTINGS = ("clients", "server_sets", "held_out", "names", "collate", "has_traffic", "publication")
+
+
+# Settings that a resumed run may change, since they leave its weights alone.
+FREE_SETTINGS = (
+    "rounds", "devices", "accelerator", "num_nodes", "workers_per_device", "eval_every", "out", "resume", "preset",
+    "data", "guide_data", "wandb", "wandb_project", "name", "landscape", "public_data",
+)  # fmt: skip
+DATA_LOCATION = re.compile(r"(data|sites)\.(.*[._])?(data|path|dir|folder|root|file)", re.IGNORECASE)
+
+
+def is_data_location(name: str, value: Any) -> bool:
+    """Whether an argument of a DataModule says where its files lie. The data's fingerprint stands in for it."""
+    return isinstance(value, str) and bool(DATA_LOCATION.fullmatch(name)) and not name.endswith(".class_path")
+
+
+def is_free_setting(name: str, value: Any) -> bool:
+    """Of a flattened setting."""
+    return name in FREE_SETTINGS or name.startswith("trainer.logger") or is_data_location(name, value)
 
 
 def without_secrets(config: Mapping[str, Any], methods: Sequence[Method]) -> dict[str, Any]:

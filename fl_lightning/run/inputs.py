@@ -11,6 +11,7 @@ from fl_lightning.core.method import Method
 from fl_lightning.core.plan import ClientInfo, Plan
 from fl_lightning.core.stacking import arranged, refuse_simulation
 from fl_lightning.data.client_data import Clients, read_clients, read_server_sets, with_training_samples
+from fl_lightning.data.datamodules import is_datamodule
 from fl_lightning.data.shard import Shard
 from fl_lightning.executors.remote.remote_sites import RemoteSites
 from fl_lightning.site.site_setup import reading_for
@@ -57,7 +58,8 @@ def read_inputs(
     inputs.plan = arranged(asked, methods, simulate)
     if not inputs.plan.held_out:
         inputs.clients = replace(inputs.clients, held_out={})
-    _check_server_sets_are_unseen(inputs)
+    of_datamodules = [split for split, given in (("val", val), ("test", test)) if is_datamodule(given)]
+    _check_server_sets_are_unseen(inputs, of_datamodules)
     return inputs
 
 
@@ -71,7 +73,7 @@ def _with_clients(
     return replace(settings, clients=infos, clients_per_round=cohort, names=names, held_out=held_out)
 
 
-def _check_server_sets_are_unseen(inputs: Inputs) -> None:
+def _check_server_sets_are_unseen(inputs: Inputs, of_datamodules: Sequence[str]) -> None:
     private = inputs.plan.publication.private_method
     for split, shard in inputs.server_sets.items():
         if private and inputs.clients.holds_samples_of(shard):
@@ -79,7 +81,7 @@ def _check_server_sets_are_unseen(inputs: Inputs) -> None:
                 f"The {split} data holds samples that clients train on, and {private} would not cover scores on them. "
                 f"Give public data as {split}=, or none."
             )
-        if shard.datamodule is not None and any(_overlaps(shard, own) for own in inputs.clients.train):
+        if split in of_datamodules and any(_overlaps(shard, own) for own in inputs.clients.train):
             raise UserError(
                 f"The {split} DataModule holds samples that clients train on. Each DataModule is set up under a seed "
                 "of its own, so give a random split a generator with a fixed seed. To score on such samples on "

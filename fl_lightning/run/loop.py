@@ -109,7 +109,7 @@ class RunLoop:
                     evaluate(current)
                 self._record(current, began, is_evaluated=True)
                 if self.options.enable_progress_bar and plan.rounds and plan.evaluates:
-                    log.info(f"Before round 1: {metrics_in(state.history[-1])}")
+                    log.info(f"Before round 1: {metrics_in(state)}")
             self._unsaved = not self.saved
             self._save()
 
@@ -123,7 +123,7 @@ class RunLoop:
     def _rounds(self) -> None:
         state, options = self.state, self.options
         label = options.config.get("name") or options.config["method"]
-        shown = showing_rounds(label, state.round, self.plan.rounds, options.eval_every)
+        shown = showing_rounds(label, state, self.plan.rounds, options.eval_every)
         with shown if options.enable_progress_bar else nullcontext(do_nothing) as show:
             while not self._ends_with(state.round):
                 self._round()

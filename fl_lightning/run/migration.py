@@ -19,6 +19,7 @@ OF_DATA = (
     "the partition", "the clients' data", "the clients' held-out data", "the test data", "the validation data",
     "the training samples", "the test samples", "the held-out samples",
 )  # fmt: skip
+SCORED_SETS = ("test", "val", "clients/test", "clients/val", "clients/train")
 # What a stored run that does not name these settings was made with.
 UNSTATED: dict[str, Any] = {
     "accumulate_grad_batches": 1, "gradient_clip_val": None, "extra_methods": None, "eval_batch_size": None,
@@ -39,6 +40,7 @@ def migrate(saved: Mapping[str, Any], module: LightningModule, inputs: Inputs) -
     added_since = {
         "base": {}, "client_figures": (0, {}), "requires_grad": {}, "settings": {}, "left_out": [], "samples": {},
         "preparation": saved.get("survey_bytes", {}), "jobs_issued": 0, "attributes": {},
+        "accuracy_is_share": not stages_of(module),
     }  # fmt: skip
     migrated = added_since | dict(saved) | {"identity": migrate_settings(saved["identity"])}
     if not saved.get("columns_name_their_split") and "val" not in plan.server_sets and stages_of(module):
@@ -64,12 +66,18 @@ def migrate_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     """A stored run's flattened settings, with what it was made with where it names nothing."""
     methods = {name.partition(".")[0] for name in stored if "." in name}
     former = {name: value for name, value in FORMER_DEFAULTS.items() if name.partition(".")[0] in methods}
-    migrated = {**UNSTATED, **former, **stored}
+    has_datamodule = "data.class_path" in stored  # which no release had before all of these were stated
+    migrated = {**({} if has_datamodule else UNSTATED), **former, **stored}
     if isinstance(method := stored.get("method"), str):
         migrated["method"] = re.sub(r"(?i)(?<![^+])centralized(?![^+])", "centralised", method)
     if stored.get("dataset") == "folder":
         migrated["dataset"] = "custom"
     return migrated
+
+
+def was_shown_as_a_share(history: Sequence[Mapping[str, float]]) -> bool:
+    """Of a run that does not record the unit of its accuracy: whether its own release took that for a share."""
+    return not any(row.get(f"{prefix}/accuracy", 0) > 1 for row in history for prefix in SCORED_SETS)
 
 
 def defaults_to_keep(stored: Mapping[str, Any], methods: Sequence[Method]) -> dict[str, Any]:

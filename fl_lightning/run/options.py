@@ -1,7 +1,7 @@
 """The trainer's settings that concern rank 0 alone."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lightning.pytorch import Callback
@@ -22,6 +22,7 @@ class Options:
     fingerprints: Mapping[str, str]  # the part of it that stands for data and code
     blueprint: Mapping[str, Any]  # of the module
     hardware: str  # a description
+    origins: Mapping[str, str | None] = field(default_factory=dict)  # fingerprints of its data and first weights
 
     def lr_factor(self, round_number: int) -> float:
         factor = 1.0 if self.lr_schedule is None else self.lr_schedule(round_number)

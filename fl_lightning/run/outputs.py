@@ -96,6 +96,7 @@ class Outputs:
             "partition_fingerprint": options.identity["the partition"],
             "test_fingerprint": options.identity["the test data"],
             "fingerprints": options.fingerprints,
+            **options.origins,
             "optimiser": dict(options.optimiser),
             "lr_schedule": digest_of(factors),
             "versions": dict(library_versions()),

@@ -1,15 +1,15 @@
 """The pictures that every run draws."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fl_common.curves import History, are_shares, as_trained, late_change_in, round_axes, series
+from fl_common.curves import History, as_trained, late_change_in, round_axes, series
 from fl_common.plotting import COLOURS, drawing
-from fl_lightning.run.client_table import columns_of
+from fl_lightning.run.client_table import SPREAD, columns_of
 from fl_lightning.server.state import ClientMetrics
 
 MOST_PANELS, PANELS_A_ROW, MOST_NAMED = 9, 3, 24
@@ -18,7 +18,6 @@ SOURCES = {
     "clients/val/": "validation (mean over clients)", "train/": "during local training",
     "clients/train/": "training data (mean over clients)",
 }  # fmt: skip
-SPREAD = ("_weighted", "_min", "_p10", "_max")
 
 
 def _metrics_in(columns: Collection[str]) -> list[str]:
@@ -33,14 +32,6 @@ def _grid(panels: int) -> tuple[int, int]:
     return math.ceil(panels / columns), columns
 
 
-def _label(metric: str) -> str:
-    return "accuracy (%)" if metric == "accuracy" else metric
-
-
-def _unit(metric: str, values: Iterable[float]) -> float:
-    return 100 if metric == "accuracy" and are_shares(values) else 1
-
-
 def draw_curves(path: Path, history: History, title: str) -> None:
     trained = as_trained(history)
     columns = {name for row in trained for name, value in row.items() if math.isfinite(value)}
@@ -49,12 +40,12 @@ def draw_curves(path: Path, history: History, title: str) -> None:
     with drawing(path, max(4.6 * across, 6), 3.6 * rows + 0.5) as figure:
         handles: dict[Any, Any] = {}
         for panel, metric in enumerate(metrics, 1):
-            axes = round_axes(figure, rows, across, panel, ylabel=_label(metric))
+            axes = round_axes(figure, rows, across, panel, ylabel=metric)
             for (prefix, source), colour in zip(SOURCES.items(), COLOURS, strict=False):
-                _plot(axes, trained, prefix + metric, source, metric, color=colour)
+                _plot(axes, trained, prefix + metric, source, color=colour)
             if metric == "accuracy" and (method := late_change_in(history)):
                 star = {"marker": "*", "ms": 11, "ls": "", "color": COLOURS[0]}
-                _plot(axes, history, f"{method}/accuracy_after", f"test, after {method.title()}", metric, **star)
+                _plot(axes, history, f"{method}/accuracy_after", f"test, after {method.title()}", **star)
             handles |= {line.get_label(): line for line in axes.lines}
         if handles:
             figure.legend(handles=list(handles.values()), loc="outside lower center", ncols=max(across, 2))
@@ -72,9 +63,8 @@ def draw_clients(path: Path, by_client: ClientMetrics, names: Sequence[str], tit
     with drawing(path, max(4.6 * across, 6), height * rows + 0.5) as figure:
         for panel, metric in enumerate(metrics, 1):
             values = {client: own.get(split + metric, math.nan) for client, own in by_client.items()}
-            unit = _unit(metric, values.values())
-            ranked = sorted((unit * value, names[client]) for client, value in values.items() if math.isfinite(value))
-            axes = figure.add_subplot(rows, across, panel, xlabel=f"{split[:-1]} {_label(metric)}")
+            ranked = sorted((value, names[client]) for client, value in values.items() if math.isfinite(value))
+            axes = figure.add_subplot(rows, across, panel, xlabel=f"{split[:-1]} {metric}")
             if ranked:
                 _draw_spread(axes, ranked, is_named)
                 handles = axes.get_legend_handles_labels()
@@ -95,11 +85,10 @@ def _draw_spread(axes: Any, ranked: Sequence[tuple[float, str]], is_named: bool)
     axes.set_ylabel("client" if is_named else "clients, by rank")
 
 
-def _plot(axes: Any, history: History, name: str, label: str, metric: str, **style: Any) -> None:
+def _plot(axes: Any, history: History, name: str, label: str, **style: Any) -> None:
     rounds, values = series(history, name)
     if len(rounds):
-        unit = _unit(metric, values)
-        axes.plot(rounds, unit * values, label=label, **{"marker": "o" if len(rounds) < 15 else None} | style)
+        axes.plot(rounds, values, label=label, **{"marker": "o" if len(rounds) < 15 else None} | style)
 
 
 def draw_partition(path: Path, counts: np.ndarray) -> None:

@@ -26,6 +26,7 @@ def metrics_of(state: ServerState) -> dict[str, Any]:
         "test_accuracy": last.get("test/accuracy"),
         "test_loss": last["test/loss"] if math.isfinite(last.get("test/loss", math.nan)) else None,
         "best_accuracy": best.get("test/accuracy"),
+        "accuracy_is_share": state.accuracy_is_share,
         "best_round": best.get("round"),
         "traffic": traffic | {"preparation": state.preparation_bytes},
         "serial_share": share,

@@ -74,6 +74,7 @@ def record_clients(current: CurrentRound, uploads: Uploads) -> None:
     current.result.client_metrics = {}
     for upload in uploads.each:
         notice(upload.notices)
+        current.result.accuracy_is_share &= upload.accuracy_is_share
         current.result.client_metrics[upload.client] = {name: own.value for name, own in upload.logged.items()}
         for name, own in upload.logged.items():
             by_metric[name][upload.client] = own
@@ -98,6 +99,7 @@ def _some(names: Sequence[str]) -> str:
 def record_evaluation(current: CurrentRound, evaluation: Evaluation) -> None:
     current.federation.notice(evaluation.notices)
     current.record(evaluation.metrics)
+    current.result.accuracy_is_share &= evaluation.accuracy_is_share
     counts, by_class = current.federation.label_counts, evaluation.class_accuracy
     if by_class is None or counts is None or counts.shape[1] > len(by_class):
         return

@@ -46,6 +46,7 @@ class RoundResult:
     costs: Costs = field(default_factory=Costs)
     reply_bytes: dict[str, int] = field(default_factory=dict)  # of each entry that a client has sent beside its model
     summary: dict[str, float | None] = field(default_factory=dict)  # the methods' entries for summary.json
+    accuracy_is_share: bool = True
     should_stop: bool = False
 
 
@@ -62,6 +63,7 @@ class ServerState:
     samples: Counter[str] = field(default_factory=Counter)
     reply_bytes: dict[str, int] = field(default_factory=dict)
     summary: dict[str, float | None] = field(default_factory=dict)
+    accuracy_is_share: bool = True  # until the module logs one whose unit is not known
 
     @property
     def preparation_bytes(self) -> float:
@@ -76,6 +78,7 @@ class ServerState:
         self.samples += result.costs.samples
         self.reply_bytes |= result.reply_bytes
         self.summary |= result.summary
+        self.accuracy_is_share &= result.accuracy_is_share
         if result.client_metrics is not None:
             self.client_metrics, self.client_metrics_round = result.client_metrics, result.round
 

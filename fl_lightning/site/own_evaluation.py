@@ -133,7 +133,10 @@ def run_own_steps(
         return Evaluation(notices=[notice])
     logged = {name: value for name, value in trainer.callback_metrics.items() if value is not of_training.get(name)}
     evaluation = steps.evaluation(logged)
-    evaluation.metrics = {task.column(name): own.value for name, own in book.logged().items()} | evaluation.metrics
+    to_the_logger = {task.column(name): own.value for name, own in book.logged().items()}
+    if f"{task.split}/accuracy" in to_the_logger.keys() - evaluation.metrics.keys():
+        evaluation.accuracy_is_share = False
+    evaluation.metrics = to_the_logger | evaluation.metrics
     evaluation.notices = [*book.notices, *steps.notices]
     if rates_of(trainer) != rates and not any(client.can_validate for client in working.plan.clients):
         evaluation.notices.append(
@@ -152,6 +155,7 @@ class _WatchedSteps:
         self._scores: list[list[BatchScore]] = [[] for _ in members]
         self._loader: int | None = None  # whose step is running
         self._weights: Counter[str] = Counter()
+        self._by_torchmetrics: set[str] = set()
         self.undefined: list[str] = []  # the warnings of this step's metrics
         self.notices: list[str] = []
         self._own_step = getattr(trainer.strategy, f"{task.stage}_step")
@@ -182,6 +186,8 @@ class _WatchedSteps:
         names_loader = len(self._scores) > 1 and self._loader is not None and options.get("add_dataloader_idx", True)
         suffix = f"/dataloader_idx_{self._loader}" if names_loader else ""
         for key in (f"{name}{suffix}", f"{name}_epoch{suffix}"):
+            if type(value).__module__ == "torchmetrics.classification.accuracy":
+                self._by_torchmetrics.add(key)
             if isinstance(value, Metric):
                 self._weights[key] = weight_of(value) or 0  # type: ignore[assignment]
             elif options.get("batch_size") is not None:
@@ -194,6 +200,9 @@ class _WatchedSteps:
         for suffix in ("", *(f"/dataloader_idx_{index}" for index in range(len(self._scores)))):
             if name := next((name + suffix for name in LOSS_NAMES if name + suffix in logged), None):
                 columns[f"{task.split}/loss{suffix}"] = name
+        if name := columns.get(accuracy := f"{task.split}/accuracy"):
+            agrees = math.isclose(float(logged[name]), evaluation.metrics.get(accuracy, math.nan), rel_tol=1e-4)
+            evaluation.accuracy_is_share = agrees or name in self._by_torchmetrics
         for column, name in columns.items():
             evaluation.metrics[column] = float(logged[name])
             _, names_loader, index = name.rpartition("/dataloader_idx_")

@@ -55,6 +55,7 @@ def score(client: ClientModule) -> Upload:
             size = working.inference_batch_size
             own = by_loader([score_batches(working, member, size, 0, 1, adapt) for member in shard.members], split)
         upload.logged |= {name: Logged(value, weight=own.weights.get(name)) for name, value in own.metrics.items()}
+        upload.accuracy_is_share &= own.accuracy_is_share
         upload.notices += [*own.notices, *missing_metrics(own, working, split)]
     return upload
 

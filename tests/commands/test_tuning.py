@@ -15,8 +15,8 @@ from fl_lightning import cli
 from fl_lightning.commands import sweep_processes, sweep_queue
 from fl_lightning.commands.sweep import expand
 from fl_lightning.experiment.resolve import as_config
+from fl_lightning.experiment.sweep_record import Choice, Trial
 from fl_lightning.report import compare_plots
-from fl_lightning.report.sweep_record import Choice, Trial
 from support import QUIET, rows
 
 SMALL = f"--dataset digits --model mlp --image-size 8 --clients 2 --rounds 2 {QUIET}".split()
@@ -223,7 +223,7 @@ def wait_for(*names):
         time.sleep(0.01)
 
 
-def test_runs_overlap_their_output_does_not_and_a_crash_costs_one(sweep, monkeypatch, capsys):
+def test_runs_overlap_and_a_crash_costs_one_whose_output_is_shown(sweep, monkeypatch, capsys):
     def run(settings):
         os.write(1, f"first of {settings.name}\n".encode())
         Path(settings.name).touch()
@@ -235,7 +235,7 @@ def test_runs_overlap_their_output_does_not_and_a_crash_costs_one(sweep, monkeyp
     with pytest.raises(SystemExit, match="2"):
         cli.main(sweep("method: fedavg\nmethods: [{name: a, lr: 5}, {name: b}, {name: c}]", "--devices", "2"))
     output = capsys.readouterr()
-    assert all(f"    first of {name}\n    second of {name}\n" in output.out for name in "abc")
+    assert "    first of a\n    second of a\n" in output.err and "first of b" not in output.out + output.err
     assert "1 of 3 runs failed: runs/s/a/seed0" in output.err and len(list(Path().rglob("summary.json"))) == 2
 
 

@@ -20,7 +20,7 @@ from huggingface_hub import constants
 
 from fl_lightning import UserError
 from fl_lightning.data import archives, catalog, downloads, load
-from fl_lightning.data.texts import read_texts
+from fl_lightning.data.texts import banking77
 from sample_files import cifar_archive, content, stand_in
 from support import class_folders, picture
 
@@ -185,7 +185,7 @@ def test_nor_does_it_for_a_recipes_texts(monkeypatch):
     Path("tickets.csv").touch()
     with host(monkeypatch, {}), pytest.raises(UserError, match=r"tickets\.csv.*name them train\.csv, test\.csv"):
         monkeypatch.setattr("fl_lightning.data.texts.URL", catalog.KNOWN["cifar100"].url)
-        read_texts(Path(), "text", "category")
+        banking77(Path())
 
 
 def test_a_tar_under_a_python_without_extraction_filters(monkeypatch):

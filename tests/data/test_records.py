@@ -39,12 +39,9 @@ def test_on_request_each_client_is_standardised_by_its_own_training_rows(text):
     assert labels.tolist() == [0, 1]
 
 
-def test_without_a_split_column_a_third_is_held_out_and_tuning_never_sees_it():
+def test_without_a_split_column_a_third_is_held_out():
     records = read("client,x,label\n" + "".join(f"A,{row},{row % 2}\n" for row in range(100)))
-    sizes = [
-        (len(own.train), len(own.test)) for tuning in (False, True) for own in records.by_client(tuning=tuning).values()
-    ]
-    assert sizes == [(66, 34), (43, 23)]
+    assert [(len(own.train), len(own.test)) for own in records.by_client().values()] == [(66, 34)]
 
 
 @pytest.mark.parametrize(
@@ -90,15 +87,15 @@ def test_a_column_as_people_write_it_is_one_feature(cells, expected):
 
 
 def test_a_missing_column_is_named():
-    with pytest.raises(UserError, match="columns 'outcome' and client"):
+    with pytest.raises(UserError, match="columns 'outcome';"):
         read(CLEAN, AUTO | {"label": "outcome"})
 
 
 def test_tab_separated_texts_need_no_quoting():
     texts = ['"good" film', '"a start', 'an end"', "plain"]
-    for name in ("train.csv", "test.csv"):
+    for name in ("train.tsv", "test.tsv"):
         Path(name).write_text("text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts) + '"a ""b"""\t0\n')
-    assert [text for text, _ in read_texts(Path.cwd(), "text", "auto")[0]] == [*texts, 'a "b"']
+    assert [text for text, *_ in read_texts(Path.cwd(), "text", "auto")[0]] == [*texts, 'a "b"']
 
 
 def test_numbers_with_a_unit_do_not_become_categories_unasked():

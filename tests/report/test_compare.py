@@ -236,7 +236,7 @@ def test_an_accuracy_in_percent_is_not_multiplied_again(figures, capsys):
     assert "warning" not in capsys.readouterr().err
     write_run("r/b", [0.1, 0.5, 0.7], method="other")
     cli.main(["compare", "r"])
-    assert "stays within 1 in a run of other" in capsys.readouterr().err
+    assert "Some runs log their own test/accuracy" in capsys.readouterr().err
 
 
 IN_PERCENT = """
@@ -258,14 +258,18 @@ class Model(lightning.LightningModule):
 """
 
 
-def test_a_run_shows_an_accuracy_in_percent_as_it_was_logged(figures, capsys, caplog):
-    Path("own.py").write_text(IN_PERCENT)
+@pytest.mark.parametrize("logged", [62.5, 0.625])
+def test_a_run_shows_an_accuracy_in_percent_as_it_was_logged(logged, figures, capsys, caplog):
+    Path("own.py").write_text(IN_PERCENT.replace("62.5", str(logged)))
     flags = SMALL.replace("--model mlp", "--model own.py:Model").replace("--lr 0.1", "--client-holdout 0.2")
     cli.main(["train", *flags.split(), "--rounds", "1", "--out", "run"])
     said = "".join([*capsys.readouterr(), caplog.text])
-    assert "accuracy 62.50," in said and "Accuracy 62.50 at the end" in said and "62.50 on average" in said
-    assert "6250" not in said and [[1, 62.5]] in points(figures["curves.png"].axes[0])
-    assert set(figures["clients.png"].axes[0].lines[0].get_xdata()) == {62.5}
+    assert f"accuracy {logged}," in said and f"Accuracy {logged} at the end" in said and f"{logged} on average" in said
+    assert [[1, logged]] in points(figures["curves.png"].axes[0])
+    assert set(figures["clients.png"].axes[0].lines[0].get_xdata()) == {logged}
+    cli.main(["train", "--out", "run", "--resume", "--devices", "1"])
+    cli.main(["compare", "run"])
+    assert f" {logged:#.4g} |" in Path("comparison/paper.md").read_text()
 
 
 def test_entries_that_differ_in_one_number_form_a_line_against_a_column(figures):

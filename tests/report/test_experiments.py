@@ -46,6 +46,7 @@ def paper_row(name):
         ({"module": Rated({"lr": 0.1, "momentum": 0.9})}, "optimiser.momentum=0.9"),
         ({"lr_schedule": lambda number: 0.5}, "the lr_schedule"),
         ({"test": blobs(30, 8)}, "the test data"),
+        ({"clients": federation((20, 33, 7, 41))}, "the data"),
     ],
 )
 def test_an_unlike_run_is_no_seed(other, said):

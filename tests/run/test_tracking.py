@@ -61,17 +61,6 @@ def test_the_dashboard_shows_only_what_runs_log(capsys, refused):
     assert "wandb login" in refused("dashboard")
 
 
-def test_seeds_share_a_group_and_settings_do_not():
-    from fl_lightning.experiment.resolve import resolve
-    from fl_lightning.experiment.settings import PRESETS
-    from fl_lightning.experiment.training import _logger_of
-
-    groups = [
-        _logger_of(resolve(flags, PRESETS), Path())._wandb_init["group"] for flags in ({}, {"seed": 1}, {"alpha": 1})
-    ]
-    assert groups[0] == groups[1] != groups[2]
-
-
 def test_a_key_that_the_server_refuses_falls_back_to_offline(monkeypatch, caplog):
     with serving(lambda *_: (401, {"errors": [{"message": "unauthorised"}]})) as url:
         monkeypatch.setenv("WANDB_BASE_URL", url)

@@ -103,7 +103,8 @@ class Workers:
             else:
                 own = by_loader([self._score_batches(split, loader) for loader in range(len(shard.members))], split)
             notices = [*evaluation.notices, *own.notices, *missing_metrics(own, self._working, split)]
-            evaluation = Evaluation(evaluation.metrics | own.metrics, own.class_accuracy, notices)
+            is_share = evaluation.accuracy_is_share and own.accuracy_is_share
+            evaluation = Evaluation(evaluation.metrics | own.metrics, own.class_accuracy, notices, {}, is_share)
         return evaluation
 
     @property
