@@ -92,8 +92,8 @@ def test_yaml_snippets_are_sweeps_that_resolve(capsys, tutorial_files):
 
 
 def test_the_guides_project_goes_to_a_table(tutorial_files, capsys):
-    cli.main(["sweep", "study.yaml", "--rounds", "2", "--seeds", "0", "--methods", "fedavg", "--wandb", "disabled"])
-    cli.main(["compare", "runs/study"])
+    cli.main(["sweep", "sites.yaml", "--rounds", "2", "--seeds", "0", "--methods", "fedavg", "--wandb", "disabled"])
+    cli.main(["compare", "runs/sites"])
     assert "clients/val/val_mae (lower is better)" in capsys.readouterr().out
 
 
