@@ -54,14 +54,15 @@ def steps(accelerator: str, folder: str) -> list[tuple[str, list[str], float]]:
     ]
     small = ["--image-size", "32", "--no-landscape"] * (accelerator == "cpu")
     for recipe in sorted(ROOT.glob("recipes/*.py")):
-        if "recipe.main" not in recipe.read_text(encoding="utf-8"):
-            continue  # it takes other flags, and needs a download
+        if "class_path" in recipe.read_text(encoding="utf-8"):
+            continue  # it brings its own module, and needs a download
         flags = [*BRIEFLY.split(), *small, "--accelerator", accelerator, "--out", f"{folder}/{recipe.stem}"]
         flags += ["--fedegg.iota", "9"] * recipe.stem.startswith("fedegg")  # so that it guides
+        flags += ["--compile"] * (accelerator == "gpu" and recipe.stem == "fedegg_cifar100")
         found.append((f"Recipe {recipe.stem}", [f"recipes/{recipe.name}", *flags], 120.0))
     benchmark = f"benchmarks/run.py --synthetic --no-install --accelerator {accelerator} --repeats 1 --rounds 5"
-    choice = "--workloads lenet resnet --simulators fl_lightning pfl loop"
-    return [*found, ("Benchmark", [*benchmark.split(), *choice.split()], 300.0)]
+    choice = ["--workloads", "lenet", "resnet", "--simulators", "compiled", "eager", "pfl", "loop"]
+    return [*found, ("Benchmark", [*benchmark.split(), *choice], 300.0)]
 
 
 def report(outcomes: list[Outcome], accelerator: str) -> str:

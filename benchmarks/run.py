@@ -5,20 +5,18 @@ namespace that has only loopback, so it needs Linux with `unshare` and `ip`.
 """
 
 import argparse
-import csv
 import json
 import os
 import sys
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from memory import run_measured
 from peers import python_for
-from safetensors.torch import load_file, save_file
 
 from fl_common.limits import core_count
 from fl_lightning import partition
@@ -56,16 +54,30 @@ class Workload:
 
 WORKLOADS = {
     "lenet": Workload("lenet5", 1000, 50, 10, 0.1, 20, 50),
+    "mlp": Workload("mlp", 1000, 50, 10, 0.05, 20, 50),
     "cnn": Workload("cifar-cnn", 1000, 50, 10, 0.05, 7, 50),
     "resnet": Workload("resnet18.a1_in1k", 100, 10, 32, 0.01, 7, 160),
     "uneven": Workload("cifar-cnn", 200, 20, 32, 0.05, 7),
 }
-SIMULATORS = {
-    "cpu": ("fl_lightning", "fl_lightning --no-trim", "fl_lightning --devices 1", "pfl", "flower"),
-    "gpu": ("fl_lightning", "fl_lightning --no-trim", "pfl", "loop"),
+# Ours, each with what with_trainer.py turns on.
+OURS = {
+    "compiled": "compile",
+    "eager": "",
+    "compiled+trim": "compile,trim",
+    "eager+trim": "trim",
+    "trainer-loop": "hooks,one",  # beside "stock"
 }
-# Trimming only changes the ResNet, and one worker is there to show how uneven clients scale.
-ONLY_FOR = {"fl_lightning --no-trim": "resnet", "fl_lightning --devices 1": "uneven"}
+SIMULATORS = {
+    "cpu": ("pfl", "compiled", "eager", "compiled+trim", "eager+trim", "flower"),
+    "gpu": ("pfl", "compiled", "eager", "compiled+trim", "loop"),
+}
+
+
+class Turn(NamedTuple):
+    round_seconds: float
+    capture_seconds: float
+    peak_memory: float
+    accuracy: float
 
 
 def synthetic_data(path: Path) -> str:
@@ -105,28 +117,12 @@ def prepare(load: Workload, splits: catalog.Splits, folder: Path, *, pretrained:
         "batch_size": load.batch_size,
     }
     torch.save(task, folder / "task.pt")
-    partition.save(parts, folder / "partition.json")
-    save_file(task["network"].state_dict(), folder / "start.safetensors")  # type: ignore[attr-defined]
     return task | {"test": test}
 
 
-def command(simulator: str, load: Workload, folder: Path, out: Path, options: argparse.Namespace) -> list[Any]:
-    if simulator.startswith("fl_lightning"):
-        flags = {
-            "dataset": options.dataset, "data": catalog.data_folder(options.data), "model": load.model,
-            "weights": folder / "start.safetensors", "partition": folder / "partition.json", "rounds": load.rounds,
-            "clients-per-round": load.cohort, "batch-size": load.batch_size, "lr": load.lr, "local-epochs": 1,
-            "weighting": "size", "batchnorm": "frozen", "eval-every": load.rounds, "test-samples": 10,
-            "wandb": "disabled", "landscape": "false", "preset": "laptop", "out": out,
-        }  # fmt: skip
-        return [
-            sys.executable,
-            "-m",
-            "fl_lightning",
-            "train",
-            *(f"--{k}={v}" for k, v in flags.items()),
-            *simulator.split()[1:],
-        ]
+def command(simulator: str, folder: Path, out: Path, options: argparse.Namespace) -> list[Any]:
+    if simulator in OURS:
+        return [sys.executable, HERE / "with_trainer.py", folder / "task.pt", out, OURS[simulator]]
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={core_count()}", "--master-addr=127.0.0.1"]
     isolated = ["unshare", "-n" if os.geteuid() == 0 else "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     return [
@@ -137,29 +133,19 @@ def command(simulator: str, load: Workload, folder: Path, out: Path, options: ar
     ]
 
 
-def measure(
-    simulator: str, load: Workload, task: dict[str, Any], folder: Path, options: argparse.Namespace
-) -> tuple[list[float], float, float]:
-    """Seconds of each round, peak memory and final accuracy."""
+def measure(simulator: str, task: dict[str, Any], folder: Path, options: argparse.Namespace) -> Turn:
     out = Path(tempfile.mkdtemp(dir=folder))
     first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     visible = {"CUDA_VISIBLE_DEVICES": first_gpu if options.accelerator == "gpu" else ""}
-    peak = run_measured(command(simulator, load, folder, out, options), os.environ | ENVIRONMENT | visible)
-    if simulator.startswith("fl_lightning"):
-        with (out / "metrics.csv").open() as file:
-            seconds = [
-                float(row["time/round_seconds"]) - float(row["time/evaluation_seconds"]) for row in csv.DictReader(file)
-            ]
-        state = load_file(out / "model.safetensors")
-    else:
-        seconds, state = json.loads((out / "seconds.json").read_text()), torch.load(out / "weights.pt", "cpu")
+    peak = run_measured(command(simulator, folder, out, options), os.environ | ENVIRONMENT | visible)
+    seconds, state = json.loads((out / "seconds.json").read_text()), torch.load(out / "weights.pt", "cpu")
     network, (images, labels) = task["network"].eval(), task["test"]
     network.load_state_dict(state)
     with torch.no_grad():
         accuracy = float(
             (torch.cat([network(batch).argmax(1) for batch in images.split(250)]) == labels).float().mean()
         )
-    return seconds[WARM_UP_ROUNDS:], peak, accuracy
+    return Turn(float(np.median(seconds["rounds"][WARM_UP_ROUNDS:])), seconds["capture"], peak, accuracy)
 
 
 def main() -> None:
@@ -168,9 +154,7 @@ def main() -> None:
     parser.add_argument("--dataset", default="cifar10")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--accelerator", choices=SIMULATORS, default="cpu", help="all cores, or one GPU")
-    parser.add_argument(
-        "--simulators", nargs="+", help='pfl, flower, loop, or fl_lightning with any flags: "fl_lightning --no-trim"'
-    )
+    parser.add_argument("--simulators", nargs="+", choices=[*OURS, "pfl", "flower", "loop", "stock"])
     parser.add_argument("--repeats", type=int, default=3, help="turns that each simulator gets, in alternation")
     parser.add_argument("--rounds", type=int, help="instead of each workload's own")
     parser.add_argument("--synthetic", action="store_true", help="random images and weights, which need no download")
@@ -179,11 +163,14 @@ def main() -> None:
     options.simulators = options.simulators or SIMULATORS[options.accelerator]
     options.python = python_for(options.simulators, install=not options.no_install)
     with tempfile.TemporaryDirectory() as folder:
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{folder}/compiled")  # so that the first turn compiles
         if options.synthetic:
             options.dataset = synthetic_data(Path(folder, "synthetic.npz"))
         splits = catalog.load(options.dataset, options.data)
-        print("| Workload | Simulator | Seconds a round | Against the first | Peak memory (GB) | Accuracy (%) |")
-        print("|---" * 6 + "|")
+        print(
+            "| Workload | Simulator | Seconds a round | The first's over it | Seconds to capture | Peak GB | Accuracy |"
+        )
+        print("|---" * 7 + "|")
         for name in options.workloads:
             run_workload(name, splits, Path(folder), options)
 
@@ -191,15 +178,16 @@ def main() -> None:
 def run_workload(name: str, splits: catalog.Splits, folder: Path, options: argparse.Namespace) -> None:
     load = replace(WORKLOADS[name], rounds=options.rounds or WORKLOADS[name].rounds)
     task = prepare(load, splits, folder, pretrained=not options.synthetic)
-    chosen = [simulator for simulator in options.simulators if ONLY_FOR.get(simulator, name) == name]
-    turns: dict[str, list[tuple[list[float], float, float]]] = {simulator: [] for simulator in chosen}
+    chosen = [own for own in options.simulators if "trim" not in own or name == "resnet"]  # nothing else overhangs
+    turns: dict[str, list[Turn]] = {simulator: [] for simulator in chosen}
     for simulator in chosen * options.repeats:
-        turns[simulator].append(measure(simulator, load, task, folder, options))
-    seconds = {simulator: np.array([np.median(turn[0]) for turn in own]) for simulator, own in turns.items()}
+        turns[simulator].append(measure(simulator, task, folder, options))
+    seconds = {simulator: np.array([turn.round_seconds for turn in own]) for simulator, own in turns.items()}
     for simulator, own in turns.items():
-        ratios = seconds[simulator] / seconds[chosen[0]]  # turn by turn, since a machine's speed drifts
+        ratios = seconds[chosen[0]] / seconds[simulator]  # turn by turn, since a machine's speed drifts
+        capture = ", ".join(f"{turn.capture_seconds:.0f}" for turn in own if turn.capture_seconds)
         cells = [name, simulator, with_spread(seconds[simulator], 3), with_spread(ratios, 2) * (simulator != chosen[0])]
-        cells += [f"{max(turn[1] for turn in own):.2f}", f"{100 * own[-1][2]:.1f}"]
+        cells += [capture, f"{max(turn.peak_memory for turn in own):.2f}", f"{100 * own[-1].accuracy:.1f}"]
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -35,6 +35,6 @@ def train_locally(network: torch.nn.Module, task: dict[str, Any], client: int) -
     return len(rows)
 
 
-def report(seconds: Sequence[float], state: dict[str, torch.Tensor]) -> None:
-    Path(sys.argv[2], "seconds.json").write_text(json.dumps(list(seconds)))
+def report(seconds: Sequence[float], state: dict[str, torch.Tensor], capture: float = 0.0) -> None:
+    Path(sys.argv[2], "seconds.json").write_text(json.dumps({"rounds": list(seconds), "capture": capture}))
     torch.save(state, Path(sys.argv[2], "weights.pt"))

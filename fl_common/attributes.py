@@ -135,6 +135,14 @@ class Attributes:
         for generator, state in self._generators.values():
             _set_state(generator, state)
 
+    def holds_the_same_objects(self) -> bool:
+        """Whether nothing has been set, added or removed since the snapshot."""
+        if any(_differs(live, saved) for live, saved in self._dicts.values() if live or saved):
+            return False
+        return all(
+            len(own) == len(items) and not any(map(is_not, own, items)) for own, items in self._collections.values()
+        )
+
     def changes(self) -> tuple[Settings, list[str]]:
         """Since the snapshot: the numbers, flags and texts that were set, and the names of other rebound attributes."""
         settings: Settings = {}

@@ -1,6 +1,6 @@
 """Every use of a private name of torch. tests/common/test_internals.py fails when one goes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -96,3 +96,20 @@ def default_process_group(group: Any) -> Iterator[None]:
         yield
     finally:
         world.default_pg = earlier
+
+
+def traced(function: Callable[..., Any], tensors: Sequence[Tensor]) -> Any:
+    """The operators that the function runs on these tensors, the backward pass's too, as a GraphModule."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(function)(*tensors)
+
+
+def compiled_by_inductor(graph: Any, tensors: Sequence[Tensor]) -> Callable[..., Any]:
+    """It draws torch's own random numbers, and starts no process or thread that a later fork would lose."""
+    import torch._inductor
+
+    for node in graph.graph.nodes:
+        node.meta.clear()  # the compiler works out shapes by itself, and refuses those of another trace
+    options = {"cpp_wrapper": True, "fallback_random": True, "compile_threads": 1}
+    return torch._inductor.compile(graph, list(tensors), options)  # type: ignore[no-any-return]

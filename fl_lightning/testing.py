@@ -21,12 +21,14 @@ from lightning.pytorch import Callback, LightningModule
 from torch import Tensor, nn
 from torch.utils.data import Subset, TensorDataset
 
-from fl_common.isolation import own_randomness
+from fl_common import capture
+from fl_common.isolation import own_randomness, patched
 from fl_lightning.core.method import HOOKS, holds_uploads, uses_any
 from fl_lightning.data import catalog, partition
 from fl_lightning.data.client_data import ClientData
 from fl_lightning.guiding import rendered_digits
 from fl_lightning.methods import AFL, Centralised, Client, FedEGG, Method, Reply, roles
+from fl_lightning.site.captured_loop import why_not_served
 from fl_lightning.trainer import FederatedTrainer
 
 __all__ = ["CHECKS", "check_uploads", "guiding_data"]
@@ -263,6 +265,26 @@ def check_uploads(make: Make, expected: Mapping[str, int] | None = None) -> None
             assert counted == due, f"the bytes {direction} are miscounted: {counted} for {due}"
 
 
+def check_captured_step(make: Make) -> None:
+    """With compile=True, a method gives its eager result: within rounding, or by running eagerly."""
+    if _is_private(make()):  # each run has noise of its own
+        return
+    # Inductor takes half a minute for each network. The traced step, which it and a CUDA graph begin from, does not.
+    with patched(capture, compiled_by_inductor=lambda graph, _: graph):
+        (eager, first), (captured, second) = (_fit([make()], rounds=2, compile=flag) for flag in (False, True))
+    assert captured.summary["captured_step"] == (why_not_served([make()]) is None), "the step was not captured"
+    start = _network().state_dict()
+    expected, found = (
+        torch.cat(
+            [(value - start[name]).flatten() for name, value in own.state_dict().items() if value.is_floating_point()]
+        )
+        for own in (first, second)
+    )
+    assert (found - expected).norm() <= 1e-3 * expected.norm(), "a captured step gives other weights"
+    losses = [_figure(own.history[-1], "loss") for own in (eager, captured)]
+    assert abs(losses[0] - losses[1]) < 1e-3, "a captured step gives other scores"
+
+
 CHECKS: tuple[Callable[[Make], None], ...] = (
     check_learns,
     check_same_bits_on_two_devices,
@@ -271,4 +293,5 @@ CHECKS: tuple[Callable[[Make], None], ...] = (
     check_stacks_after_afl,
     check_awkward_model_and_tiny_clients,
     check_uploads,
+    check_captured_step,
 )

@@ -4,6 +4,7 @@ import copy
 import logging
 import shutil
 import tempfile
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -35,10 +36,11 @@ from fl_lightning.run.monitors import check_monitors_before_training
 from fl_lightning.run.options import Options
 from fl_lightning.run.results import Fitted
 from fl_lightning.run.serving import serve
-from fl_lightning.run.start import RunWorker, check_resumable, prepare_workers
+from fl_lightning.run.start import CAPTURED, RunWorker, capture_step, check_resumable, prepare_workers
 from fl_lightning.site.choice import check_module
 from fl_lightning.site.preparation import borrowed
 from fl_lightning.site.solo_trainer import lightning_of, without_lightnings_advice
+from fl_lightning.site.trimmed_module import trim_for_training
 
 log = logging.getLogger("fl_lightning")
 if not logging.getLogger().hasHandlers():  # as Lightning does: speak up, unless the application has set up logging
@@ -76,6 +78,8 @@ class FederatedTrainer:
         devices: GPUs on each node, or else CPU workers; all by default.
         workers_per_device: Processes that share a device.
         num_nodes: Machines, under torchrun or SLURM.
+        compile: Capture the training step once, and run it without Python: compiled on a CPU, as a CUDA graph on a GPU.
+        trim: Shrink the convolutions that overhang the clients' inputs, as `trim_convolutions` does.
         precision: "32-true" or "bf16-mixed".
         strategy: "ddp" reruns the script for each worker, "ddp_fork" forks; "auto" forks in notebooks and tests.
         seed: Seeds cohorts, shuffling and all randomness in clients and on the server, but not the initial weights.
@@ -114,6 +118,8 @@ class FederatedTrainer:
         devices: int | str = "auto",
         workers_per_device: int = 1,
         num_nodes: int = 1,
+        compile: bool = False,
+        trim: bool = False,
         precision: str | int = "32-true",
         strategy: str = "auto",
         seed: int = 0,
@@ -157,12 +163,13 @@ class FederatedTrainer:
             batch_size=batch_size, weighting=weighting, batchnorm=batchnorm, client_dropout=client_dropout, head=head,
             seed=seed, accumulate_grad_batches=accumulate_grad_batches, gradient_clip_val=gradient_clip_val,
             precision=self._hardware.precision, eval_batch_size=eval_batch_size, collate=collate_fn,
-            local_state=local_state,
+            local_state=local_state, compile=compile,
         )  # fmt: skip
         self._lr_schedule, self._eval_every = lr_schedule, eval_every
         self._eval_train_fraction = eval_train_fraction
         self._out = None if out is None else Path(out).expanduser().absolute()
-        self._config = identity.without_secrets(config or {}, self._methods)
+        self._trim = trim
+        self._config = identity.without_secrets(config or {}, self._methods) | ({"trim": True} if trim else {})
         self._enable_progress_bar = enable_progress_bar
         self.history: list[dict[str, float]] = []
         self.summary: dict[str, Any] = {}
@@ -199,9 +206,13 @@ class FederatedTrainer:
             raise UserError("resume=True needs out=, the folder of the run.")
         if isinstance(clients, RemoteSites) and self._hardware.start != "single":
             raise UserError("A server of remote sites is one process. Give devices=1.")
+        if isinstance(clients, RemoteSites) and (self._settings.compile or self._trim):
+            raise UserError("compile and trim need an example of the clients' data, which a server of sites has not.")
         self._fitted = None
         inputs = read_inputs(module, self._settings, self._methods, clients, val, test, self._eval_train_fraction)
         check_monitors_before_training(self._callbacks, inputs.plan)
+        if self._trim:
+            trim_for_training(module, inputs.clients.largest())
         self._take_part(module, inputs, resume, allow_changes)
 
     def client_model(self, client: str | int) -> Any:
@@ -252,9 +263,13 @@ class FederatedTrainer:
             else:
                 with _dismissing(team):
                     agreed = prepare_workers(worker, inputs)
+                    began = time.perf_counter()
+                    if plan.compile and plan.rounds:
+                        agreed[CAPTURED] = capture_step(worker, saved)
+                    capture_seconds = time.perf_counter() - began if plan.compile else 0.0
                     optimiser = worker.host.prepared.optimiser_settings
                     options = self._options(settings, optimiser, agreed | contents, contents, how_to_build)
-                    options = replace(options, origins=origins)
+                    options = replace(options, origins=origins, capture_seconds=capture_seconds)
                     if saved:
                         check_resumable(saved, options, worker, self._out, allow_changes)
                     results = serve(worker, inputs, self._methods, options, folder, saved, self._temporary_folder)

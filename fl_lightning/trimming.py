@@ -1,6 +1,7 @@
 """Removing the taps of convolutions that only ever meet padding."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -32,6 +33,11 @@ def trim_convolutions(model: nn.Module, *example: Any) -> int:
     longer train, so weight decay leaves them as they are. Call it before making an optimiser. Returns the number of
     weights dropped.
     """
+    return trim_for(model, lambda: model(*example))
+
+
+def trim_for(model: nn.Module, run: Callable[[], Any]) -> int:
+    """By the inputs that its layers get in `run`."""
     sizes: dict[Any, set[tuple[int, ...]]] = defaultdict(set)
     owners = [id(parameter) for layer in model.modules() for parameter in layer.parameters(recurse=False)]
 
@@ -45,7 +51,7 @@ def trim_convolutions(model: nn.Module, *example: Any) -> int:
             )
             if is_plain and owners.count(id(layer.weight)) == 1:
                 stack.enter_context(layer.register_forward_pre_hook(record))
-        model(*example)
+        run()
     return sum(_trim(layer, *seen) for layer, seen in sizes.items() if len(seen) == 1)
 
 

@@ -196,6 +196,9 @@ class Client:
     @torch.no_grad()
     def add_to_gradients(self, vector: Tensor) -> None:
         """In `adjust_gradients`: add a flat vector to the gradients. A parameter without a gradient is skipped."""
+        if self._progress.additions is not None:
+            self._progress.additions.append(vector)
+            return
         with self._progress.adding():
             for parameter, part in zip(*self._being_stepped(self._working.tensors.weights.views(vector)), strict=True):
                 if (gradient := dense_gradient(parameter)) is not None:
@@ -203,8 +206,9 @@ class Client:
 
     def pull_to_start(self, strength: float) -> None:
         """The proximal term: add `strength * (w - x)` to the gradients, where x is the model as received."""
-        with self._progress.adding():
-            add_proximal_gradient(*self._being_stepped(self._working.start.weight_views), strength)
+        if self._progress.additions is None:
+            with self._progress.adding():
+                add_proximal_gradient(*self._being_stepped(self._working.start.weight_views), strength)
         self._progress.pull += strength
 
     def recompute_gradients(self) -> Tensor | None:

@@ -60,6 +60,8 @@ class Method:
     weighting: ClassVar[str | None] = None  # "uniform" if the mean of the updates must ignore client sizes
     secrets: ClassVar[tuple[str, ...]] = ()  # arguments that are never stored or logged
     suits_privacy: ClassVar[bool] = False  # its replies, its clients' state and what it logs reveal nothing private
+    # Its `adjust_gradients` reads no weights or gradients, so a captured step can take what it adds as an input.
+    only_adds_to_gradients: ClassVar[bool] = False
     display: ClassVar[Display] = Display()
 
     def __init_subclass__(cls) -> None:
@@ -169,6 +171,14 @@ HOOKS = tuple(name for name, member in vars(Method).items() if inspect.isfunctio
 
 def uses(method: Method, hook: str) -> bool:
     return method.has_hook(hook)
+
+
+def only_adds_to_gradients(method: Method) -> bool:
+    """A subclass with an `adjust_gradients` of its own must say so again."""
+    kind = next(
+        kind for kind in type(method).__mro__ if vars(kind).keys() & {"adjust_gradients", "only_adds_to_gradients"}
+    )
+    return bool(vars(kind).get("only_adds_to_gradients"))
 
 
 def uses_any(method: Method, *hooks: str) -> bool:

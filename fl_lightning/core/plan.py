@@ -64,6 +64,7 @@ class Plan:
     precision: str = "32-true"
     eval_batch_size: int | None = None
     local_state: str | None = None  # "keep", "reset", or None for a reset that must do no visible harm
+    compile: bool = False
     collate: Callable[..., Any] | None = None  # for the datasets that come without a loader
     names: Sequence[str] = ()  # of the clients as they were given
     server_sets: Mapping[str, int] = field(default_factory=dict)  # the sizes of the server's "val" and "test" data

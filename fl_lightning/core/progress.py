@@ -69,6 +69,7 @@ class Progress:
     optimisers: list[OptimiserRecord] = field(default_factory=list)
     stepping: OptimiserRecord | None = None  # while gradients are adjusted
     pull: float = 0.0  # the strength of the proximal terms in the last step
+    additions: list[Tensor] | None = None  # if a list, corrections are only noted: a captured step will apply them
     tracks_gradients: bool = False
     gradient_sum: Tensor | None = None  # where the mean gradient cannot be read off the update
     recompute_gradients: Callable[[], Tensor | None] | None = None

@@ -25,7 +25,7 @@ PUBLIC: dict[Kind, tuple[str, ...]] = {
     "column": ("round", "test/*", "val/*", "train/lr", "comm/*"),
     "summary": (
         "rounds", "test_accuracy", "test_loss", "best_accuracy", "best_round", "held_out", "traffic", "weights_sha256",
-        "test_fingerprint", "fingerprints", "lr_schedule", "versions", "accuracy_is_share",
+        "test_fingerprint", "fingerprints", "lr_schedule", "versions", "accuracy_is_share", "captured_step",
     ),
     "fingerprint": ("the test samples", "*'s code", "*'s data", "which arguments are given"),
     # What decides the console's lines, plots, the model's shape, and what the server's hooks are told.

@@ -101,6 +101,7 @@ class Settings:
     devices: int | Literal["auto"] = about("auto", "GPUs on each node, or else CPU workers (default: all)")
     workers_per_device: int = about(1, "processes that share a device")
     num_nodes: int = about(1, "machines, under torchrun or SLURM")
+    compile: bool = about(False, "capture the training step: compiled on a CPU, a CUDA graph on a GPU")
     precision: str = about("32-true", "32-true or bf16-mixed")
 
     preset: str | None = about(None, "paper or laptop (default: laptop; in a recipe, paper on a GPU)", section="run")

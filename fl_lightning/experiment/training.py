@@ -40,7 +40,7 @@ LANDSCAPE_SHARE = 0.1
 TRAINER_SETTINGS = (
     "clients_per_round", "local_epochs", "local_steps", "batch_size", "weighting", "batchnorm", "client_dropout",
     "eval_every", "accelerator", "devices", "workers_per_device", "num_nodes", "precision", "seed", "out",
-    "accumulate_grad_batches", "eval_batch_size", "eval_train_fraction", "local_state",
+    "accumulate_grad_batches", "eval_batch_size", "eval_train_fraction", "local_state", "compile",
 )  # fmt: skip
 
 

@@ -18,6 +18,7 @@ class FedDyn(Method):
     """A proximal term whose centre moves with h_i, the sum of a client's updates, until all optima agree."""
 
     paper = "Acar et al., ICLR 2021"
+    only_adds_to_gradients = True
     roles = (roles.CORRECTS_DRIFT, roles.RESCALES_UPDATES)
     weighting = "uniform"  # sizes enter through each client's alpha
 

@@ -10,6 +10,7 @@ from lightning.pytorch import LightningModule
 from torch.utils.data import Dataset
 
 from fl_callbacks.maths.guidance import Guide, log_similarity, mean_feature, threshold
+from fl_common.capture import LOOSE_TOLERANCE, TOLERANCE, NotCapturable
 from fl_common.errors import UserError, check_choice, check_count, check_range
 from fl_lightning.core.client import Client
 from fl_lightning.core.messages import Reply
@@ -110,6 +111,12 @@ class FedEGG(Method):
         batches = server.batches(self.dataset, self.batch_size)
         shared = server.share(self.dataset, self.guiding_samples) if self.guiding_samples and not self.offline else None
         self.state["guide"] = Guide(server.probe, batches, labels, server.autocast, shared)
+        if server.plan.compile and server.plan.rounds:
+            tolerance = TOLERANCE if server.plan.precision == "32-true" else LOOSE_TOLERANCE
+            try:
+                self.state["guide"].capture(server.lr or 1e-3, tolerance)
+            except NotCapturable as reason:
+                log.warning(f"FedEGG's guiding step runs eagerly, since {reason}.")
 
     def _takes_running_loss(self, module: LightningModule) -> bool:
         """Under manual optimisation, the step cannot be run to the loss that it returns without training."""
@@ -168,7 +175,7 @@ class FedEGG(Method):
             log.info(f"FedEGG guided in {guided} of {server.round} rounds.")
         else:
             log.warning(
-                f"Warning: FedEGG guided in 0 of {server.round} rounds, so this run was FedAvg, or whatever FedEGG "
+                f"FedEGG guided in 0 of {server.round} rounds, so this run was FedAvg, or whatever FedEGG "
                 "was stacked on. A higher fedegg.tau opens the gate."
             )
         if server.folder and self.until is None:

@@ -12,6 +12,7 @@ class FedProx(Method):
     """Clients minimise their loss plus (mu / 2) * ||w - x||^2, where x is the model they received."""
 
     paper = "Li et al., MLSys 2020"
+    only_adds_to_gradients = True
     needs = (SHARED_WEIGHTS,)
     commutes_with = ("feddc", "feddyn", "scaffold")  # all only add to the gradients
 

@@ -17,6 +17,7 @@ class Scaffold(Method):
     """Each gradient is corrected by c - c_i: the federation's usual gradient less the client's own."""
 
     paper = "Karimireddy et al., ICML 2020"
+    only_adds_to_gradients = True
     display = Display(name="SCAFFOLD")
     roles = (roles.CORRECTS_DRIFT,)
     commutes_with = ("fednova",)  # both only scale the update

@@ -24,7 +24,7 @@ SCORED_SETS = ("test", "val", "clients/test", "clients/val", "clients/train")
 UNSTATED: dict[str, Any] = {
     "accumulate_grad_batches": 1, "gradient_clip_val": None, "extra_methods": None, "eval_batch_size": None,
     "client_holdout": 0.0, "resize": "torch", "normalise": "model", "dirichlet_cap": False, "classes": [],
-    "eval_train_fraction": 0.0, "local_state": None,
+    "eval_train_fraction": 0.0, "local_state": None, "compile": False,
 }  # fmt: skip
 # The same for arguments of methods, whose defaults are others today.
 FORMER_DEFAULTS = {

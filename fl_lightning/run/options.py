@@ -23,6 +23,7 @@ class Options:
     blueprint: Mapping[str, Any]  # of the module
     hardware: str  # a description
     origins: Mapping[str, str | None] = field(default_factory=dict)  # fingerprints of its data and first weights
+    capture_seconds: float = 0.0
 
     def lr_factor(self, round_number: int) -> float:
         factor = 1.0 if self.lr_schedule is None else self.lr_schedule(round_number)

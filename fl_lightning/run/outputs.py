@@ -15,6 +15,7 @@ from fl_lightning.run.client_models import ClientModels
 from fl_lightning.run.client_table import ClientTable, columns_of
 from fl_lightning.run.folder import RunFolder, library_versions, weights_hash
 from fl_lightning.run.options import Options
+from fl_lightning.run.start import CAPTURED
 from fl_lightning.run.summary import as_published, metrics_of, seconds_of
 from fl_lightning.run.tracking import Tracker
 from fl_lightning.server.federation import Federation
@@ -97,10 +98,11 @@ class Outputs:
             "test_fingerprint": options.identity["the test data"],
             "fingerprints": options.fingerprints,
             **options.origins,
+            "captured_step": bool(options.identity.get(CAPTURED)),
             "optimiser": dict(options.optimiser),
             "lr_schedule": digest_of(factors),
             "versions": dict(library_versions()),
-            "seconds": {**seconds_of(state), **seconds},
+            "seconds": {**seconds_of(state), **seconds, "capture": options.capture_seconds},
         }
         return as_published(summary, state, self._federation.plan.publication)
 

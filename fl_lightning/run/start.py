@@ -1,6 +1,7 @@
 """Rank 0's steps before round 1: the workers' preparation, and the checks that all ranks and the checkpoint agree."""
 
 import logging
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from fl_lightning.site.evaluation import score_batches
 from fl_lightning.site.site_setup import names_that_differ
 
 log = logging.getLogger("fl_lightning")
+CAPTURED = "whether the step is captured"
 
 
 class RunWorker(Worker):
@@ -65,6 +67,24 @@ def prepare_workers(worker: RunWorker, inputs: Inputs) -> dict[str, Any]:
         _agreed(run(worker, RunWorker.trial_loss))
     del agreed["rounds"]  # a resumed run may have more
     return agreed | _agreed(run(worker, RunWorker.optimiser))
+
+
+def capture_step(worker: RunWorker, saved: Mapping[str, Any] | None) -> bool:
+    """Whether all ranks have captured the training step. Rounding differs, so a resumed run does as it did."""
+    run, began = worker.team.run, time.perf_counter()
+    if saved and not saved["identity"].get(CAPTURED):
+        log.info("The training step runs eagerly, as it did before.")
+        return False
+    log.info("Capturing the training step. Unless torch has it cached, that may take a minute or more.")
+    reason = next(filter(None, run(worker, Worker.capture_step)), None)
+    if reason is None:
+        log.info(f"The training step is captured, and agrees with the eager one ({time.perf_counter() - began:.0f} s).")
+    elif saved:
+        raise UserError(f"Cannot resume: the saved run had a captured step, and here there is none, since {reason}.")
+    else:
+        run(worker, Worker.drop_captured_step)
+        log.warning(f"The training step runs eagerly, since {reason}.")
+    return reason is None
 
 
 def _agreed(ranks: list[dict[str, Any]]) -> dict[str, Any]:

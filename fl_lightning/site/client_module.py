@@ -101,7 +101,9 @@ class ClientModule:
             lambda method: check_result(method, "prepare", method.prepare(clients[method.name]), [working.module])  # type: ignore[func-returns-value]
         )
         if self.lean:
-            train_lean(training)
+            captured = self.prepared.captured
+            if not (captured and captured.train(training, methods)):
+                train_lean(training)
         else:
             loop = TrainerLoop(training, self.prepared.setup.hooks_done, self.states.get(DATASETS))
             loop.run()

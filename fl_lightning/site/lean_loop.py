@@ -1,6 +1,6 @@
 """Local training for a plain module: `training_step`, one optimiser and `self.log`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
 
@@ -18,8 +18,8 @@ from fl_lightning.site.optimisers import Stepper
 
 def train_lean(training: LocalTraining) -> None:
     module, plan, working = training.module, training.plan, training.working
-    _attach(module, training.book.log)
-    optimizer = _only_optimizer(module.configure_optimizers())
+    attach(module, training.book.log)
+    optimizer = only_optimizer(module.configure_optimizers())
     step = Stepper(training, optimizer, _fastest_step(optimizer))
 
     def compute_gradients() -> Tensor | None:
@@ -36,17 +36,23 @@ def train_lean(training: LocalTraining) -> None:
         return loss
 
     training.offer_recomputing(compute_gradients)
-    epoch = taken = 0
     with training.running():
-        while taken < plan.local_steps if plan.local_steps else epoch < plan.local_epochs:
-            for index, batch in enumerate(training.batches(epoch, plan.local_steps and plan.local_steps - taken)):  # noqa: B007
-                training.begin_batch(index)
-                if (loss := compute_gradients()) is not None:
-                    training.note_loss(loss)
-                step()
-                taken += 1
-            training.book.end_epoch(reset=True)
-            epoch += 1
+        for index, batch in local_batches(training):  # noqa: B007
+            if (loss := compute_gradients()) is not None:
+                training.note_loss(loss)
+            step()
+
+
+def local_batches(training: LocalTraining) -> Iterator[tuple[int, Any]]:
+    """Those of the whole local training, each with its index in its epoch."""
+    plan, epoch, taken = training.plan, 0, 0
+    while taken < plan.local_steps if plan.local_steps else epoch < plan.local_epochs:
+        for index, batch in enumerate(training.batches(epoch, plan.local_steps and plan.local_steps - taken)):
+            training.begin_batch(index)
+            yield index, batch
+            taken += 1
+        training.book.end_epoch(reset=True)
+        epoch += 1
 
 
 class TrainerNeeded(BaseException):
@@ -61,7 +67,7 @@ class _NoTrainer:
         raise TrainerNeeded(name)
 
 
-def _attach(module: Any, log: Callable[..., None]) -> None:
+def attach(module: Any, log: Callable[..., None]) -> None:
     """The next reset undoes this."""
     module.trainer = _NoTrainer()
     for layer in module.modules():
@@ -69,7 +75,7 @@ def _attach(module: Any, log: Callable[..., None]) -> None:
             vars(layer)["log"] = log
 
 
-def _only_optimizer(configuration: Any) -> Optimizer:
+def only_optimizer(configuration: Any) -> Optimizer:
     found: list[Optimizer] = []
     apply_to_collection(configuration, Optimizer, found.append)
     return found[0]

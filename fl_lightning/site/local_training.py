@@ -155,6 +155,16 @@ class LocalTraining:
             self.corrections.run(self._adjust_gradients)
             self.progress.stepping = None
 
+    def collect_corrections(self) -> list[Tensor]:
+        """What the methods would add to the next step's gradients. Their pull is then in `progress`."""
+        additions: list[Tensor] = []
+        self.progress.additions, self.progress.pull = additions, 0.0
+        for group in self.corrections.groups:
+            for method in group:
+                self._adjust_gradients(method)
+        self.progress.additions = None
+        return additions
+
     def _adjust_gradients(self, method: Method) -> None:
         check_result(method, "adjust_gradients", method.adjust_gradients(self._clients[method.name]))  # type: ignore[func-returns-value]
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -28,6 +28,9 @@ from fl_lightning.site.solo_trainer import (
     lightning_of,
 )
 from fl_lightning.site.trainer_loop import TrainerLoop
+
+if TYPE_CHECKING:
+    from fl_lightning.site.captured_loop import CapturedLoop
 
 COMPARED = ("lr", "momentum", "dampening", "nesterov", "weight_decay", "betas", "eps")  # of an optimiser, on resume
 
@@ -55,6 +58,7 @@ class Prepared:
     thawing: Sequence[str] = ()  # frozen parameters that the module trains after all
     head_only_layers: Sequence[str] = ()  # that local training may skip, given their features
     in_eval_mode: Sequence[str] = ()  # the layers that are, as training starts
+    captured: "CapturedLoop | None" = None
 
     def needs_own_features(self, train: Shard) -> bool:
         """Whether the module may compute them differently at this site, so that no other can do it."""

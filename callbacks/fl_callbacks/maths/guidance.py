@@ -13,10 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fl_common.attributes import Attributes
+from fl_common.capture import CapturedStep, check_agreement
 from fl_common.errors import UserError
-from fl_common.isolation import differentiable_in_eval_mode, evaluating
+from fl_common.isolation import Values, differentiable_in_eval_mode, evaluating, own_randomness
 from fl_common.probe import Probe
-from fl_common.steps import labels_of
+from fl_common.steps import copy_of, labels_of
+from fl_common.update_fusion import descend
 
 SMALLEST_COSINE = 1e-6
 SMALLEST_LOSS = 1e-30
@@ -85,6 +88,9 @@ class Guide:
             raise UserError("The guiding data must hold at least two classes.")
         self.head = nn.Linear(probe.head.in_features, len(self.classes)).to(probe.head.weight)
         self.gate = Gate()
+        self._lr = self.head.weight.new_zeros(())
+        self._captured: CapturedStep | None = None
+        self._is_as_captured: Callable[[], bool] = bool
 
     def mean_feature(self) -> Tensor:
         return mean_feature(self.measured())
@@ -101,20 +107,56 @@ class Guide:
 
     def train(self, lr: float, epochs: int, steps: int | None) -> None:
         """Plain SGD for `steps` batches, or else `epochs` passes. Eval mode leaves BatchNorm statistics alone."""
-        parameters = [p for p in (*self.probe.module.parameters(), *self.head.parameters()) if p.requires_grad]
-        taken = 0
+        taken, captured = 0, self._captured if self._is_as_captured() else None
+        self._lr.fill_(lr)
         with torch.enable_grad(), differentiable_in_eval_mode(self.probe.module):
             for _ in range(epochs if steps is None else steps):
                 for batch in self.batches(torch.randperm(self.size).tolist()):
-                    with self.autocast():
-                        loss = self._loss(self.probe.features(batch), labels_of(batch), "mean")
-                    # autograd.grad leaves .grad, and with it DDP's hooks, untouched.
-                    gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
-                    for parameter, gradient in zip(parameters, gradients, strict=True):
-                        if gradient is not None:
+                    if captured and captured.fits(batch):
+                        captured(batch)
+                    else:
+                        for parameter, gradient in self._gradients(batch):
                             parameter.data.add_(gradient, alpha=-lr)
                     if (taken := taken + 1) == steps:
                         return
+
+    def _trainable(self) -> list[Tensor]:
+        return [p for p in (*self.probe.module.parameters(), *self.head.parameters()) if p.requires_grad]
+
+    def _gradients(self, batch: Any) -> list[tuple[Tensor, Tensor]]:
+        with self.autocast():
+            loss = self._loss(self.probe.features(batch), labels_of(batch), "mean")
+        # autograd.grad leaves .grad, and with it DDP's hooks, untouched.
+        gradients = torch.autograd.grad(loss, parameters := self._trainable(), allow_unused=True)
+        return [pair for pair in zip(parameters, gradients, strict=True) if pair[1] is not None]
+
+    def _step(self, batch: Any) -> list[Tensor]:
+        gradients = self._gradients(batch)
+        with torch.no_grad():
+            for parameter, gradient in gradients:
+                descend(parameter, gradient, self._lr)
+        return []
+
+    def capture(self, lr: float, tolerance: float) -> None:
+        """Run full batches as a captured step until a setting of the module changes, or raise NotCapturable."""
+        module, parameters = self.probe.module, self._trainable()
+        examples = [next(self.batches(torch.arange(self.size).roll(shift).tolist())) for shift in (0, 1)]
+        start, updates = [parameter.detach().clone() for parameter in parameters], []
+        self._lr.fill_(lr)
+        with torch.enable_grad(), differentiable_in_eval_mode(module):
+            captured = CapturedStep(self._step, module, [*self.head.parameters(), self.classes, self._lr], examples)
+            for step in (self._step, captured):
+                before = Values([*parameters, *module.buffers()])
+                with own_randomness(0, self._lr.device):
+                    for batch in examples:
+                        step(copy_of(batch))
+                changes = [(now.detach() - first).flatten() for now, first in zip(parameters, start, strict=True)]
+                updates.append({"the update": torch.cat(changes)})
+                before.restore()
+        check_agreement(updates[0], updates[1], tolerance)
+        attributes, trainable = Attributes(module), list(map(id, parameters))
+        self._captured = captured
+        self._is_as_captured = lambda: not attributes.changes()[0] and list(map(id, self._trainable())) == trainable
 
     def consider(self, loss: float, beta: float, lr: float, epochs: int, steps: int | None) -> dict[str, float]:
         """Take in the main task's loss and guide if the gate is open. Returns the figures to log."""
@@ -130,8 +172,12 @@ class Guide:
         return F.cross_entropy(self.head(features), torch.searchsorted(self.classes, labels), reduction=reduction)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"head": self.head.state_dict(), "gate": asdict(self.gate)}
+        return {"head": self.head.state_dict(), "gate": asdict(self.gate), "is_captured": bool(self._captured)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.head.load_state_dict(state["head"])
         self.gate = Gate(**state["gate"])
+        if not state.get("is_captured"):  # rounding differs, so a resumed run does as it did
+            self._captured = None
+        elif not self._captured:
+            raise UserError("Cannot resume: the saved run had a captured guiding step, and here there is none.")

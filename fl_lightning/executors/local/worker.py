@@ -30,7 +30,7 @@ from fl_lightning.data.shard import Shard, hash_tensors
 from fl_lightning.executors.collecting import Collector
 from fl_lightning.executors.local.team import Team
 from fl_lightning.executors.sums import Bin, Form, Sums
-from fl_lightning.site import evaluation, head_only, preparation, site_setup
+from fl_lightning.site import capturing, evaluation, head_only, preparation, site_setup
 from fl_lightning.site.features import Features, features_of
 from fl_lightning.site.notices import gathering_notices
 from fl_lightning.site.site import Host, Site
@@ -126,6 +126,14 @@ class Worker:
             self.server_sets.get("test"),
         )
         self.host = Host(prepared, self.methods, features, StateFiles(self.scratch))
+
+    def capture_step(self) -> str | None:
+        """Returns why it is not captured, if so."""
+        with self.working.lent(), gathering_notices():
+            return capturing.capture(self.host.prepared, self.methods)
+
+    def drop_captured_step(self) -> None:
+        self.host.prepared.captured = None
 
     def hash_setups(self) -> list[dict[str, str]]:
         """For this rank's share of the clients."""

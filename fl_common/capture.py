@@ -1,0 +1,166 @@
+"""A step as one function over fixed tensors: compiled on a CPU, and replayed as a CUDA graph on a GPU."""
+
+import pickle
+import random
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fl_common.attributes import Attributes
+from fl_common.isolation import Values, own_randomness
+from fl_common.steps import copy_of, map_tensors
+from fl_common.torch_internals import compiled_by_inductor, traced
+from fl_common.update_fusion import take_out_matrix_updates
+
+Step = Callable[[Any], list[Tensor]]  # from a batch; it changes the fixed tensors in place
+WARM_UP_STEPS = 3  # before a CUDA graph is recorded, so that cuDNN and cuBLAS have made their plans
+# Of the self-check. Adam turns a gradient that is all rounding into a whole step, and bf16 has three digits.
+TOLERANCE, LOOSE_TOLERANCE = 0.01, 0.1
+READS_VALUES = ("item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__")
+
+
+class NotCapturable(Exception):
+    """Its text says why, as a clause about the step."""
+
+
+def leaves_of(batch: Any) -> list[Any]:
+    if isinstance(batch, Mapping | list | tuple):
+        return [
+            leaf for member in (batch.values() if isinstance(batch, Mapping) else batch) for leaf in leaves_of(member)
+        ]
+    return [batch]
+
+
+def form_of(batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return [(name, form_of(member)) for name, member in batch.items()]
+    if isinstance(batch, list | tuple):
+        return list(map(form_of, batch))
+    return (batch.shape, batch.dtype) if type(batch) is Tensor and batch.layout == torch.strided else None
+
+
+class CapturedStep:
+    """Runs batches of the form of the first example without Python. Making it leaves every tensor as it was.
+
+    `step` must read nothing that changes but its batch, the module's parameters and buffers, and `others`.
+    """
+
+    def __init__(self, step: Step, module: nn.Module, others: Sequence[Tensor], examples: Sequence[Any]) -> None:
+        """There are two `examples`, of one form."""
+        if None in leaves_of(form := form_of(examples[0])):
+            raise NotCapturable("its batches hold more than dense tensors")
+        self._form, self._batch = form, leaves_of(copy_of(examples[0]))
+        fixed = [*module.parameters(), *module.buffers(), *others]
+        before = Values(tensor for tensor in fixed if tensor.requires_grad or not isinstance(tensor, nn.Parameter))
+        try:
+            with own_randomness(0, fixed[0].device):
+                first, second = (_trace(step, module, fixed, example) for example in examples)
+                _check_alike(first, second)
+                self._replay = _replaying(second, [*(tensor.detach() for tensor in fixed), *self._batch])
+        except NotCapturable:
+            raise
+        except Exception as error:  # of the user's step under tracing, or of a compiler
+            reason = next(filter(None, str(error).strip().splitlines()), "")
+            raise NotCapturable(f"torch could not capture it ({type(error).__name__}: {reason[:200]})") from error
+        finally:
+            before.restore()
+
+    def fits(self, batch: Any) -> bool:
+        return bool(form_of(batch) == self._form)
+
+    def __call__(self, batch: Any) -> list[Tensor]:
+        """The next call overwrites what this one returns."""
+        with torch.no_grad():
+            for own, given in zip(self._batch, leaves_of(batch), strict=True):
+                own.copy_(given)
+            return self._replay()
+
+
+class _WithoutReadingValues(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (name := getattr(func, "__name__", "")) in READS_VALUES:
+            raise NotCapturable(f"it reads a tensor's value in Python, by {name.strip('_')}")
+        return func(*args, **(kwargs or {}))
+
+
+def _trace(step: Step, module: nn.Module, fixed: Sequence[Tensor], example: Any) -> Any:
+    batch, attributes, drawn = copy_of(example), Attributes(module), _pythons_random_state()
+
+    def with_all_as_arguments(*_: Tensor) -> list[Tensor]:
+        with _WithoutReadingValues():
+            return step(map_tensors(batch, lambda tensor: tensor))  # new containers, since a step may pop its labels
+
+    try:
+        graph = traced(with_all_as_arguments, [*fixed, *leaves_of(batch)])
+        if not attributes.holds_the_same_objects() or any(attributes.changed_values()):
+            raise NotCapturable("it changes the module's attributes, as a counter or a torchmetrics Metric does")
+    finally:
+        attributes.restore()
+    if _pythons_random_state() != drawn:
+        raise NotCapturable("it draws random numbers from Python or NumPy")
+    return graph
+
+
+def _pythons_random_state() -> Any:
+    return random.getstate(), pickle.dumps(np.random.get_state())
+
+
+def _check_alike(first: Any, second: Any) -> None:
+    """Two steps on different batches and weights must have run the same operators with the same constants."""
+    if first.code != second.code:
+        raise NotCapturable("it does not run the same operators each time")
+    for node in second.graph.nodes:
+        if node.op == "get_attr" and not isinstance(getattr(second, node.target), Tensor):
+            raise NotCapturable("it passes an operator an object of its own, such as a torch.Generator")
+        if node.op == "get_attr" and not torch.equal(getattr(first, node.target), getattr(second, node.target)):
+            raise NotCapturable("it makes tensors from values that Python holds")
+        if torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ()) and not _picks_by_position(node):
+            raise NotCapturable(f"a shape in it depends on the data, by {node.target}")
+
+
+def _picks_by_position(node: Any) -> bool:
+    """And not by a mask."""
+    if node.target != torch.ops.aten.index.Tensor:
+        return False
+    return all(index.meta["val"].dtype not in (torch.bool, torch.uint8) for index in node.args[1] if index is not None)
+
+
+def _replaying(graph: Any, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
+    finish = take_out_matrix_updates(graph, tensors)
+    with torch.no_grad():
+        if tensors[0].is_cuda:
+            return _as_cuda_graph(lambda: finish(graph(*tensors)), tensors[0].device)
+        compiled = compiled_by_inductor(graph, tensors)
+        return lambda: finish(compiled(*tensors))
+
+
+def _as_cuda_graph(run: Callable[[], list[Tensor]], device: torch.device) -> Callable[[], list[Tensor]]:
+    stream, recording = torch.cuda.Stream(device), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
+        for _ in range(WARM_UP_STEPS):
+            run()
+    torch.cuda.current_stream(device).wait_stream(stream)
+    # NCCL's watchdog thread may call CUDA meanwhile.
+    with torch.cuda.graph(recording, stream=stream, capture_error_mode="thread_local"):
+        outputs = run()
+
+    def replay() -> list[Tensor]:
+        recording.replay()
+        return outputs
+
+    return replay
+
+
+def check_agreement(eager: Mapping[str, Tensor], captured: Mapping[str, Tensor], tolerance: float) -> None:
+    """Each entry, such as the change of all the weights, may be off by that share of its norm."""
+    if eager.keys() != captured.keys():
+        raise NotCapturable("captured, it logs other values")
+    for name, expected in eager.items():
+        error, size = float((captured[name] - expected).double().norm()), float(expected.double().norm())
+        if not error <= tolerance * size + 1e-9:
+            raise NotCapturable(f"captured, it gives other results: {name} is off by {error / (size or 1):.1%}")

@@ -1,0 +1,33 @@
+"""`trim=True`: trimming a LightningModule by what its training step does with the clients' samples."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fl_common.attributes import restoring_attributes
+from fl_common.errors import UserError
+from fl_common.isolation import own_randomness, unobserved
+from fl_common.steps import TRANSFER_HOOKS, overrides, step_loss
+from fl_lightning.data.shard import Shard
+from fl_lightning.trimming import trim_for
+
+
+def trim_for_training(module: Any, shards: Sequence[Shard]) -> None:
+    """A layer that meets inputs of several sizes at these clients stays whole."""
+    cure = "Call trim_convolutions(network, example) before fit, in place of trim=True."
+    if any(shard.transfer_hooks for shard in shards) or any(overrides(module, hook) for hook in TRANSFER_HOOKS):
+        raise UserError(f"A transfer hook may change the size of the inputs. {cure}")
+    device: torch.device = next(module.parameters()).device
+
+    def run_steps() -> None:
+        for shard in shards:
+            with own_randomness(0, device), restoring_attributes(module), unobserved(module):
+                step_loss(module, shard.batch([0, -1], device))
+
+    try:
+        trim_for(module, run_steps)
+    except Exception as error:
+        raise UserError(
+            f"training_step does not run outside a fit ({type(error).__name__}: {error}). {cure}"
+        ) from error
