@@ -32,6 +32,12 @@ def is_persistent(layer: nn.Module, buffer_name: str) -> bool:
     return buffer_name not in layer._non_persistent_buffers_set
 
 
+def own_tensors(layer: nn.Module) -> list[list[tuple[str, Tensor]]]:
+    """Its parameters and its buffers. `named_parameters` is too slow to call for every layer and client."""
+    holders: list[Any] = [layer._parameters, layer._buffers]
+    return [[(name, tensor) for name, tensor in own.items() if tensor is not None] for own in holders]
+
+
 def count_hooks(layer: nn.Module) -> int:
     return sum(map(len, (layer._forward_pre_hooks, layer._forward_hooks, layer._backward_hooks)))
 

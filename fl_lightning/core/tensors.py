@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from fl_common.errors import UserError, suggestion
 from fl_common.flat import Layout
 from fl_common.isolation import spare_copy
-from fl_common.torch_internals import copy_each, is_persistent, still_share_memory
+from fl_common.steps import overrides
+from fl_common.torch_internals import copy_each, is_persistent, own_tensors, still_share_memory
 from fl_lightning.core.mapped_weights import move_into_own_memory
 
 
@@ -50,6 +51,7 @@ class ModelTensors:
         buffers = [name for name in self._slots if name not in local]
         self.statistic_names = [name for name in buffers if self._is_statistic(name)]
         self.constants = [name for name in buffers if not self._is_statistic(name) and is_dense(self[name])]
+        self.has_extra_state = any(overrides(layer, "get_extra_state") for layer in module.modules())
         self.device = next(iter(self.weights.tensors or self.parameters.values())).device
 
     def __getitem__(self, name: str) -> Tensor:
@@ -65,9 +67,10 @@ class ModelTensors:
         """Parameters by identity, since some hooks rename them; buffers by place, since modules replace them."""
         found: dict[Any, Any] = {}
         for layer in self.module.modules():
-            for name, parameter in layer.named_parameters(recurse=False):
+            parameters, buffers = own_tensors(layer)
+            for name, parameter in parameters:
                 found[id(parameter), parameter.shape] = layer, name
-            for name, buffer in layer.named_buffers(recurse=False):
+            for name, buffer in buffers:
                 if is_persistent(layer, name):
                     found[id(layer), name, buffer.shape] = layer, name
         return found

@@ -14,6 +14,7 @@ from fl_common.text import read_text
 from fl_lightning.data.columns import NotAList, Table, candidates
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".tab", ".dat", "")
+NUMBER = re.compile(r"[-+]?\d[\d.]*")
 MOST_DIGITS = 38
 SEPARATORS = "\t;|,"
 WELL_QUOTED = re.compile(r' *"([^"]|"")*"')
@@ -76,7 +77,10 @@ def _header_line(path: Path, lines: list[str], given: Mapping[str, str], kinds: 
     """The first that names a column of each kind, since a title may come before it."""
     rows = [[cell.strip().strip('"') for cell in re.split(f"[{SEPARATORS}]", line)] for line in lines[:20]]
     for start, headings in enumerate(rows):
-        if all(candidates(kind, headings, given) for kind in kinds):
+        found = [candidates(kind, headings, given) for kind in kinds]
+        # A number is a value of a file without a header, unless the columns are numbered, as pandas does it.
+        is_numbered = list(filter(None, headings)) == list(map(str, range(len(list(filter(None, headings))))))
+        if all(found) and (is_numbered or not any(NUMBER.fullmatch(names[0]) for names in found)):
             return start
     first_line = "".join(lines[:1]).strip()[:120]
     wanted = [kind if given.get(kind, "auto") == "auto" else repr(given[kind]) for kind in kinds]

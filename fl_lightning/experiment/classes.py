@@ -12,6 +12,7 @@ from fl_common.errors import UserError, suggestion
 from fl_common.plain_values import flattened, nested
 from fl_lightning.experiment.layers import under
 from fl_lightning.experiment.plugins import found_at, search_the_working_folder
+from fl_lightning.experiment.yaml_files import parsed
 
 Spec = Mapping[str, Any]  # flat: "class_path", "init_args.lr", "dict_kwargs.other"
 
@@ -31,6 +32,8 @@ def class_at(class_path: str, usual_package: str | None = None) -> type:
     if ":" in (reference := reference_to(class_path)):
         found = found_at(reference)
     else:
+        if class_path == "ReduceLROnPlateau":  # LightningCLI's takes a monitor
+            usual_package = "lightning.pytorch.cli"
         found = usual_package and getattr(importlib.import_module(usual_package), str(class_path), None)
     if not isinstance(found, type):
         raise UserError(f"The class_path {class_path!r} must name a class with its module, as package.module.Class.")
@@ -69,7 +72,7 @@ def built(section: str, kind: type, spec: Spec, supplied: Mapping[str, Any] | No
 
 def each_built(section: str, specs: Any, usual_package: str) -> list[Any]:
     """From one class or a list of them, as a Trainer takes callbacks and loggers."""
-    objects = []
+    objects, specs = [], parsed(specs, section) if isinstance(specs, str) else specs
     for given in specs if isinstance(specs, list) else [specs]:
         spec = flattened(given) if isinstance(given, Mapping) else {"class_path": given}
         spec = {key: value for key, value in spec.items() if key != "init_args"}

@@ -148,5 +148,13 @@ def site_specs(data: Mapping[str, Any], sites: Mapping[str, Any]) -> dict[str, d
     return {name: under("data", spec) for name, spec in specs.items()}
 
 
+def check_reaches_a_site(settings: Settings) -> None:
+    """A flag beats a file, but a site's own argument beats the `data` section."""
+    specs = site_specs({}, settings.arguments.get("sites", {})).values()
+    for key in under("data", dict.fromkeys(settings.flagged)):
+        if specs and all(key in spec for spec in specs):
+            raise UserError(f"--data.{key} would have no effect, since every site has its own. Give --sites.NAME.KEY.")
+
+
 def _as_data(spec: Mapping[str, Any]) -> dict[str, Any]:
     return {f"data.{key}": value for key, value in spec.items()}

@@ -17,7 +17,7 @@ from fl_common.plain_values import nested, plain
 from fl_lightning.core.method import Method
 from fl_lightning.core.stacking import stacked
 from fl_lightning.data import catalog
-from fl_lightning.experiment.description import Description, references_in
+from fl_lightning.experiment.description import Description, check_reaches_a_site, references_in
 from fl_lightning.experiment.layers import interpolated, is_null, normalised, overlaid
 from fl_lightning.experiment.networks import SMALL
 from fl_lightning.experiment.plugins import admit, check_reference, method_classes, method_names
@@ -144,6 +144,7 @@ def _settings_from(written: dict[str, Any], lowest: dict[str, Any], layers: list
         flagged=frozenset(in_full[-1]),
         stands_for={key: name for key, name in stands_for.items() if key != name},
     )
+    check_reaches_a_site(settings)
     settings = _settled(settings)
     settings = replace(settings, secrets=secret_names(classes_in_use(settings)))
     return as_resumed(replace(settings, arguments=settings.arguments | _arguments(settings, merged, in_full[-1])))

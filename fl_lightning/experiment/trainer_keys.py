@@ -10,6 +10,7 @@ from fl_common.errors import UserError, check_choice
 from fl_common.plain_values import nested
 from fl_lightning.experiment.classes import each_built
 from fl_lightning.experiment.layers import is_null
+from fl_lightning.run.callbacks import check_callbacks
 
 BUILT = ("callbacks", "logger")
 # They decide what Lightning shows or where it writes, or ask for what every run does anyway.
@@ -61,4 +62,9 @@ def kept_keys(given: Mapping[str, Any]) -> dict[str, Any]:
 def objects_under(name: str, kept: Mapping[str, Any]) -> list[Any]:
     """The "callbacks", or each "logger"."""
     package = "lightning.pytorch.callbacks" if name == "callbacks" else "lightning.pytorch.loggers"
-    return each_built(f"trainer.{name}", nested(kept).get(name, []), package)
+    objects = each_built(f"trainer.{name}", nested(kept).get(name, []), package)
+    try:
+        check_callbacks(objects if name == "callbacks" else [])
+    except UserError as error:
+        raise UserError(f"{error} Or take it out of trainer.callbacks; --trainer.callbacks null unsets all.") from error
+    return objects

@@ -10,6 +10,7 @@ from typing import Any
 
 from lightning.fabric.accelerators.cuda import num_cuda_devices
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers.logger import DummyLogger
 
 from fl_callbacks.loss_landscape import LossLandscape
 from fl_common.errors import UserError, check_range
@@ -177,4 +178,5 @@ def _schedule(settings: Settings) -> Any:
 def _loggers(settings: Settings, out: Path, users: list[Any], known: dict[str, str]) -> list[Any]:
     """A WandbLogger of the user's takes the place of ours."""
     ours = None if any(map(is_wandb, users)) else logger_of_run(settings, out, known)
-    return [*users, *filter(None, [ours])]
+    has_callbacks = "callbacks" in settings.arguments.get("trainer", {})  # which count on Lightning's default logger
+    return [*users, *filter(None, [ours])] or ([DummyLogger()] if has_callbacks else [])

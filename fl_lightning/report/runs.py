@@ -110,6 +110,7 @@ class Run:
         traits |= {f"optimiser.{name}": value for name, value in (summary.get("optimiser") or {}).items()}
         hashes = {name: own for name, own in self._fingerprints.items() if name.endswith(" code")}
         hashes[DATA] = self._fingerprints.get(DATA) or summary.get("data_fingerprint", "")
+        hashes["the clients' loaders"] = summary.get("loaders", "")
         hashes[INITIAL_WEIGHTS] = self._fingerprints.get(INITIAL_WEIGHTS, "")
         hashes |= {
             "the lr_schedule": summary.get("lr_schedule", ""),

@@ -23,6 +23,7 @@ from fl_lightning.run.inputs import Inputs
 
 MODEL_CODE = "the model's code"
 CONSTANTS = "the constants of the user's code"
+SIGNATURES = "the keywords and defaults of the user's code"
 # These are the same for every seed of an experiment.
 DATA, INITIAL_WEIGHTS, ARGUMENTS = "the data", "the initial weights", "which arguments are given"
 # Their code counts by its name, so that an upgrade does not stop a resume.
@@ -54,14 +55,17 @@ def fingerprints(
         **server_data_of(methods, collate),
     }
     constants = sorted({text for code in codes for text in code.constants()})
-    return found | ({CONSTANTS: _digest(constants)} if constants else {})
+    of_the_source = {CONSTANTS: constants, SIGNATURES: [part for code in codes for part in code.signatures]}
+    return found | {name: _digest(parts) for name, parts in of_the_source.items() if parts}
 
 
 def origins_of(module: nn.Module, inputs: Inputs) -> dict[str, str | None]:
     """What a run began from, for its summary. The data's is the same however a seed divides it among the clients."""
     validation = [shard for split, shard in inputs.server_sets.items() if split == "val"]
     pooled = pooled_fingerprint([*inputs.asked_clients.all_shards, *validation]) if inputs.asked_clients.train else None
-    return {"data_fingerprint": pooled, "initial_weights": weights_fingerprint(module)}
+    loaders = [own.loader for shard in inputs.asked_clients.train for own in shard.members if own.loader is not None]
+    kinds = sorted({repr((own.batch_size, own.drop_last, type(own.sampler).__name__)) for own in loaders})
+    return {"data_fingerprint": pooled, "loaders": _digest(kinds), "initial_weights": weights_fingerprint(module)}
 
 
 def weights_fingerprint(module: nn.Module) -> str:
@@ -71,7 +75,9 @@ def weights_fingerprint(module: nn.Module) -> str:
 
 def code_fingerprint(classes: Iterable[Any]) -> str:
     code = _Code()
-    return _digest([*(part for kind in classes for part in code.of(kind)), *sorted(set(code.constants()))])
+    return _digest(
+        [*(part for kind in classes for part in code.of(kind)), *sorted(set(code.constants())), code.signatures]
+    )
 
 
 def blueprint(module: Any, code: str | None = None) -> dict[str, Any]:
@@ -119,6 +125,7 @@ class _Code:
 
     def __init__(self) -> None:
         self._seen: set[int] = set()
+        self.signatures: list[Any] = []  # what `of` leaves out, since stored runs hold hashes without it
         self._names: dict[ModuleType, set[str]] = defaultdict(set)  # that the code uses, by the file that may set them
 
     def constants(self) -> Iterator[str]:
@@ -164,10 +171,15 @@ class _Code:
     def _of_function(self, function: Any) -> Iterator[Any]:
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         yield [default for default in defaults if isinstance(default, int | float | str)]
+        own = function.__code__
+        parameters = own.co_varnames[: own.co_argcount + own.co_kwonlyargcount]
+        self.signatures.append((parameters, [repr(default) for default in defaults if _is_plain(default)]))
         codes, names = [function.__code__], list[str]()
         while codes:
             for instruction in dis.get_instructions(code := codes.pop()):
                 argument = instruction.argval
+                if instruction.opname == "KW_NAMES":  # whose value Python 3.11 does not look up
+                    self.signatures.append(code.co_consts[instruction.arg or 0])
                 if isinstance(argument, CodeType):
                     codes.append(argument)
                 elif instruction.opname not in ("NOP", "EXTENDED_ARG"):

@@ -70,7 +70,7 @@ def _is_an_idle_counter(module: nn.Module, name: str) -> bool:
 
 
 def _changed_extra_state(module: nn.Module, before: Mapping[str, Any]) -> str | None:
-    for name, state in extra_states(module).items():
+    for name, state in extra_states(module).items() if before else ():
         now, then = (pickle.dumps(apply_to_collection(own, Tensor, Tensor.tolist)) for own in (state, before.get(name)))
         if now != then:
             return f"the extra state of {name or type(module).__name__}"

@@ -25,7 +25,7 @@ def train_and_upload(client: ClientModule, methods: Sequence[Method]) -> tuple[U
     working, states = client.working, client.states
     client.begin("train")
     must_lose_nothing = working.plan.local_state is None and working.plan.rounds > 1
-    extra_states_before = extra_states(working.module) if must_lose_nothing else {}
+    extra_states_before = extra_states(working.module) if must_lose_nothing and working.tensors.has_extra_state else {}
     training = client.round_of_training()
     clients = client.train(training, methods, states)
     upload = _measured(client.job, training, methods)

@@ -119,6 +119,8 @@ def test_a_number_is_predicted_only_on_request():
 def test_doubtful_files_are_refused_with_the_cause(monkeypatch):
     with pytest.raises(UserError, match="If it has no header"):
         clients(data=save("bare.csv", ROWS, header=False))
+    with pytest.raises(UserError, match="If it has no header"):
+        clients(data="bare.csv", label_column="60")
     with pytest.raises(UserError, match="has a header"):
         clients(data=save("all.csv", ROWS), column_names=list(ROWS[0]))
     save("odd/north.csv", of("north"), ["weight"]), save("odd/south.csv", of("south"))

@@ -14,9 +14,11 @@ from fl_common.files import read_json
 from fl_lightning import FederatedTrainer, UserError, load_model
 from fl_lightning.cli import main
 from fl_lightning.experiment.datasets import load_data
+from fl_lightning.experiment.plugins import found_at
 from fl_lightning.experiment.resolve import resolve
 from fl_lightning.experiment.settings import PRESETS
 from fl_lightning.report.compare import compare
+from fl_lightning.run.fingerprints import code_fingerprint
 
 PROJECT = """
 seed_everything: 3
@@ -160,6 +162,28 @@ def test_the_trainers_callbacks_and_logger_run_on_the_server():
     assert "val/val_mae" in Path("logs/lightning_logs/version_0/metrics.csv").read_text()
     unset = ["--trainer.callbacks", "null", "--trainer.logger", "false"]
     assert train(*ONE, "--rounds", "3", *unset, text=text, out="plain")["rounds"] == 3
+
+
+def test_lightnings_short_forms_of_callbacks_and_schedulers_are_read():
+    more = """
+trainer: {logger: true, callbacks: [{class_path: LearningRateMonitor, init_args: {}}]}
+optimizer: SGD
+lr_scheduler: {class_path: ReduceLROnPlateau, init_args: {monitor: val_mae}}
+"""
+    summary = train("--lr", "0.3", "--local-state", "keep", text=PROJECT[: PROJECT.index("trainer:")] + more + SITES)
+    assert (summary["optimiser"]["lr"], summary["optimiser"]["scheduler"]) == ("0.3", "ReduceLROnPlateau")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("keepdim=True", "keepdims=True"), ("extras=None", "extras=(1, 2)"), ("reduction=self", "weight=self")],
+)
+def test_another_keyword_or_default_is_other_code(old, new):
+    source, hashes = Path(own_project.__file__).read_text(), set()
+    for number, text in enumerate((source, source.replace(old, new))):
+        Path(f"edit{number}.py").write_text(text)
+        hashes.add(code_fingerprint([found_at(f"edit{number}.py:{name}") for name in ("Regressor", "Points")]))
+    assert len(hashes) == 2
 
 
 def test_a_holdout_is_kept_from_the_clients_and_replaces_the_set_that_is_reported():

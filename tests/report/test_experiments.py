@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 from fl_lightning import ClientData, cli
 from fl_lightning.methods import Ditto, FedBN, FedProx
@@ -46,6 +46,7 @@ def paper_row(name):
         ({"module": Rated({"lr": 0.1, "momentum": 0.9})}, "optimiser.momentum=0.9"),
         ({"lr_schedule": lambda number: 0.5}, "the lr_schedule"),
         ({"test": blobs(30, 8)}, "the test data"),
+        ({"clients": [DataLoader(own, 4) for own in federation()]}, "the clients' loaders"),
         ({"clients": federation((20, 33, 7, 41))}, "the data"),
     ],
 )
