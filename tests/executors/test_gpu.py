@@ -59,6 +59,16 @@ def test_the_same_bits_in_every_layout_and_nearly_the_same_loss_under_bf16(outco
     assert own["bf16"][1] == pytest.approx(own["one worker"][1], rel=0.1)
 
 
+def test_the_cuda_graph_is_captured_agrees_and_gives_the_same_bits_on_two_workers(tmp_path):
+    flags = f"-m fl_lightning train --preset laptop {DIGITS} --wandb disabled --devices 1 --model cnn --batch-size 16"
+    flags += " --momentum 0.5 --lr 0.02 --method scaffold+fedegg --guide-data fonts --fedegg.iota 9"
+    variants = {"eager": [], "one": ["--compile"], "two": ["--compile", "--workers-per-device", 2]}
+    run_all([([*flags.split(), *own, "--out", name], {}) for name, own in variants.items()], tmp_path)
+    eager, one, two = map(summary, variants)
+    assert one["captured_step"] and one["weights_sha256"] == two["weights_sha256"]
+    assert one["test_loss"] == pytest.approx(eager["test_loss"], rel=0.01)
+
+
 def test_the_command_line_gives_the_same_bits_on_one_worker_and_two(tmp_path):
     flags = f"-m fl_lightning train --preset laptop {DIGITS} --wandb disabled --devices 1 --augment --batchnorm average"
     flags += " --model resnet18 --no-pretrained --image-size 32 --lr 0.01 --method scaffold+fedegg --guide-data fonts"
