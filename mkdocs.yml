@@ -57,6 +57,7 @@ nav:
       - modules.md
       - clients.md
       - writing-a-method.md
+      - clock.md
       - large-models.md
       - long-runs.md
       - machines.md

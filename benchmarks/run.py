@@ -163,7 +163,7 @@ def main() -> None:
     options.simulators = options.simulators or SIMULATORS[options.accelerator]
     options.python = python_for(options.simulators, install=not options.no_install)
     with tempfile.TemporaryDirectory() as folder:
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{folder}/compiled")  # so that the first turn compiles
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/compiled"  # so that the first turn compiles
         if options.synthetic:
             options.dataset = synthetic_data(Path(folder, "synthetic.npz"))
         splits = catalog.load(options.dataset, options.data)

@@ -67,7 +67,9 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("--columns", metavar="COLUMN", help="further columns to show, such as dp/epsilon", **names)
     compare.add_argument("--by", metavar="SETTING", help="settings that make a case, besides a sweep's own", **names)
     compare.add_argument(
-        "--x", choices=("rounds", "bytes", "time"), default="rounds", help="the curves' axis (default: rounds)"
+        "--x",
+        choices=("rounds", "bytes", "time", "clock"),
+        help="the curves' axis (default: the clock if all have one, else rounds)",
     )
     compare.add_argument("--against", metavar="NAME", help="draw the final metric against a setting or column", **names)
     compare.add_argument(

@@ -27,7 +27,7 @@ from fl_lightning.core.method import HOOKS, holds_uploads, uses_any
 from fl_lightning.data import catalog, partition
 from fl_lightning.data.client_data import ClientData
 from fl_lightning.guiding import rendered_digits
-from fl_lightning.methods import AFL, Centralised, Client, FedEGG, Method, Reply, roles
+from fl_lightning.methods import AFL, Centralised, Client, DiLoCo, FedEGG, Method, Reply, roles
 from fl_lightning.site.captured_loop import why_not_served
 from fl_lightning.trainer import FederatedTrainer
 
@@ -221,7 +221,7 @@ def _metered(method: Method) -> Counter[str]:
         sizes["up"] += sum(value.nbytes for name, value in entries.items() if reply and name not in reply.from_model)
         return reply
 
-    hooks = set(filter(method.has_hook, HOOKS))
+    hooks, candidates = set(filter(method.has_hook, HOOKS)), set[Any]()
 
     class Metered(type(method)):  # type: ignore[misc]
         name = method.name
@@ -230,10 +230,13 @@ def _metered(method: Method) -> Counter[str]:
             return hook in hooks
 
         def survey(self, client: Client) -> Any:
+            # A candidate that goes on to train has the model already.
             sizes["models down"] += client.round > 0
+            candidates.add((client.id, client.round) if "draw_cohort" in hooks else None)
             return measure(client, super().survey(client))
 
         def reply(self, client: Client) -> Any:
+            sizes["models down"] += (client.id, client.round) not in candidates
             return measure(client, super().reply(client))
 
     method.__class__ = Metered
@@ -254,9 +257,9 @@ def check_uploads(make: Make, expected: Mapping[str, int] | None = None) -> None
     weights = torch.cat([torch.zeros(0), *shared])
     statistics = sum(b.nbytes for name, b in network.named_buffers() if b.is_floating_point() and name not in local)
     model = {"down": weights.nbytes + statistics, "up": method.update_size(weights) + statistics}
-    trainings = sum(row.get("clients/trained", 0) for row in trainer.history)
+    sizes["models up"] = int(sum(row.get("clients/trained", 0) for row in trainer.history))
     for direction in ("down", "up"):
-        due = (trainings + sizes[f"models {direction}"]) * model[direction] + sizes[direction]
+        due = sizes[f"models {direction}"] * model[direction] + sizes[direction]
         counted = trainer.summary["traffic"][direction]
         if _is_private(method):
             assert len({row[f"comm/bytes_{direction}"] for row in trainer.history}) == 1, "traffic shows the cohort"
@@ -272,7 +275,8 @@ def check_captured_step(make: Make) -> None:
     # Inductor takes half a minute for each network. The traced step, which it and a CUDA graph begin from, does not.
     with patched(capture, compiled_by_inductor=lambda graph, _: graph):
         (eager, first), (captured, second) = (_fit([make()], rounds=2, compile=flag) for flag in (False, True))
-    assert captured.summary["captured_step"] == (why_not_served([make()]) is None), "the step was not captured"
+    is_served = why_not_served([make()]) is None and not isinstance(make(), DiLoCo)  # whose clients keep their fits
+    assert captured.summary["captured_step"] == is_served, "the step was not captured"
     start = _network().state_dict()
     expected, found = (
         torch.cat(

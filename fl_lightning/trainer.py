@@ -18,6 +18,7 @@ from fl_common.console import console_handler
 from fl_common.errors import UserError, check_choice, check_count, check_range
 from fl_common.isolation import own_randomness, patched
 from fl_common.plain_values import flattened
+from fl_lightning.core.clock import Clock
 from fl_lightning.core.failures import WorkerLost
 from fl_lightning.core.mapped_weights import move_into_own_memory
 from fl_lightning.core.method import Method, client_copies
@@ -35,8 +36,10 @@ from fl_lightning.run.inputs import Inputs, read_inputs
 from fl_lightning.run.monitors import check_monitors_before_training
 from fl_lightning.run.options import Options
 from fl_lightning.run.results import Fitted
+from fl_lightning.run.scheduling import schedule_for
 from fl_lightning.run.serving import serve
 from fl_lightning.run.start import CAPTURED, RunWorker, capture_step, check_resumable, prepare_workers
+from fl_lightning.server.schedule import Schedule
 from fl_lightning.site.choice import check_module
 from fl_lightning.site.preparation import borrowed
 from fl_lightning.site.solo_trainer import lightning_of, without_lightnings_advice
@@ -56,7 +59,8 @@ class FederatedTrainer:
         rounds: Rounds of local training and aggregation.
         clients_per_round: The size of a round's cohort; all clients by default.
         local_epochs: Passes over its data that a client makes in a round; 1 by default.
-        local_steps: Optimiser steps that a client takes in a round (Lightning's `max_steps`), instead of epochs.
+        local_steps: Optimiser steps that a client takes in a round (Lightning's `max_steps`), instead of epochs; or
+            a function from the client's name and the round to that number.
         local_state: With "keep", each client's fit goes on from round to round, with its own optimisers, schedulers and
             counters. With "reset", each round is a fresh fit. By default it is "reset", unless that visibly defeats
             the module; then the run asks for one of the two.
@@ -70,6 +74,7 @@ class FederatedTrainer:
         weighting: A client's weight in the mean: its "size", or "uniform".
         batchnorm: Whether running statistics are updated by clients and then "average"d, or "frozen".
         client_dropout: The chance that a sampled client fails to answer.
+        clock: Gives the clients speeds and the rounds a deadline, in virtual time.
         head: The name of the model's last layer; by default the `Linear` that gives the logits. Personal methods keep
             it local, and its input counts as the features.
         eval_every: Evaluate after every so many rounds, and after the last.
@@ -99,7 +104,7 @@ class FederatedTrainer:
         *,
         clients_per_round: int | None = None,
         local_epochs: int | None = None,
-        local_steps: int | None = None,
+        local_steps: int | Callable[[str, int], int] | None = None,
         local_state: str | None = None,
         batch_size: int = 32,
         eval_batch_size: int | None = None,
@@ -111,6 +116,7 @@ class FederatedTrainer:
         weighting: str = "size",
         batchnorm: str = "average",
         client_dropout: float = 0.0,
+        clock: Clock | None = None,
         head: str | None = None,
         eval_every: int = 1,
         eval_train_fraction: float = 0.0,
@@ -129,6 +135,10 @@ class FederatedTrainer:
         config: Mapping[str, Any] | None = None,
         enable_progress_bar: bool = True,
     ) -> None:
+        self._clock, self._steps_by_client = clock, local_steps if callable(local_steps) else None
+        local_steps = 1 if callable(local_steps) else local_steps  # until the clients are known
+        if not isinstance(clock, Clock | None):
+            raise UserError(f"clock must be a fl_lightning.Clock, not {clock!r}.")
         check_count("rounds", rounds, 0)
         check_count("seed", seed, 0)
         check_count("batch_size", batch_size)
@@ -210,6 +220,13 @@ class FederatedTrainer:
             raise UserError("compile and trim need an example of the clients' data, which a server of sites has not.")
         self._fitted = None
         inputs = read_inputs(module, self._settings, self._methods, clients, val, test, self._eval_train_fraction)
+        self._schedule, self._schedule_settings, self._schedule_fingerprints = schedule_for(
+            inputs.plan, self._methods, self._clock, self._steps_by_client
+        )
+        if self._steps_by_client:
+            plan = inputs.plan
+            steps = [self._schedule.plan_of(plan, client, 1).local_steps or 1 for client in plan.with_data]
+            inputs.plan = replace(plan, local_steps=max(steps))
         check_monitors_before_training(self._callbacks, inputs.plan)
         if self._trim:
             trim_for_training(module, inputs.clients.largest())
@@ -229,7 +246,8 @@ class FederatedTrainer:
         contents = {}
         if writes or (plan.publication.private_method and self.is_global_zero):  # its noise depends on them
             contents = fingerprints(module, self._methods, inputs.asked_clients, inputs.server_sets, plan.collate)
-            contents |= self.fingerprints | (inputs.remote.fingerprints if inputs.remote else {})
+            contents |= self.fingerprints | self._schedule_fingerprints
+            contents |= inputs.remote.fingerprints if inputs.remote else {}
         origins = origins_of(module, inputs) if writes and DATA not in contents else {}
         how_to_build = blueprint(module, contents[MODEL_CODE]) if writes else {}
         if self._hardware.accelerator == "cpu":
@@ -243,12 +261,12 @@ class FederatedTrainer:
             team = stack.enter_context(launched(self._hardware, _Follower(self, module, inputs)))
             stack.enter_context(without_lightnings_advice())
             stack.enter_context(borrowed(module))
-            kept = team.announce(self._defaults_to_keep(saved))
+            kept = team.announce(self._defaults_to_keep(saved, plan))
             if "local_state" in kept:
                 plan = replace(plan, local_state=kept["local_state"])
             for method in self._methods:
                 stack.enter_context(patched(method, **migration.arguments_for(method, kept)))
-            settings = identity.settings_of(inputs.asked, self._methods)
+            settings = identity.settings_of(inputs.asked, self._methods) | self._schedule_settings
             copies = client_copies(self._methods)
             worker = RunWorker(module, plan, copies, team, inputs.clients, inputs.server_sets, scratch)
             worker.compared_settings = {
@@ -269,7 +287,9 @@ class FederatedTrainer:
                     capture_seconds = time.perf_counter() - began if plan.compile else 0.0
                     optimiser = worker.host.prepared.optimiser_settings
                     options = self._options(settings, optimiser, agreed | contents, contents, how_to_build)
-                    options = replace(options, origins=origins, capture_seconds=capture_seconds)
+                    options = replace(
+                        options, origins=origins, capture_seconds=capture_seconds, schedule=self._schedule
+                    )
                     if saved:
                         check_resumable(saved, options, worker, self._out, allow_changes)
                     results = serve(worker, inputs, self._methods, options, folder, saved, self._temporary_folder)
@@ -279,13 +299,13 @@ class FederatedTrainer:
             self.history, self.summary, self.client_metrics = shared.history, shared.summary, shared.client_metrics
             self._fitted = Fitted(worker.working, shared.models, shared.why_no_copy)
 
-    def _defaults_to_keep(self, saved: Mapping[str, Any] | None) -> dict[str, Any]:
+    def _defaults_to_keep(self, saved: Mapping[str, Any] | None, plan: Plan) -> dict[str, Any]:
         """Apply the old defaults of a resumed run without saving them."""
         former = migration.defaults_to_keep(saved["identity"], self._methods) if saved else {}
         kept = {name: value for name, value in former.items() if name not in flattened(self._config)}
         if kept:
             log.info(f"The saved run keeps {' and '.join(f'{name}={value}' for name, value in kept.items())}.")
-        if saved and saved["round"] and saved["identity"]["local_state"] != "keep" and not self._settings.local_state:
+        if saved and saved["round"] and saved["identity"]["local_state"] != "keep" and not plan.local_state:
             kept["local_state"] = "reset"  # it has trained so, and a question now would only stop it
         return kept
 
@@ -323,6 +343,7 @@ class _Follower:
 
     def __getstate__(self) -> dict[str, Any]:
         twin = copy.copy(self.trainer)
+        vars(twin).update(_steps_by_client=None, _schedule=Schedule())
         vars(twin).update(_methods=client_copies(vars(twin)["_methods"]), _callbacks=[], _loggers=[], _lr_schedule=None)
         return {"trainer": twin, "arguments": self.arguments}
 

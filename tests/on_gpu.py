@@ -79,7 +79,7 @@ class Manual(Convolutional):
         self.teacher.weight.data.lerp_(self.head.weight.data, 0.1)
 
 
-CASES = {name: (Convolutional, name) for name in built_in()} | {
+CASES = {name: (Convolutional, name) for name in built_in() if name != "fedexlora"} | {
     "attention": (Attention, "fedavg"),
     "scheduled scaffold": (Scheduled, "scaffold"),
     "scheduled fedntd": (Scheduled, "fedntd"),

@@ -15,9 +15,14 @@ QUICK = {
 NEEDED = {
     "dp": {"noise_multiplier": 0.005, "key": 7},
     "faults": {"kind": "ipm"},
+    "fedbuff": {"buffer": 3},
     "krum": {"keep": None},
     "topk": {"fraction": 0.1},
 }
+
+
+# The others need a model of their own kind, and have tests of their own.
+FOR_ANY_MODEL = [name for name in built_in() if name != "fedexlora"]
 
 
 def maker(name):

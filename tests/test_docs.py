@@ -121,12 +121,10 @@ def test_the_overviews_and_the_reference_are_complete():
     for package in ("", ".methods", ".data", ".guiding", ".recipe", ".testing"):
         assert not set(importlib.import_module(f"fl_lightning{package}").__all__) - shown
     assert not set(fl_callbacks.__all__) - shown
-    not_public = (ROOT / "docs/architecture.md").read_text(encoding="utf-8").partition("not public yet")[2]
-    hidden = set(re.findall(r"(\w+)`", not_public))
     for kind in (Method, Client, Server):
         listed = re.search(rf"methods\.{kind.__name__}\n.*?members: \[(.*?)\]", reference, re.S)[1]
         members = {name for name in vars(kind) if name[0] != "_"}
-        assert set(re.findall(r"\w+", listed)) == members - hidden
+        assert set(re.findall(r"\w+", listed)) == members
 
 
 def test_a_notebook_runs_in_a_real_kernel(monkeypatch):

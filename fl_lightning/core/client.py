@@ -87,6 +87,10 @@ class Client:
         """The trainable parameters as they are now, as one vector."""
         return self._working.tensors.weights.read()
 
+    def by_name(self, vector: Tensor) -> dict[str, Tensor]:
+        """The parts of a flat vector, such as an update, as views in the shapes of their parameters."""
+        return self._working.tensors.by_name(vector)
+
     def statistics(self) -> Tensor:
         """The float buffers, such as BatchNorm's, as one vector."""
         return self._working.tensors.read_statistics()

@@ -37,6 +37,7 @@ class Job:
     lr_factor: float = 1.0
     aggregation_weight: float = 1.0  # of the client's update
     statistics_weight: float = 1.0
+    local_steps: int | None = None  # where they differ by client or round
     embedded: bool = False  # whether a survey reads the features that `server.embed` asked for
     state: str | None = None  # the version of its own state that the client starts from; the executor fills it in
 
@@ -93,6 +94,13 @@ class Upload:
     has_state: bool | None = None  # whether the client now has a state; None if its old one stands
     notices: list[str] = field(default_factory=list)  # for the user, once a run
     accuracy_is_share: bool = True  # as in Evaluation
+    # In asynchronous rounds, the server adds the steps that it has taken since the job began, and their change.
+    staleness: int = 0
+    missed: Change | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.change_bytes + sum(self.reply_bytes.values())
 
 
 @dataclass

@@ -75,6 +75,11 @@ class Method:
         state: dict[str, Any] = self.__dict__["_state"]
         return state
 
+    @property
+    def uploads_per_step(self) -> int | None:
+        """A number makes the rounds asynchronous: the server steps as soon as so many uploads have arrived."""
+        return None
+
     def has_hook(self, hook: str) -> bool:
         """A method whose arguments turn a hook off can say so here, and so spare the run what that hook costs."""
         return hook in vars(self) or getattr(type(self), hook) is not getattr(Method, hook)
@@ -117,11 +122,16 @@ class Method:
         """What goes down beside the model. Like `select` and `weigh`, it must not change `self.state`."""
         return {}
 
+    def message_for(self, server: Server, client: int) -> Message:
+        """What goes down to one client, beside what `broadcast` gives."""
+        return {}
+
     def revise_uploads(self, server: Server, uploads: list[Upload]) -> None:
         """Change the clients' changes in place before they are combined. The server then holds them all."""
 
-    def combine_uploads(self, server: Server, uploads: list[Upload]) -> Change:
-        """The cohort's change by another rule than the mean. The server then holds every client's."""
+    def combine_uploads(self, server: Server, uploads: list[Upload]) -> Change | Tensor:
+        """The cohort's update by another rule than the mean; or, to rule on the buffers too, its whole change. The
+        server then holds every client's."""
         raise NotImplementedError
 
     def aggregate(self, server: Server) -> None:
@@ -187,7 +197,7 @@ def uses_any(method: Method, *hooks: str) -> bool:
 
 def holds_uploads(method: Method) -> bool:
     """Whether the server must get each client's change, and not only their sum."""
-    return uses_any(method, "revise_uploads", "combine_uploads")
+    return uses_any(method, "revise_uploads", "combine_uploads") or bool(method.uploads_per_step)
 
 
 def works_on_shared_weights(method: Method) -> bool:

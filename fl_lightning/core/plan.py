@@ -145,14 +145,21 @@ class Plan:
         batches, size = self.steps_for(data) * self.accumulate_grad_batches, data.batch_size(self.batch_size)
         return batches * (len(data) / data.batches_an_epoch(size) + size / 2) + 2 * size
 
+    def _draws(self, round_number: int) -> tuple[np.ndarray, np.ndarray]:
+        rng = np.random.default_rng(derive_seed(self.seed, round_number, "cohort"))
+        return rng.permutation(len(self.clients)), rng.random(len(self.clients))
+
+    def in_drawn_order(self, round_number: int, clients: Sequence[int]) -> list[int]:
+        order = self._draws(round_number)[0]
+        return list(order[np.isin(order, clients)].tolist())
+
     def draw_cohort(
-        self, round_number: int, eligible: Sequence[int], invited: Sequence[int] | None = None
+        self, round_number: int, eligible: Sequence[int], invited: Sequence[int] | None = None, size: int | None = None
     ) -> tuple[list[int], list[int]]:
         """The invited clients, and those of them that do not drop out. All methods see the same draw."""
-        rng = np.random.default_rng(derive_seed(self.seed, round_number, "cohort"))
-        order, luck = rng.permutation(len(self.clients)), rng.random(len(self.clients))
         if invited is None:
-            invited = order[np.isin(order, eligible)][: self.clients_per_round].tolist()
+            invited = self.in_drawn_order(round_number, eligible)[: size or self.clients_per_round]
+        luck = self._draws(round_number)[1]
         return sorted(invited), [client for client in sorted(invited) if luck[client] >= self.client_dropout]
 
 

@@ -14,6 +14,7 @@ REVEALING = {
     "reply": "has clients send more than their update, or remember earlier rounds",
     "select": "chooses the clients",
     "weigh": "weighs the clients",
+    "message_for": "sends each client a message of its own",
     "draw_cohort": "chooses the clients",
     "revise_uploads": "sees each client's update",
     "combine_uploads": "sees each client's update, where the noise is made for their sum",

@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from fl_callbacks.maths.wide_head import WideHead
+from fl_common.errors import UserError
 from fl_common.probe import Probe
 from fl_common.steps import map_tensors
 from fl_lightning.core.messages import Answers, Message, Visit
@@ -131,6 +132,10 @@ class Server:
         """The global model's trainable parameters, as one vector."""
         return self._working.tensors.weights.read()
 
+    def by_name(self, vector: Tensor) -> dict[str, Tensor]:
+        """The parts of a flat vector, such as an update, as views in the shapes of their parameters."""
+        return self._working.tensors.by_name(vector)
+
     def statistics(self) -> Tensor:
         """The global model's float buffers, such as BatchNorm's, as one vector."""
         return self._working.tensors.read_statistics()
@@ -186,9 +191,14 @@ class Server:
             self._federation.notice([f"The run is private, so {name} is withheld: its method has no suits_privacy."])
         return published
 
-    def survey(self, message: Message | None = None, *, embedded: bool = False) -> Answers:
-        """Put a question to every client. With `embedded`, `client.features()` reads what `embed` computed."""
-        return self._current().survey(self._method, message or {}, embedded=embedded)
+    def survey(
+        self, message: Message | None = None, *, clients: Iterable[int] | None = None, embedded: bool = False
+    ) -> Answers:
+        """Put a question to these clients, or to all. With `embedded`, `client.features()` reads what `embed` made."""
+        asked = self.clients if clients is None else sorted(set(map(int, clients)))
+        if strays := set(asked) - set(self.clients):
+            raise UserError(f"{self._method} surveys the client {min(strays)}, which has no data.")
+        return self._current().survey(self._method, message or {}, asked, embedded=embedded)
 
     def evaluate(self) -> dict[str, float]:
         """The metrics of the global model as it is now, on the server's data; none if there is no such model."""

@@ -22,7 +22,7 @@ IN_PLACE = {
     "prepare": "client.model", "adjust_gradients": "the gradients", "transform_upload": "the upload",
     "conclude": "server.model", "personalise": "client.model", "revise_uploads": "the uploads",
 }  # fmt: skip
-RETURNING = ("arrange", "select", "draw_cohort", "weigh", "broadcast", "survey", "combine_uploads")
+RETURNING = ("arrange", "select", "draw_cohort", "weigh", "broadcast", "message_for", "survey", "combine_uploads")
 ONLY_ONE = {
     "combine_uploads": "has its own rule in place of the mean",
     "draw_cohort": "draws the cohorts in its own way",

@@ -57,6 +57,9 @@ class ModelTensors:
     def __getitem__(self, name: str) -> Tensor:
         return self.parameters[name] if name in self.parameters else getattr(*self._slots[name])
 
+    def by_name(self, vector: Tensor) -> dict[str, Tensor]:
+        return dict(zip(self.weight_names, self.weights.views(vector), strict=True))
+
     def replace_buffer(self, name: str, buffer: Tensor) -> None:
         setattr(*self._slots[name], buffer)
 

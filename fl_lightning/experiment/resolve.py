@@ -14,6 +14,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from fl_common.errors import UserError, check_choice, suggestion
 from fl_common.plain_values import nested, plain
+from fl_lightning.core.clock import Clock
 from fl_lightning.core.method import Method
 from fl_lightning.core.stacking import stacked
 from fl_lightning.data import catalog
@@ -295,6 +296,11 @@ def _arguments(settings: Settings, merged: Mapping[str, Any], flags: Mapping[str
         section, _, name = key.partition(".")
         if not name or section in SECTIONS:
             continue
+        if section == "clock":
+            option = name.partition(".")[0]
+            check_choice("argument of the clock", option, [own.name for own in fields(Clock)])
+            arguments.setdefault(section, {})[name] = typed(key, value, Any if name == option else float)
+            continue
         if section == "model_args":
             arguments.setdefault(section, {})[name] = typed(key, value, Any)
             continue
@@ -347,6 +353,15 @@ def _suiting_the_model(extra_methods: str, settings: Settings) -> str | None:
     return "+".join(name for name in method_names(extra_methods) if name != "afl" or is_pretrained) or None
 
 
+def clock_of(settings: Settings) -> Clock | None:
+    options: dict[str, Any] = {}
+    for name, value in settings.arguments.get("clock", {}).items():
+        option, _, client = name.partition(".")
+        by_client = options.get(option) if isinstance(options.get(option), dict) else {}
+        options[option] = {**(by_client or {}), client: value} if client else value
+    return Clock(**options) if options else None
+
+
 def as_config(settings: Settings) -> dict[str, Any]:
     """What config.yaml holds."""
     values = {name: value for name, value in asdict(settings).items() if name in TYPES and name not in ONE_START}
@@ -355,6 +370,8 @@ def as_config(settings: Settings) -> dict[str, Any]:
         for method, own in settings.arguments.items()
     }
     arguments |= {section: nested(arguments[section]) for section in SECTIONS if section in arguments}
+    if clock := clock_of(settings):
+        arguments["clock"] = asdict(clock)
     # The trainer would else add its own batch size, which no DataModule uses.
     values = {name: value for name, value in values.items() if name not in settings.replaced}
     values |= {"batch_size": None} if "data" in arguments else {}

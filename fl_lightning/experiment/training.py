@@ -25,7 +25,7 @@ from fl_lightning.experiment.guiding_data import load_guiding
 from fl_lightning.experiment.loaded import Data
 from fl_lightning.experiment.models import Classifier, build_module, clips_by_itself
 from fl_lightning.experiment.private_data import check_private_data, publication_of
-from fl_lightning.experiment.resolve import HARDWARE, as_config, build_methods
+from fl_lightning.experiment.resolve import HARDWARE, as_config, build_methods, clock_of
 from fl_lightning.experiment.sameness import fingerprints_of
 from fl_lightning.experiment.settings import Settings
 from fl_lightning.experiment.trainer_keys import objects_under
@@ -126,6 +126,7 @@ def _run_in(out: Path, settings: Settings, methods: list[Method]) -> FederatedTr
         lr_schedule=_schedule(settings),
         head=settings.head and f"network.{settings.head}" if isinstance(module, Classifier) else settings.head,
         gradient_clip_val=None if clips_by_itself(module, settings) else settings.gradient_clip_val,
+        clock=clock_of(settings),
         strategy=strategy,
         callbacks=callbacks,
         logger=None if is_follower() else _loggers(settings, out, objects_under("logger", asked), known),

@@ -9,6 +9,7 @@ from typing import Any
 from lightning.pytorch.loggers import WandbLogger
 
 from fl_common.plain_values import digest_of, flattened, plain
+from fl_lightning.core.clock import Clock
 from fl_lightning.experiment.private_data import publication_of
 from fl_lightning.experiment.resolve import as_config, classes_in_use, parameters_of
 from fl_lightning.experiment.settings import PRESETS, Settings
@@ -43,6 +44,7 @@ def _differences(settings: Settings) -> dict[str, Any]:
     defaults = {setting.name: setting.default for setting in fields(Settings)}
     for kind in classes_in_use(settings):
         defaults |= {f"{kind.name}.{name}": entry.default for name, entry in parameters_of(kind).items()}
+    defaults |= {f"clock.{own.name}": own.default for own in fields(Clock)}
     defaults = plain(defaults | PRESETS["laptop"]) | {"method": settings.name or settings.method}
     defaults |= {"local_epochs": None} if settings.local_steps else {}
     defaults["clients_per_round"] = min(defaults["clients_per_round"], settings.clients)

@@ -61,6 +61,9 @@ def spelt(key: str) -> str:
     section = section.lower().replace("-", "_")
     if section in SECTIONS:
         return section + dot + name
+    if section == "clock":  # a client's name may follow
+        option, mark, client = name.partition(".")
+        return section + dot + option.replace("-", "_").lower() + mark + client
     name = name.replace("-", "_")
     return section + dot + (name if section == "model_args" else name.lower())
 

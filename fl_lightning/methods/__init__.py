@@ -1,23 +1,23 @@
 """The methods, and what is needed to write another."""
 
-from fl_lightning.core.client import Client
-from fl_lightning.core.messages import Message, Reply
-from fl_lightning.core.method import Method
-from fl_lightning.core.progress import Step
-from fl_lightning.core.server import Server
+from fl_lightning.authoring import Change, Client, Message, Method, Reply, Server, Step, Upload
 from fl_lightning.methods.afl import AFL
 from fl_lightning.methods.centralised import Centralised
 from fl_lightning.methods.compression.qsgd import QSGD
 from fl_lightning.methods.compression.topk import TopK
+from fl_lightning.methods.diloco import DiLoCo
 from fl_lightning.methods.fedadam import FedAdam
+from fl_lightning.methods.fedasync import FedAsync
 from fl_lightning.methods.fedavg import FedAvg
 from fl_lightning.methods.fedavgm import FedAvgM
+from fl_lightning.methods.fedbuff import FedBuff
 from fl_lightning.methods.fedcl import FedCL
 from fl_lightning.methods.feddc import FedDC
 from fl_lightning.methods.feddisco import FedDisco
 from fl_lightning.methods.feddistill import FedDistill
 from fl_lightning.methods.feddyn import FedDyn
 from fl_lightning.methods.fedegg import FedEGG
+from fl_lightning.methods.fedexlora import FedExLoRA
 from fl_lightning.methods.fedftg import FedFTG
 from fl_lightning.methods.fedgen import FedGen
 from fl_lightning.methods.fedlc import FedLC
@@ -33,7 +33,9 @@ from fl_lightning.methods.personal.fedper import FedPer
 from fl_lightning.methods.personal.fedrep import FedRep
 from fl_lightning.methods.personal.finetune import FineTune
 from fl_lightning.methods.personal.localonly import LocalOnly
+from fl_lightning.methods.powerofchoice import PowerOfChoice
 from fl_lightning.methods.privacy.dp import DP
+from fl_lightning.methods.qfedavg import QFedAvg
 from fl_lightning.methods.refit import Refit
 from fl_lightning.methods.robust.faults import Faults
 from fl_lightning.methods.robust.geometric_median import GeometricMedian
@@ -44,10 +46,11 @@ from fl_lightning.methods.robust.trimmed_mean import TrimmedMean
 from fl_lightning.methods.scaffold import Scaffold
 
 __all__ = [
-    "AFL", "DP", "MOON", "NNM", "QSGD", "Centralised", "Client", "Ditto", "Faults", "FedAdam", "FedAvg", "FedAvgM",
-    "FedBN", "FedCL", "FedDC", "FedDisco", "FedDistill", "FedDyn", "FedEGG", "FedFTG", "FedGen", "FedLC", "FedNTD",
-    "FedNova", "FedPer", "FedProx", "FedRep", "FedSAM", "FedYogi", "FineTune", "GeometricMedian", "Krum", "LocalOnly",
-    "Median", "Message", "Method", "Refit", "Reply", "Scaffold", "Server", "Step", "TopK", "TrimmedMean", "built_in",
+    "AFL", "DP", "MOON", "NNM", "QSGD", "Centralised", "Change", "Client", "DiLoCo", "Ditto", "Faults", "FedAdam",
+    "FedAsync", "FedAvg", "FedAvgM", "FedBN", "FedBuff", "FedCL", "FedDC", "FedDisco", "FedDistill", "FedDyn", "FedEGG",
+    "FedExLoRA", "FedFTG", "FedGen", "FedLC", "FedNTD", "FedNova", "FedPer", "FedProx", "FedRep", "FedSAM", "FedYogi",
+    "FineTune", "GeometricMedian", "Krum", "LocalOnly", "Median", "Message", "Method", "PowerOfChoice", "QFedAvg",
+    "Refit", "Reply", "Scaffold", "Server", "Step", "TopK", "TrimmedMean", "Upload", "built_in",
 ]  # fmt: skip
 
 

@@ -11,17 +11,29 @@ from torch.utils.data import Dataset
 
 from fl_callbacks.maths import analytic
 from fl_callbacks.maths.wide_head import WideHead
-from fl_common.errors import UserError, check_choice, check_count, check_range
 from fl_common.files import load_tree, save_tree
 from fl_common.isolation import evaluating
 from fl_common.probe import Probe
 from fl_common.steps import labels_of
-from fl_lightning.core.client import Client
-from fl_lightning.core.messages import GRAM_MAX_ROWS, Gram, Message, Reply
-from fl_lightning.core.method import CLASSIFIER, LONE_FEATURES, OWN_FEATURES, PLAIN_HEAD, Method
-from fl_lightning.core.plan import Plan
-from fl_lightning.core.server import Server
-from fl_lightning.data.shard import Shard
+from fl_lightning.authoring import (
+    CLASSIFIER,
+    GRAM_MAX_ROWS,
+    LONE_FEATURES,
+    OWN_FEATURES,
+    PLAIN_HEAD,
+    Client,
+    Gram,
+    Message,
+    Method,
+    Plan,
+    Reply,
+    Server,
+    Shard,
+    UserError,
+    check_choice,
+    check_count,
+    check_range,
+)
 from fl_lightning.methods import roles
 from fl_lightning.methods.least_squares import CLASSIFIERS, Classifier, client_sums, pooled_moments, require_bias
 from fl_lightning.methods.privacy import accounting, private_head, private_lda

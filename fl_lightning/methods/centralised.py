@@ -3,11 +3,7 @@
 import logging
 from dataclasses import replace
 
-from fl_common.errors import UserError
-from fl_lightning.core.method import Method
-from fl_lightning.core.plan import Plan
-from fl_lightning.data.client_data import Clients
-from fl_lightning.data.shard import Shard
+from fl_lightning.authoring import Clients, Method, Plan, Shard, UserError
 from fl_lightning.methods import roles
 
 log = logging.getLogger("fl_lightning")

@@ -1,6 +1,6 @@
 """FedAvg: McMahan, Moore, Ramage, Hampson and Agüera y Arcas, AISTATS 2017."""
 
-from fl_lightning.core.method import Method
+from fl_lightning.authoring import Method
 
 
 class FedAvg(Method):

@@ -8,13 +8,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fl_callbacks.maths.curriculum import curriculum_loss, difficulty, fit_mixture, sample_mixture
-from fl_common.errors import UserError, check_count, check_range
 from fl_common.steps import labels_of
-from fl_lightning.core.client import Client
-from fl_lightning.core.messages import Message, Reply
-from fl_lightning.core.method import CLASSIFIER, SHARED_HEAD, Display, Method
-from fl_lightning.core.progress import Step
-from fl_lightning.core.server import Server
+from fl_lightning.authoring import (
+    CLASSIFIER,
+    SHARED_HEAD,
+    Client,
+    Display,
+    Message,
+    Method,
+    Reply,
+    Server,
+    Step,
+    UserError,
+    check_count,
+    check_range,
+)
 from fl_lightning.methods import roles
 from fl_lightning.methods.generators import (
     GENERATED_BATCH,

@@ -2,9 +2,7 @@
 
 import torch
 
-from fl_lightning.core.client import Client
-from fl_lightning.core.messages import Message, Reply
-from fl_lightning.core.server import Server
+from fl_lightning.authoring import Client, Message, Reply, Server
 from fl_lightning.methods.feddyn import FedDyn
 
 

@@ -6,13 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fl_common.errors import check_range
 from fl_common.steps import labels_of
-from fl_lightning.core.client import Client
-from fl_lightning.core.messages import Message, Reply
-from fl_lightning.core.method import CLASSIFIER, Method
-from fl_lightning.core.progress import Step
-from fl_lightning.core.server import Server
+from fl_lightning.authoring import CLASSIFIER, Client, Message, Method, Reply, Server, Step, check_range
 
 
 @dataclass

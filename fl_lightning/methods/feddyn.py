@@ -5,11 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fl_common.errors import check_range
-from fl_lightning.core.client import Client
-from fl_lightning.core.messages import Reply
-from fl_lightning.core.method import Method
-from fl_lightning.core.server import Server
+from fl_lightning.authoring import Client, Method, Reply, Server, check_range
 from fl_lightning.methods import roles
 
 

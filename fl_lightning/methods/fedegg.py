@@ -11,14 +11,22 @@ from torch.utils.data import Dataset
 
 from fl_callbacks.maths.guidance import Guide, log_similarity, mean_feature, threshold
 from fl_common.capture import LOOSE_TOLERANCE, TOLERANCE, NotCapturable
-from fl_common.errors import UserError, check_choice, check_count, check_range
-from fl_lightning.core.client import Client
-from fl_lightning.core.messages import Reply
-from fl_lightning.core.method import FEATURES, OWN_FEATURES, Display, Method
-from fl_lightning.core.plan import Plan
-from fl_lightning.core.publication import SCORES
-from fl_lightning.core.server import Server
-from fl_lightning.data.shard import Shard
+from fl_lightning.authoring import (
+    FEATURES,
+    OWN_FEATURES,
+    SCORES,
+    Client,
+    Display,
+    Method,
+    Plan,
+    Reply,
+    Server,
+    Shard,
+    UserError,
+    check_choice,
+    check_count,
+    check_range,
+)
 from fl_lightning.methods import roles
 from fl_lightning.methods.method_plots import draw_gate
 

@@ -8,13 +8,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fl_common.errors import UserError, check_count, check_range
 from fl_common.isolation import differentiable_in_eval_mode
 from fl_common.probe import Probe
-from fl_lightning.core.client import Client
-from fl_lightning.core.messages import Reply
-from fl_lightning.core.method import AUTOMATIC_OPTIMISATION, CLASSIFIER, COPY, GLOBAL_MODEL, Method
-from fl_lightning.core.server import Server
+from fl_lightning.authoring import (
+    AUTOMATIC_OPTIMISATION,
+    CLASSIFIER,
+    COPY,
+    GLOBAL_MODEL,
+    Client,
+    Method,
+    Reply,
+    Server,
+    UserError,
+    check_count,
+    check_range,
+)
 from fl_lightning.methods import roles
 from fl_lightning.methods.generators import ImageGenerator, class_weights, diversity_loss, teachers_loss
 

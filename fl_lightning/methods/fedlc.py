@@ -4,9 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fl_common.errors import check_range
-from fl_lightning.core.client import Client
-from fl_lightning.core.method import CLASSIFIER, Method, uses
+from fl_lightning.authoring import CLASSIFIER, Client, Method, check_range, uses
 from fl_lightning.methods import roles
 from fl_lightning.methods.fedcl import FedCL
 

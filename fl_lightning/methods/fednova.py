@@ -2,10 +2,7 @@
 
 import torch
 
-from fl_lightning.core.client import Client
-from fl_lightning.core.messages import Reply
-from fl_lightning.core.method import ONE_OPTIMISER, Method
-from fl_lightning.core.server import Server
+from fl_lightning.authoring import ONE_OPTIMISER, Client, Method, Reply, Server
 from fl_lightning.methods import roles
 
 

@@ -6,11 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fl_common.errors import check_range
 from fl_common.steps import labels_of
-from fl_lightning.core.client import Client
-from fl_lightning.core.method import CLASSIFIER, COPY, SHARED_WEIGHTS, Method
-from fl_lightning.core.progress import Step
+from fl_lightning.authoring import CLASSIFIER, COPY, SHARED_WEIGHTS, Client, Method, Step, check_range
 
 
 def not_true_divergence(logits: Tensor, teacher: Tensor, labels: Tensor, temperature: float) -> Tensor:

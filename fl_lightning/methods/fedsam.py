@@ -5,11 +5,9 @@ from dataclasses import dataclass
 import torch
 
 from fl_callbacks.maths.gradients import dense_gradient
-from fl_common.errors import check_range
 from fl_common.isolation import Values
 from fl_common.torch_internals import norm_of_all
-from fl_lightning.core.client import Client
-from fl_lightning.core.method import AUTOMATIC_OPTIMISATION, Method
+from fl_lightning.authoring import AUTOMATIC_OPTIMISATION, Client, Method, check_range
 from fl_lightning.methods import roles
 
 

@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fl_lightning.core.client import Client
-from fl_lightning.core.messages import Message
+from fl_lightning.authoring import Client, Message
 
 GENERATED_BATCH = 32
 

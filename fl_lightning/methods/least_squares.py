@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fl_callbacks.maths import analytic
-from fl_common.errors import UserError
-from fl_lightning.core.messages import Message
+from fl_lightning.authoring import Message, UserError
 
 Classifier = Literal["least_squares", "lda"]
 CLASSIFIERS = ("least_squares", "lda")

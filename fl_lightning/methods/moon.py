@@ -7,11 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fl_common.errors import check_range
-from fl_lightning.core.client import Client
-from fl_lightning.core.method import COPY, FEATURES, SHARED_WEIGHTS, Method
-from fl_lightning.core.progress import Step
-from fl_lightning.core.server import Server
+from fl_lightning.authoring import COPY, FEATURES, SHARED_WEIGHTS, Client, Method, Server, Step, check_range
 
 log = logging.getLogger("fl_lightning")
 

@@ -4,11 +4,20 @@ import logging
 from dataclasses import dataclass
 
 from fl_callbacks.maths import analytic
-from fl_common.errors import check_choice, check_count, check_range
-from fl_lightning.core.client import Client
-from fl_lightning.core.messages import Reply
-from fl_lightning.core.method import CLASSIFIER, OWN_FEATURES, PLAIN_HEAD, SHARED_HEAD, Display, Method
-from fl_lightning.core.server import Server
+from fl_lightning.authoring import (
+    CLASSIFIER,
+    OWN_FEATURES,
+    PLAIN_HEAD,
+    SHARED_HEAD,
+    Client,
+    Display,
+    Method,
+    Reply,
+    Server,
+    check_choice,
+    check_count,
+    check_range,
+)
 from fl_lightning.methods import roles
 from fl_lightning.methods.least_squares import CLASSIFIERS, Classifier, client_sums, pooled_moments, require_bias
 

@@ -4,11 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fl_common.errors import check_range
-from fl_lightning.core.client import Client
-from fl_lightning.core.messages import Message, Reply
-from fl_lightning.core.method import Display, Method
-from fl_lightning.core.server import Server
+from fl_lightning.authoring import Client, Display, Message, Method, Reply, Server, check_range
 from fl_lightning.methods import roles
 
 

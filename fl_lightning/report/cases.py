@@ -138,12 +138,14 @@ def late_changes(runs: Sequence[Run]) -> list[str]:
 def _warnings(groups: dict[str, list[Run]]) -> list[str]:
     runs = [run for group in groups.values() for run in group]
     with_rounds = [run for run in runs if run.config["rounds"]]
-    unequal = differing(runs, FAIR) | differing(with_rounds, ("rounds", *FAIR_IN_ROUNDS))
+    is_by_clock = all("clock/seconds" in run.columns for run in runs)  # their rounds are of unlike lengths anyway
+    unequal = differing(runs, FAIR) | differing(with_rounds, (*(() if is_by_clock else ("rounds",)), *FAIR_IN_ROUNDS))
+    unequal |= differing(with_rounds, ("clock.step_seconds", "clock.bytes_per_second", "clock.availability"))
     found = [
         f"The runs are not comparable: they differ in {name} ({', '.join(map(str, values))})."
         for name, values in unequal.items()
     ]
-    if differing(with_rounds, ["eval_every"]):
+    if differing(with_rounds, ["eval_every"]) and not is_by_clock:
         found.append("The runs differ in eval_every, so only their final values are comparable.")
     summarised = [run for run in runs if run.summary]
     ended = [run for run in with_rounds if run.summary]

@@ -59,11 +59,12 @@ def compare(
     mode: str | None = None,
     columns: Sequence[str] = (),
     by: Sequence[str] = (),
-    x: str = "rounds",
+    x: str | None = None,
     against: Sequence[str] = (),
 ) -> list[table.Table]:
     check_count("--last", LAST if last is None else last)
     out, found = Path(out).expanduser(), _each_once(_of_one_kind(find_runs(runs)))
+    x = x or ("clock" if all("clock/seconds" in run.columns for run in found) else "rounds")
     judged = _metric(found, metric, mode)
     check_range("--target", target or 0, *((0, 1) if judged.percent else (-math.inf, math.inf)))
     _check_axes(found, by, x, against)

@@ -34,6 +34,7 @@ X_AXES = {
     "rounds": ("round", 1, "round"),
     "bytes": ("comm/total_bytes", 1e-6, "MB sent, up and down"),
     "time": ("time/total_seconds", 1, "seconds"),
+    "clock": ("clock/seconds", 1, "virtual seconds"),
 }
 
 

@@ -108,7 +108,7 @@ class Run:
         arguments = self.module.get("arguments", {})
         traits |= {f"module.{name}": value for name, value in arguments.items() if not is_free(name, value)}
         traits |= {f"optimiser.{name}": value for name, value in (summary.get("optimiser") or {}).items()}
-        hashes = {name: own for name, own in self._fingerprints.items() if name.endswith(" code")}
+        hashes = {name: own for name, own in self._fingerprints.items() if name.endswith((" code", "clock's data"))}
         hashes[DATA] = self._fingerprints.get(DATA) or summary.get("data_fingerprint", "")
         hashes["the clients' loaders"] = summary.get("loaders", "")
         hashes[INITIAL_WEIGHTS] = self._fingerprints.get(INITIAL_WEIGHTS, "")

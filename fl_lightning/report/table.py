@@ -34,6 +34,7 @@ class Line:
     difference: list[float]
     rounds: list[float]
     traffic: list[float]
+    seconds: list[float]
     sharpness: list[float]
     # Only where a method changes the model after the last round.
     final_difference: list[float]
@@ -114,11 +115,11 @@ def _before_change(run: Run, name: str) -> float:
     return run.history[-1].get(f"{method}/{name.removeprefix('test/')}_before", math.nan)
 
 
-def _to_target(run: Run, metric: Metric, target: float) -> tuple[float, float]:
+def _to_target(run: Run, metric: Metric, target: float) -> tuple[float, float, float]:
     for row in run.history:
         if metric.reaches(row.get(metric.name, math.nan), target):
-            return row["round"], row.get("comm/total_bytes", math.nan)
-    return math.nan, math.nan
+            return row["round"], row.get("comm/total_bytes", math.nan), row.get("clock/seconds", math.nan)
+    return math.nan, math.nan, math.nan
 
 
 def _baseline_in(case: Case, name: str | None) -> str:
@@ -158,8 +159,9 @@ def tabulate(
             final=finite(map(final, runs)),
             late=finite(map(late, runs)),
             difference=finite(differences(label, late)),
-            rounds=finite(rounds for rounds, _ in reached),
-            traffic=finite(traffic for _, traffic in reached),
+            rounds=finite(rounds for rounds, _, _ in reached),
+            traffic=finite(traffic for _, traffic, _ in reached),
+            seconds=finite(seconds for _, _, seconds in reached),
             sharpness=finite(run.sharpness for run in runs),
             final_difference=finite(differences(label, final)) if has_change else [],
             before_change=finite(map(before_change, runs)),
@@ -204,6 +206,7 @@ def _cells(table: Table, line: Line) -> dict[str, str]:
         if line.rounds
         else unreached,
         "MB to target": mean_and_deviation(line.traffic, 1e-6, ".1f"),
+        "Virtual seconds to target": mean_and_deviation(line.seconds, 1, ".1f"),
         "Sharpness": mean_and_deviation(line.sharpness, 1, ".3f"),
         **{own.heading: own.shown(line.extra[own.name]) + of_seeds(line.extra[own.name]) for own in table.extra},
         "Chosen": described(choice.chosen) + " (edge)" * bool(choice.at_the_edge) if choice else MISSING,
@@ -243,6 +246,8 @@ def as_csv(tables: Sequence[Table]) -> str:
     kind = "_accuracy" * (metric.name == ACCURACY)
     names = {"final": f"final{kind}", "late": f"last_rounds{kind}", "difference": "difference"}
     names |= {"rounds": "rounds_to_target", "traffic": "bytes_to_target", "sharpness": "sharpness"}
+    if any(line.seconds for _, line in lines):
+        names["seconds"] = "clock_seconds_to_target"
     if method := next((table.late_change.lower() for table in tables if table.late_change), None):
         names |= {"final_difference": "final_difference", "before_change": f"before_{method}"}
         names["before_change_difference"] = f"before_{method}_difference"

@@ -12,6 +12,8 @@ from fl_lightning.core.method import Method, restore_state, saved_state
 from fl_lightning.run.callbacks import RoundTrainer
 from fl_lightning.run.folder import without_sparse
 from fl_lightning.run.frozen_base import FrozenBase
+from fl_lightning.server.downloads import Downloads
+from fl_lightning.server.schedule import Timeline
 from fl_lightning.server.state import ServerState
 
 
@@ -32,6 +34,8 @@ def content_of(
         "history": state.history,
         "columns_name_their_split": True,
         "accuracy_is_share": state.accuracy_is_share,
+        "timeline": state.timeline.stored(),
+        "downloads": vars(state.downloads),
         "left_out": sorted(state.left_out),
         "jobs_issued": state.jobs_issued,
         "client_figures": (state.client_metrics_round, state.client_metrics),
@@ -45,6 +49,7 @@ def server_state_in(saved: Mapping[str, Any]) -> ServerState:
     state = ServerState(saved["round"], saved["history"], set(saved["left_out"]), saved["jobs_issued"])
     state.client_metrics_round, state.client_metrics = saved["client_figures"]
     state.accuracy_is_share = saved["accuracy_is_share"]
+    state.timeline, state.downloads = Timeline(**saved["timeline"]), Downloads(**saved["downloads"])
     state.preparation |= saved["preparation"]
     state.samples, state.reply_bytes = Counter(saved["samples"]), saved["uploads"]
     return state

@@ -61,8 +61,9 @@ def describe_clients(plan: Plan, counts: np.ndarray | None) -> str:
     )
 
 
-def describe_rounds(plan: Plan, lr: float, has_scheduler: bool) -> str:
+def describe_rounds(plan: Plan, lr: float, has_scheduler: bool, *, is_by_client: bool = False) -> str:
     work = counted(plan.local_steps, "step") if plan.local_steps else counted(plan.local_epochs, "epoch")
+    work = f"up to {work} in round 1," if is_by_client else work
     rate_is = "is set by the module's scheduler" if has_scheduler else f"starts at {lr:g}"
     sizes = sorted({info.batch_size(plan.batch_size) for info in plan.clients if info.samples})
     batches = f"{sizes[0]:,} to {sizes[-1]:,}" if len(sizes) > 1 else f"{sizes[0]:,}"
@@ -95,7 +96,7 @@ def as_accuracy(value: float, is_share: bool) -> str:
 
 def metrics_in(state: ServerState) -> str:
     row = state.history[-1]
-    others = {"train/loss": "training loss {:.3f}", "dp/epsilon": "epsilon {:.2f}"}
+    others = {"train/loss": "training loss {:.3f}", "dp/epsilon": "epsilon {:.2f}", "clock/seconds": "clock {:.1f} s"}
     texts = [form.format(row[name]) for name, form in others.items() if not math.isnan(row.get(name, math.nan))]
     return ", ".join([*scores_in(row, state.accuracy_is_share), *texts])
 

@@ -180,6 +180,8 @@ class RunLoop:
             if is_settled:
                 with result.costs.timed("evaluation"):
                     record_evaluation(current, self.workers.test_at_the_end(result.round, result.metrics))
+        if self.federation.schedule.timing:
+            current.record({"clock/seconds": result.timeline.seconds})
         self.state.add_row(result, self.plan, time.perf_counter() - began)
         self.outputs.write_last_row(self.state)
         if is_settled:

@@ -7,6 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback
 
 from fl_common.errors import check_range
+from fl_lightning.server.schedule import Schedule
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Options:
     blueprint: Mapping[str, Any]  # of the module
     hardware: str  # a description
     origins: Mapping[str, str | None] = field(default_factory=dict)  # fingerprints of its data and first weights
+    schedule: Schedule = field(default_factory=Schedule)
     capture_seconds: float = 0.0
 
     def lr_factor(self, round_number: int) -> float:

@@ -79,6 +79,10 @@ class Outputs:
             plots["clients.png"] = partial(
                 run_plots.draw_clients, by_client=state.client_metrics, names=federation.plan.names, title=title
             )
+        if state.timeline.work:
+            plots["timeline.png"] = partial(
+                run_plots.draw_timeline, timeline=state.timeline, names=federation.plan.names
+            )
         now = _times_of_plots(folder)
         for name, draw in plots.items():
             if name in now and now[name] != self._earlier_plots.get(name):
@@ -104,6 +108,9 @@ class Outputs:
             "versions": dict(library_versions()),
             "seconds": {**seconds_of(state), **seconds, "capture": options.capture_seconds},
         }
+        if options.schedule.timing:
+            names, counts = self._federation.plan.names, state.timeline.participation
+            summary["participation"] = {name: counts.get(client, 0) for client, name in enumerate(names)}
         return as_published(summary, state, self._federation.plan.publication)
 
 

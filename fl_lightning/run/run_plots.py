@@ -10,6 +10,7 @@ import numpy as np
 from fl_common.curves import History, as_trained, late_change_in, round_axes, series
 from fl_common.plotting import COLOURS, drawing
 from fl_lightning.run.client_table import SPREAD, columns_of
+from fl_lightning.server.schedule import Timeline
 from fl_lightning.server.state import ClientMetrics
 
 MOST_PANELS, PANELS_A_ROW, MOST_NAMED = 9, 3, 24
@@ -89,6 +90,22 @@ def _plot(axes: Any, history: History, name: str, label: str, **style: Any) -> N
     rounds, values = series(history, name)
     if len(rounds):
         axes.plot(rounds, values, label=label, **{"marker": "o" if len(rounds) < 15 else None} | style)
+
+
+def draw_timeline(path: Path, timeline: Timeline, names: Sequence[str]) -> None:
+    """Who worked when, as the run began; and how many of each client's uploads counted in all of it."""
+    with drawing(path, 9.6, min(7.0, 2.4 + 0.16 * len(names))) as figure:
+        when, how_often = figure.subplots(1, 2, sharey=True, width_ratios=(4, 1))
+        for counted, label, colour in ((True, "counted", COLOURS[0]), (False, "late or left out", COLOURS[1])):
+            if work := [own for own in timeline.work if own[3] == counted]:
+                clients, began, ended, _ = map(np.array, zip(*work, strict=True))
+                when.barh(clients, ended - began, 0.7, began, color=colour, edgecolor="white", lw=0.3, label=label)
+        when.set(xlabel="virtual seconds", ylabel="client", title=f"The first {len(timeline.work):,} local trainings")
+        how_often.barh(list(timeline.participation), list(timeline.participation.values()), 0.7, color=COLOURS[0])
+        how_often.set(xlabel="uploads that counted", title="The whole run")
+        if len(names) <= MOST_NAMED:
+            when.set_yticks(range(len(names)), [name[:24] for name in names])
+        figure.legend(loc="outside lower center", ncols=2)
 
 
 def draw_partition(path: Path, counts: np.ndarray) -> None:

@@ -69,7 +69,7 @@ def serve(
     out = folder.path if folder else None
     has_scheduler = bool(prepared.trainer.lr_scheduler_configs)
     federation = Federation(
-        plan, model, executor, workers, store, secrets, out, prepared.lr, has_scheduler, label_counts
+        plan, model, executor, workers, store, secrets, out, prepared.lr, has_scheduler, label_counts, options.schedule
     )
     if options.enable_progress_bar:
         _introduce(federation, options, folder, prepared.why_not_plain)
@@ -95,7 +95,8 @@ def _introduce(federation: Federation, options: Options, folder: RunFolder | Non
     if folder and plan.publication.private_method:
         log.info(f"The run's key and what else is private go to {folder.private_folder()}. A resume needs it.")
     if plan.rounds:
-        log.info(display.describe_rounds(plan, federation.base_lr * options.lr_factor(1), federation.has_scheduler))
+        lr, is_by_client = federation.base_lr * options.lr_factor(1), options.schedule.local_steps is not None
+        log.info(display.describe_rounds(plan, lr, federation.has_scheduler, is_by_client=is_by_client))
         loop = f"Lightning's Trainer, since {why_not_plain}" if why_not_plain else "the lean loop"
         log.info(f"The module runs in {loop}.")
 

@@ -107,6 +107,8 @@ def check_resumable(
     # A run may have stopped to ask for local_state. If it has trained without an answer, it has reset.
     if not saved["round"] or (before["local_state"] == "keep") == (plan.local_state == "keep"):
         before = {name: value for name, value in before.items() if name != "local_state"}
+    if ("clock.deadline" in before) != ("clock.deadline" in now):
+        raise UserError(f"Cannot resume {out}: only one of the saved run and this one has a clock. {cure}")
     if changed := differences({name: before[name] for name in before if name not in contents}, now):
         raise UserError(f"Cannot resume {out}: the saved run differs from this one in {changed}. {cure}")
     changes = [name for name in before if name in contents and now.get(name) != before[name]]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
@@ -28,6 +29,8 @@ def combine(current: CurrentRound, hooks: ServerHooks, jobs: Sequence[Job], uplo
     if hooks.holds_uploads:
         hooks.revise(uploads.accepted)
         change = hooks.combine(uploads.accepted) if hooks.has_own_rule else _mean(uploads.accepted, kept)
+        if isinstance(change, torch.Tensor):  # the rule is for the weights alone
+            change = replace(_mean(uploads.accepted, kept), update=change.to(working.update.dtype, copy=True))
         return move_data_to_device(change, working.device)
     if not kept:
         return Change(torch.zeros_like(working.start.weights), torch.zeros_like(working.start.statistics))

@@ -6,6 +6,7 @@ from typing import Any
 
 from fl_common.errors import UserError
 from fl_lightning.core.messages import Answers, Change, Job, JobKind, Message, Uploads, Visit, sent_copy, size_of
+from fl_lightning.core.plan import Plan
 from fl_lightning.server.federation import Federation
 from fl_lightning.server.state import RoundResult, ServerState
 
@@ -20,6 +21,7 @@ class CurrentRound:
         self.lr = federation.base_lr * result.lr_factor
         self.change = Change()  # the cohort's, from `aggregate` on
         self.answers: dict[str, Answers] = {}  # by method, in `aggregate` and `refine`
+        self._has_version: dict[int, int] = {}  # of the model, by client
         self.update_reads = 0  # how often a hook has looked at the change
 
     def record(self, metrics: Mapping[str, float]) -> None:
@@ -32,10 +34,28 @@ class CurrentRound:
         model.refresh()
         for client, own in details.items():
             result.jobs_issued += 1
+            if self.federation.schedule.local_steps and kind != "survey":
+                own = {**own, "local_steps": self.plan_of(client).local_steps}
             jobs.append(
                 Job(result.jobs_issued, kind, client, result.round, model.version, lr_factor=result.lr_factor, **own)
             )
         return jobs
+
+    def plan_of(self, client: int) -> Plan:
+        """With that client's local work in this round."""
+        return self.federation.schedule.plan_of(self.plan, client, max(self.result.round, 1))
+
+    def downloads(self, clients: Sequence[int]) -> dict[int, int]:
+        """The bytes of the model that each client fetches now. One that has just been surveyed has it already."""
+        model = self.federation.model
+        model.refresh()
+        if self.plan.has_secret_cohorts:  # nothing may remember who came
+            return dict.fromkeys(clients, model.working.tensors.shared_bytes)
+        sizes = self.result.downloads.catch_up(model.working, clients)
+        for client in clients:
+            sizes[client] += model.working.tensors.shared_bytes * (self._has_version.get(client) != model.version)
+            self._has_version[client] = model.version
+        return sizes
 
     def run(self, jobs: Sequence[Job]) -> Uploads:
         return self.federation.executor.run(self.federation.model, jobs)
@@ -60,7 +80,7 @@ class CurrentRound:
         result = self.result
         self.federation.executor.commit()
         for upload in uploads.each:
-            result.costs.bytes_up += upload.change_bytes + sum(upload.reply_bytes.values())
+            result.costs.bytes_up += upload.nbytes
             result.reply_bytes |= upload.reply_bytes
             self.federation.notice(upload.notices)
             if upload.accepted:
@@ -78,14 +98,21 @@ class CurrentRound:
             visits.append(Visit(client, self.plan.sizes[client], aggregation_weights[client], upload.loss, sent))
         return Answers(visits, uploads.sums_of(method))
 
-    def survey(self, method: str, message: Message, *, embedded: bool) -> Answers:
-        clients, costs = self.plan.with_data, self.result.costs
+    def survey(self, method: str, message: Message, clients: Sequence[int], *, embedded: bool) -> Answers:
+        costs, timing = self.result.costs, self.federation.schedule.timing
+        if not clients:
+            return Answers([], {})
         question = {"messages": {method: sent_copy(message)}, "embedded": embedded}
         with costs.timed("clients"):
             uploads = self.run(self.jobs("survey", dict.fromkeys(clients, question)))
-        self.check(uploads, f"{method}'s survey")
+        self.check(uploads, f"{method}'s survey", is_full_cohort=len(clients) == self.plan.population)
         # Clients are taken to have the initial model, but a trained one has to reach them all.
-        model_bytes = self.federation.model.working.tensors.shared_bytes if self.result.round else 0
-        costs.bytes_down += len(clients) * (model_bytes + size_of(message))
+        models = self.downloads(clients) if self.result.round else dict.fromkeys(clients, 0)
+        costs.bytes_down += sum(models.values()) + len(clients) * size_of(message)
+        if timing and not self.result.timeline.in_flight:
+            traffic = {own.client: models[own.client] + size_of(message) + own.nbytes for own in uploads.each}
+            self.result.timeline.seconds += max(
+                timing.seconds(own, self.result.round, 0, traffic[own]) for own in traffic
+            )
         self.receive(uploads)
-        return self.answers_to(method, uploads, dict.fromkeys(clients, 1 / len(uploads.accepted)))
+        return self.answers_to(method, uploads, dict.fromkeys(clients, 1 / max(len(uploads.accepted), 1)))

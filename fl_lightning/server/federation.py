@@ -11,6 +11,7 @@ from fl_lightning.core.executor import Executor, ServerWork
 from fl_lightning.core.global_model import GlobalModel
 from fl_lightning.core.plan import Plan
 from fl_lightning.server.keys import Secrets
+from fl_lightning.server.schedule import Schedule
 from fl_lightning.server.store import Store
 
 log = logging.getLogger("fl_lightning")
@@ -28,6 +29,7 @@ class Federation:
     base_lr: float  # the module's own, before any scheduler
     has_scheduler: bool
     label_counts: np.ndarray | None  # clients by classes, for plots and metrics; only a simulation has them
+    schedule: Schedule = field(default_factory=Schedule)
     _noticed: set[str] = field(default_factory=set)
 
     def notice(self, texts: Iterable[str]) -> None:

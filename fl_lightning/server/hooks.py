@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from fl_common.errors import UserError
 from fl_common.isolation import derive_seed, seed_all
 from fl_lightning.core.messages import Change, Message, Upload, sent_copy
 from fl_lightning.core.method import Method, holds_uploads, uses
@@ -32,6 +33,7 @@ class ServerHooks:
         }
         self._rule = next((method for method in methods if uses(method, "combine_uploads")), None)
         self.has_own_rule, self.holds_uploads = self._rule is not None, any(map(holds_uploads, methods))
+        self.uploads_per_step = next(filter(None, (method.uploads_per_step for method in methods)), None)
         self.concludes = any(uses(method, "conclude") for method in methods)
 
     def _call(self, method: Method, hook: str, *arguments: Any) -> Any:
@@ -59,7 +61,12 @@ class ServerHooks:
     def draw_cohort(self, clients: Sequence[int]) -> list[int] | None:
         """None unless a method draws them."""
         drawing = next((method for method in self.methods if uses(method, "draw_cohort")), None)
-        return None if drawing is None else list(self._call(drawing, "draw_cohort", list(clients)))
+        if drawing is None:
+            return None
+        cohort = list(map(int, self._call(drawing, "draw_cohort", list(clients))))
+        if len(set(cohort)) < len(cohort) or not set(cohort) <= set(clients):
+            raise UserError(f"{type(drawing).__name__}.draw_cohort must return some of the clients given, each once.")
+        return cohort
 
     def weigh(self, weights: dict[int, float]) -> dict[int, float]:
         def agree(first: dict[int, float], second: dict[int, float]) -> bool:
@@ -81,14 +88,22 @@ class ServerHooks:
     def broadcast(self) -> dict[str, Message]:
         return {method.name: sent_copy(self._call(method, "broadcast")) for method in self.methods}
 
+    def messages_for(self, client: int, common: dict[str, Message]) -> dict[str, Message]:
+        own = [method for method in self.methods if uses(method, "message_for")]
+        return common | {one.name: common[one.name] | sent_copy(self._call(one, "message_for", client)) for one in own}
+
     def revise(self, uploads: list[Upload]) -> None:
         for method in self.methods:
             if uses(method, "revise_uploads"):
                 self._call(method, "revise_uploads", uploads)
 
-    def combine(self, uploads: list[Upload]) -> Change:
+    def combine(self, uploads: list[Upload]) -> Change | Tensor:
         assert self._rule is not None
-        change: Change = self._call(self._rule, "combine_uploads", uploads)
+        change = self._call(self._rule, "combine_uploads", uploads)
+        if isinstance(change, Change):
+            return change
+        if not isinstance(change, Tensor) or change.shape != self._working.update.shape:
+            raise UserError(f"{type(self._rule).__name__}.combine_uploads must return one flat update, or a Change.")
         return change
 
     @torch.no_grad()

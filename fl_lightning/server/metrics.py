@@ -8,7 +8,7 @@ import numpy as np
 
 from fl_lightning.core.executor import Evaluation
 from fl_lightning.core.logged import Logged, reduced, weighted_mean
-from fl_lightning.core.messages import FROZEN, Uploads
+from fl_lightning.core.messages import Uploads
 from fl_lightning.core.method import Method, update_size
 from fl_lightning.core.progress import mean_of_rates
 from fl_lightning.server.current_round import CurrentRound
@@ -25,11 +25,10 @@ def record_cohort(current: CurrentRound, methods: Sequence[Method], invited: Inv
     if plan.has_secret_cohorts:
         _record_private_cohort(current, methods, invited)
         return
-    accepted, tensors = uploads.accepted, current.federation.model.working.tensors
-    model_bytes = tensors.shared_bytes + sum(tensors[name].nbytes for name in uploads.sums_of(FROZEN))
-    costs.bytes_down += invited.clients * (model_bytes + invited.message_bytes)
+    accepted = uploads.accepted
+    costs.bytes_down += sum(invited.bytes_down.values())
     for upload in uploads.each:
-        costs.samples["workers"] += plan.samples_for(plan.clients[upload.client])
+        costs.samples["workers"] += current.plan_of(upload.client).samples_for(plan.clients[upload.client])
     row |= {"clients/trained": len(accepted), "clients/left_out": len(uploads.each) - len(accepted)}
     if not accepted:
         return
@@ -61,7 +60,7 @@ def _over_cohort(current: CurrentRound, name: str, by_client: Mapping[int, Logge
 def _record_private_cohort(current: CurrentRound, methods: Sequence[Method], invited: Invitation) -> None:
     """The traffic is that of a cohort of the expected size, since the real one is secret."""
     working, clients, costs = current.federation.model.working, current.plan.clients_per_round, current.result.costs
-    costs.bytes_down = clients * (working.tensors.shared_bytes + invited.message_bytes)
+    costs.bytes_down = clients * (working.tensors.shared_bytes + invited.common_bytes)
     costs.bytes_up = clients * update_size(methods, working.update)
     if not current.federation.has_scheduler:  # else the rate in use depends on how many samples the clients have
         current.record({"train/lr": current.lr})

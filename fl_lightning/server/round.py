@@ -3,12 +3,12 @@
 import time
 from typing import Protocol
 
-from fl_lightning.server import metrics
+from fl_lightning.server import asynchronous, metrics
 from fl_lightning.server.combining import apply, check_finite, combine
 from fl_lightning.server.current_round import CurrentRound
 from fl_lightning.server.federation import Federation
 from fl_lightning.server.hooks import ServerHooks
-from fl_lightning.server.sampling import sample
+from fl_lightning.server.sampling import pass_the_time, sample
 from fl_lightning.server.state import RoundResult, ServerState
 
 
@@ -32,12 +32,20 @@ def run_round(
     result, plan = state.empty_result(state.round + 1, lr_factor), federation.plan
     current = hooks.current = CurrentRound(federation, state, result)
     with result.costs.timed("server"):
-        invited, jobs = sample(current, hooks)  # who trains, with what aggregation weight, from what message
+        if uploads_per_step := hooks.uploads_per_step:
+            departures = asynchronous.dispatch(current, hooks, uploads_per_step)
+            invited, jobs = departures.invitation, departures.jobs
+        else:
+            invited, jobs = sample(current, hooks)  # who trains, with what aggregation weight, from what message
     began = time.perf_counter()
     uploads = current.run(jobs)  # at each site: load, train, upload
     metrics.record_time(current, uploads, time.perf_counter() - began)
     current.check(uploads, f"round {result.round}", is_full_cohort=len(jobs) == plan.clients_per_round)
     events.uploads_arrived()
+    if uploads_per_step:
+        jobs, uploads = asynchronous.exchange(current, uploads, departures.arrivals)
+    elif federation.schedule.timing:
+        pass_the_time(current, hooks, invited, uploads)
     current.receive(uploads)
     metrics.record_cohort(current, hooks.methods, invited, uploads)
     if uploads.accepted or plan.has_secret_cohorts:  # noise hides an empty round too

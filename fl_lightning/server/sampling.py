@@ -1,31 +1,113 @@
 """Who trains in a round, with what weight, and from what message."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from fl_lightning.core.messages import Job, size_of
+from fl_lightning.core.messages import Job, Message, Uploads, size_of
+from fl_lightning.core.method import update_size
 from fl_lightning.server.current_round import CurrentRound
 from fl_lightning.server.hooks import ServerHooks
 
 
 @dataclass
 class Invitation:
-    """What goes down, to the clients that drop out too."""
+    """What goes down, to the clients that drop out or are late too."""
 
-    clients: int
-    message_bytes: int
+    messages: dict[int, dict[str, Message]]  # by client, then by method
+    common_bytes: int  # of the messages that every client gets
+    bytes_down: dict[int, int]  # by client
+    late: dict[int, float] = field(default_factory=dict)  # each with the seconds that it would have taken
+    closes_after: float | None = None  # where the round does not wait for all
+
+
+def invite(current: CurrentRound, hooks: ServerHooks, clients: Sequence[int]) -> Invitation:
+    common = hooks.broadcast()
+    messages = {client: hooks.messages_for(client, common) for client in clients}
+    sizes = {client: sum(map(size_of, messages[client].values())) for client in clients}
+    downloads = current.downloads(clients)
+    bytes_down = {client: sizes[client] + downloads[client] for client in clients}
+    return Invitation(messages, sum(map(size_of, common.values())), bytes_down)
+
+
+def eligible_clients(current: CurrentRound, hooks: ServerHooks) -> list[int]:
+    clients, timing = hooks.select(current.plan.with_data), current.federation.schedule.timing
+    return timing.available(clients, current.result.round) if timing else clients
+
+
+def expected_seconds(current: CurrentRound, hooks: ServerHooks, client: int, bytes_down: int) -> float:
+    """Known before training, so that a client that would be late need not train."""
+    traffic = bytes_down + expected_upload(current, hooks)
+    return current.federation.schedule.seconds(current.plan, client, current.result.round, traffic)
+
+
+def expected_upload(current: CurrentRound, hooks: ServerHooks) -> int:
+    working = current.federation.model.working
+    model_bytes = update_size(hooks.methods, working.update) + working.start.statistics.nbytes
+    return model_bytes + current.result.timeline.reply_bytes
 
 
 def sample(current: CurrentRound, hooks: ServerHooks) -> tuple[Invitation, list[Job]]:
-    plan = current.plan
-    eligible = hooks.select(plan.with_data)
-    invited, cohort = plan.draw_cohort(current.result.round, eligible, hooks.draw_cohort(eligible))
-    messages = hooks.broadcast()
+    plan, timing = current.plan, current.federation.schedule.timing
+    eligible = eligible_clients(current, hooks)
+    wanted = math.ceil(round(plan.clients_per_round * (timing.clock.over_selection if timing else 1), 6))
+    invited, cohort = plan.draw_cohort(current.result.round, eligible, hooks.draw_cohort(eligible), wanted)
+    invitation = invite(current, hooks, invited)
+    if timing:
+        cohort = _in_time(current, hooks, cohort, invitation)
     weighting = next((method.weighting for method in hooks.methods if method.weighting), None)
     for_updates = hooks.weigh(plan.base_weights(cohort, weighting)) if cohort else {}
     if plan.has_secret_cohorts:  # no client's aggregation weight may depend on who else has come
         for_updates = dict.fromkeys(cohort, 1 / plan.clients_per_round)
+    return invitation, training_jobs(current, invitation, for_updates, plan.base_weights(cohort))
+
+
+def training_jobs(
+    current: CurrentRound, invitation: Invitation, for_updates: Mapping[int, float], for_statistics: Mapping[int, float]
+) -> list[Job]:
     details = {
-        client: {"messages": messages, "aggregation_weight": for_updates[client], "statistics_weight": for_statistics}
-        for client, for_statistics in plan.base_weights(cohort).items()
+        client: {
+            "messages": invitation.messages[client],
+            "aggregation_weight": for_updates[client],
+            "statistics_weight": own,
+        }
+        for client, own in for_statistics.items()
     }
-    return Invitation(len(invited), sum(map(size_of, messages.values()))), current.jobs("train", details)
+    return current.jobs("train", details)
+
+
+def _in_time(current: CurrentRound, hooks: ServerHooks, cohort: list[int], invitation: Invitation) -> list[int]:
+    timing, enough = current.federation.schedule.timing, current.plan.clients_per_round
+    assert timing is not None
+    seconds = {client: expected_seconds(current, hooks, client, invitation.bytes_down[client]) for client in cohort}
+    deadline = math.inf if timing.clock.deadline is None else timing.clock.deadline
+    # The sort is stable, so of equally fast clients the lower id comes first.
+    punctual = [client for client in sorted(cohort, key=seconds.__getitem__) if seconds[client] <= deadline]
+    punctual = punctual[:enough] if timing.clock.over_selection > 1 else punctual
+    invitation.late = {client: own for client, own in seconds.items() if client not in punctual}
+    # The server cannot tell a client that has dropped out from one that is late.
+    if len(punctual) < min(enough, len(invitation.messages)) or not invitation.messages:
+        invitation.closes_after = timing.clock.deadline
+    return sorted(punctual)
+
+
+def pass_the_time(current: CurrentRound, hooks: ServerHooks, invitation: Invitation, uploads: Uploads) -> None:
+    """Of a round that waits for its cohort. Late clients have sent their uploads in vain."""
+    result, schedule = current.result, current.federation.schedule
+    timeline, began = result.timeline, result.timeline.seconds
+    assert schedule.timing is not None
+    result.costs.bytes_up += len(invitation.late) * expected_upload(current, hooks)
+    seconds = {
+        own.client: schedule.seconds(
+            current.plan, own.client, result.round, invitation.bytes_down[own.client] + own.nbytes
+        )
+        for own in uploads.each
+    }
+    longest = min(max(seconds.values(), default=0.0), schedule.timing.clock.deadline or math.inf)
+    timeline.seconds += invitation.closes_after or longest
+    for upload in uploads.each:
+        timeline.note(upload.client, began, began + seconds[upload.client], counted=upload.accepted)
+    for client, own in invitation.late.items():
+        timeline.note(client, began, min(began + own, timeline.seconds), counted=False)
+    timeline.reply_bytes = max((own.nbytes - own.change_bytes for own in uploads.each), default=timeline.reply_bytes)
+    current.record({"clock/seconds": timeline.seconds, "clock/late": len(invitation.late)})

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from fl_lightning.core.plan import Plan
+from fl_lightning.server.downloads import Downloads
+from fl_lightning.server.schedule import Timeline
 
 TIME_PARTS = ("clients", "waiting", "server", "evaluation")
 TRAFFIC = ("comm/bytes_up", "comm/bytes_down")
@@ -41,6 +43,8 @@ class RoundResult:
     lr_factor: float
     left_out: set[int]  # all the clients whose last upload was not accepted
     jobs_issued: int  # in the whole run
+    timeline: Timeline
+    downloads: Downloads
     metrics: dict[str, float] = field(default_factory=dict)
     client_metrics: ClientMetrics | None = None
     costs: Costs = field(default_factory=Costs)
@@ -56,6 +60,8 @@ class ServerState:
     history: list[dict[str, float]] = field(default_factory=list)
     left_out: set[int] = field(default_factory=set)
     jobs_issued: int = 0
+    timeline: Timeline = field(default_factory=Timeline)
+    downloads: Downloads = field(default_factory=Downloads)
     client_metrics: ClientMetrics = field(default_factory=dict)  # of the last evaluation
     client_metrics_round: int = 0
     # The seconds and bytes of work before round 1, where that has no row of its own.
@@ -70,11 +76,14 @@ class ServerState:
         return sum(self.preparation[name] for name in TRAFFIC)
 
     def empty_result(self, round_number: int, lr_factor: float) -> RoundResult:
-        return RoundResult(round_number, lr_factor, set(self.left_out), self.jobs_issued)
+        return RoundResult(
+            round_number, lr_factor, set(self.left_out), self.jobs_issued, self.timeline.copy(), self.downloads.copy()
+        )
 
     def take(self, result: RoundResult) -> None:
         """All of a result but its row."""
         self.left_out, self.jobs_issued = result.left_out, result.jobs_issued
+        self.timeline, self.downloads = result.timeline, result.downloads
         self.samples += result.costs.samples
         self.reply_bytes |= result.reply_bytes
         self.summary |= result.summary

@@ -1,7 +1,6 @@
 """Before round 1: capture the training step, and prove it against the lean loop."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import chain, count, islice
 from typing import Any
 
@@ -61,8 +60,7 @@ def capture(prepared: Prepared, methods: Sequence[Method]) -> str | None:
 
 def _trial(working: WorkingModel, shard: Shard, methods: Sequence[Method]) -> LocalTraining:
     working.reset(working.fresh)
-    training = LocalTraining(working, shard, working.plan.seed)
-    training.plan = replace(training.plan, local_steps=TRIAL_STEPS)
+    training = LocalTraining(working, shard, working.plan.seed, local_steps=TRIAL_STEPS)
     view: dict[str, Any] = {"working": working, "shard": shard, "message": {}, "progress": training.progress}
     training.join([(method, Client(0, 0, method.name, state={}, **view)) for method in methods])
     return training

@@ -79,7 +79,7 @@ class ClientModule:
 
     def _training(self, lr_factor: float = 1.0, **options: Any) -> LocalTraining:
         job, validation = self.job, self.data.validation
-        factor = job.lr_factor * lr_factor
+        factor, options = job.lr_factor * lr_factor, options | {"local_steps": job.local_steps}
         return LocalTraining(
             self.working, self.shard, self.seed, factor, round_number=job.round, validation=validation, **options
         )

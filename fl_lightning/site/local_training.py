@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -38,17 +39,19 @@ class LocalTraining:
         *,
         round_number: int = 1,
         epochs: int | None = None,
+        local_steps: int | None = None,
         validation: Shard | None = None,
         fit_seed: int | None = None,
         kept: Mapping[str, Any] | None = None,
     ) -> None:
-        """`epochs` takes the place of the plan's local work.
+        """`epochs` or `local_steps` take the place of the plan's local work.
 
         With `fit_seed`, this is one part of a fit that lasts through all rounds: that seed orders its samples, and
         `kept` is what its last part left.
         """
         self.working, self.module, self.shard, self.validation = working, working.module, shard, validation
-        self.plan = working.plan if epochs is None else working.plan.with_epochs(epochs, shard)
+        plan = working.plan if local_steps is None else replace(working.plan, local_steps=local_steps)
+        self.plan = plan if epochs is None else plan.with_epochs(epochs, shard)
         self.lr_factor, self.progress, self.book = lr_factor, Progress(), LogBook()
         self.fit_seed, self.kept = fit_seed, kept or {}
         self.trainer: Any = None  # Lightning's, if that runs it

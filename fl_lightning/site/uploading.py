@@ -10,7 +10,7 @@ from fl_common.isolation import derive_seed, seed_all
 from fl_common.torch_internals import norm_of_all
 from fl_lightning.core import privacy_rules
 from fl_lightning.core.messages import Change, Job, Reply, Upload, size_of
-from fl_lightning.core.method import Method, update_size, uses, uses_vectors
+from fl_lightning.core.method import Method, update_size, uses, uses_any, uses_vectors
 from fl_lightning.core.progress import Progress
 from fl_lightning.core.stacking import check_result
 from fl_lightning.data.shard import Shard
@@ -35,6 +35,7 @@ def train_and_upload(client: ClientModule, methods: Sequence[Method]) -> tuple[U
         check_nothing_is_lost(training, extra_states_before)
     with torch.no_grad():
         upload.replies = {method.name: method.reply(clients[method.name]) or Reply() for method in methods}
+        _check_no_way_round(methods, upload)
         for method in reversed(methods):
             check_result(method, "transform_upload", method.transform_upload(clients[method.name], upload), [upload])  # type: ignore[func-returns-value]
     if any(uses(method, "update_size") for method in methods):
@@ -44,6 +45,27 @@ def train_and_upload(client: ClientModule, methods: Sequence[Method]) -> tuple[U
     if working.tensors.local:
         states[LOCAL] = working.start.snapshot(working.tensors.local)
     return upload, states
+
+
+def _check_no_way_round(methods: Sequence[Method], upload: Upload) -> None:
+    """A transform acts on the upload's change. It would miss an update that travels in another method's reply."""
+    assert upload.change is not None
+    update = upload.change.update
+    for transform in (method for method in methods if uses_any(method, "transform_upload", "revise_uploads")):
+        for method in (method for method in methods if method is not transform and not transform.suits_privacy):
+            reply = upload.replies[method.name]
+            # What a compressor misses is counted at its full size if the method has declared it.
+            declared = reply.from_model if uses(transform, "update_size") else ()
+            entries = [own for name, own in (reply.summed | reply.individual).items() if name not in declared]
+            floats = [own for own in entries if isinstance(own, torch.Tensor) and own.is_floating_point()]
+            if sum(own.numel() for own in floats) < len(update) or len(update) < 2:
+                continue
+            # A compressor may leave a message that answers the method's own broadcast, such as a control variate.
+            if not uses(transform, "update_size") or not uses(method, "broadcast"):
+                raise UserError(
+                    f"{type(transform).__name__} and {type(method).__name__} cannot be stacked: the other's reply is "
+                    "as large as the model, and would get round it. Take the clients' updates in combine_uploads."
+                )
 
 
 @torch.no_grad()

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fl_lightning import testing
-from fl_lightning.methods import Method, built_in
-from quick_methods import maker
+from fl_lightning.methods import Method
+from quick_methods import FOR_ANY_MODEL, maker
 
 WEIGHTS, CLASSES, FEATURES = 3574, 10, 32
 UPLOADS = {
@@ -18,6 +18,8 @@ UPLOADS = {
     "fedftg": {"label_counts": 8 * CLASSES},
     "fedgen": {"label_counts": 8 * CLASSES},
     "fednova": {"steps": 8},
+    "powerofchoice": {"loss": 8},
+    "qfedavg": {"loss": 8},
     "refit": {"gram": 8 * FEATURES * (FEATURES + 1) // 2, "cross": 8 * FEATURES * CLASSES},
     "scaffold": {"c_change": 4 * WEIGHTS},
 }
@@ -30,12 +32,12 @@ def no_figures(monkeypatch):
 
 
 @pytest.mark.parametrize("check", [check for check in testing.CHECKS if check is not testing.check_uploads])
-@pytest.mark.parametrize("name", built_in())
+@pytest.mark.parametrize("name", FOR_ANY_MODEL)
 def test_method(name, check):
     check(maker(name))
 
 
-@pytest.mark.parametrize("name", built_in())
+@pytest.mark.parametrize("name", FOR_ANY_MODEL)
 def test_uploads_are_pinned(name):
     testing.check_uploads(maker(name), {f"{name}/{entry}": size for entry, size in UPLOADS.get(name, {}).items()})
 

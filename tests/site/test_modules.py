@@ -203,8 +203,8 @@ class StartsFrozen(FreezesLikeThaws):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    "name", sorted(set(built_in()) - {"fedegg", "fedftg"})
-)  # these two need data of their own kind
+    "name", sorted(set(built_in()) - {"fedegg", "fedftg", "fedexlora"})
+)  # these need data or a model of their own kind
 def test_every_method_does_the_same_in_both_loops(name):
     arguments = {"fedcl": {"generator_steps": 2}, "fedgen": {"generator_steps": 2}, "fedrep": {"head_epochs": 1}}
     quick = (arguments | {"dp": {"noise_multiplier": 0, "clip": 0.1}, "krum": {"faulty": 0}}).get(name, {})

@@ -76,7 +76,9 @@ class LocalExecutor:
     def _cost_of(self, job: Job) -> float:
         plan = self._workers.own.plan
         if job.kind == "train":
-            return plan.cost_of(plan.clients[job.client])
+            return (replace(plan, local_steps=job.local_steps) if job.local_steps else plan).cost_of(
+                plan.clients[job.client]
+            )
         if job.kind == "evaluate":
             return sum(plan.held_out[job.client].values())
         return plan.sizes[job.client]

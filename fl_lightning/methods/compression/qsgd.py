@@ -7,10 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fl_common.errors import check_count, check_range
-from fl_lightning.core.client import Client
-from fl_lightning.core.messages import Upload
-from fl_lightning.core.method import Method
+from fl_lightning.authoring import Client, Method, Upload, check_count, check_range
 from fl_lightning.methods import roles
 
 

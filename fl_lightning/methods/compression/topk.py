@@ -6,12 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fl_common.errors import check_range
-from fl_lightning.core.client import Client
-from fl_lightning.core.messages import Upload
-from fl_lightning.core.method import Method
-from fl_lightning.core.plan import Plan
-from fl_lightning.core.privacy_rules import refuse_memory
+from fl_lightning.authoring import Client, Method, Plan, Upload, check_range, refuse_memory
 from fl_lightning.methods import roles
 
 

@@ -2,11 +2,7 @@
 
 from dataclasses import dataclass
 
-from fl_common.errors import check_range
-from fl_lightning.core.client import Client
-from fl_lightning.core.messages import Reply
-from fl_lightning.core.method import SHARED_WEIGHTS, Method
-from fl_lightning.core.server import Server
+from fl_lightning.authoring import SHARED_WEIGHTS, Client, Method, Reply, Server, check_range
 from fl_lightning.methods import roles
 from fl_lightning.methods.fedprox import FedProx
 

@@ -5,8 +5,7 @@ import logging
 from torch import nn
 
 from fl_common.torch_internals import BatchNorm
-from fl_lightning.core.method import Method
-from fl_lightning.core.server import Server
+from fl_lightning.authoring import Method, Server
 from fl_lightning.methods.personal.layers import tensor_names
 
 log = logging.getLogger("fl_lightning")

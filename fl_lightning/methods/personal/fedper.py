@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from fl_common.errors import UserError, suggestion
-from fl_lightning.core.method import Method
+from fl_lightning.authoring import Method, UserError, suggestion
 from fl_lightning.methods import roles
 from fl_lightning.methods.personal.layers import tensor_names
 

@@ -4,9 +4,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from fl_common.errors import UserError, check_count
-from fl_lightning.core.client import Client
-from fl_lightning.core.method import SHARED_WEIGHTS
+from fl_lightning.authoring import SHARED_WEIGHTS, Client, UserError, check_count
 from fl_lightning.methods import roles
 from fl_lightning.methods.personal.fedper import FedPer
 

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 
-from fl_common.errors import check_count, check_range
-from fl_lightning.core.client import Client
-from fl_lightning.core.method import Method
+from fl_lightning.authoring import Client, Method, check_count, check_range
 from fl_lightning.methods import roles
 
 

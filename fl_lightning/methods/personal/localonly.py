@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from fl_lightning.core.method import Method
+from fl_lightning.authoring import Method
 from fl_lightning.methods.personal.layers import tensor_names
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from scipy.optimize import brentq
 
-from fl_common.errors import UserError
+from fl_lightning.authoring import UserError
 
 LEAST_NOISE, MOST_NOISE = 0.01, 1e6  # below the one, epsilon is in the thousands, and counts as infinite
 

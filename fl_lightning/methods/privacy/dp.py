@@ -6,13 +6,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fl_common.errors import UserError, check_range
 from fl_common.isolation import norm_layers
-from fl_lightning.core.client import Client
-from fl_lightning.core.messages import Message, Upload
-from fl_lightning.core.method import Display, Method
-from fl_lightning.core.plan import Plan
-from fl_lightning.core.server import Server
+from fl_lightning.authoring import Client, Display, Message, Method, Plan, Server, Upload, UserError, check_range
 from fl_lightning.methods import roles
 from fl_lightning.methods.privacy import accounting
 from fl_lightning.methods.privacy.private_plan import private_plan

@@ -5,8 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from fl_lightning.core.messages import Message
-from fl_lightning.core.secret import Secret
+from fl_lightning.authoring import Message, Secret
 from fl_lightning.methods.least_squares import pooled_moments
 
 # Fixed on held-out CIFAR-100 training images, and the same for all data.

@@ -13,8 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fl_callbacks.maths.analytic import IGNORED_LABEL
-from fl_lightning.core.messages import Message
-from fl_lightning.core.secret import Secret
+from fl_lightning.authoring import Message, Secret
 from fl_lightning.methods.least_squares import from_triangle, triangle_of
 
 # Fixed on held-out CIFAR-100 training images, and the same for all data.

@@ -3,8 +3,7 @@
 import logging
 from dataclasses import replace
 
-from fl_lightning.core.plan import Plan
-from fl_lightning.core.publication import Publication
+from fl_lightning.authoring import Plan, Publication
 
 log = logging.getLogger("fl_lightning")
 

@@ -8,14 +8,20 @@ import numpy as np
 from scipy.special import ndtri
 from torch import Tensor
 
-from fl_common.errors import UserError, check_choice, check_count, check_range
 from fl_common.isolation import derive_seed
-from fl_lightning.core.client import Client
-from fl_lightning.core.messages import Upload
-from fl_lightning.core.method import Method, uses
-from fl_lightning.core.plan import Plan
-from fl_lightning.core.server import Server
-from fl_lightning.data.client_data import Clients
+from fl_lightning.authoring import (
+    Client,
+    Clients,
+    Method,
+    Plan,
+    Server,
+    Upload,
+    UserError,
+    check_choice,
+    check_count,
+    check_range,
+    uses,
+)
 from fl_lightning.methods import roles
 from fl_lightning.methods.robust.rule import by_coordinate, changes_of
 

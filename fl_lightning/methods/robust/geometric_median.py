@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fl_common.errors import check_count, check_range
+from fl_lightning.authoring import check_count, check_range
 from fl_lightning.methods.robust.rule import Rule, by_coordinate, median
 
 SETTLED = 1e-6  # the mean of the unit vectors to the updates, which is zero at the median

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fl_common.errors import UserError, check_count
-from fl_lightning.core.server import Server
+from fl_lightning.authoring import Server, UserError, check_count
 from fl_lightning.methods.robust.rule import Rule, by_coordinate, squared_distances
 
 

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from fl_lightning.core.messages import Upload
-from fl_lightning.core.server import Server
+from fl_lightning.authoring import Server, Upload
 from fl_lightning.methods.robust.rule import Robust, blocks, changes_of, squared_distances
 
 

@@ -10,10 +10,7 @@ from scipy.spatial.distance import pdist, squareform
 from torch import Tensor
 
 from fl_common.console import in_bytes
-from fl_common.errors import UserError, check_count
-from fl_lightning.core.messages import Change, Upload
-from fl_lightning.core.method import Method, uses
-from fl_lightning.core.server import Server
+from fl_lightning.authoring import Change, Method, Server, Upload, UserError, check_count, uses
 from fl_lightning.methods import roles
 
 log = logging.getLogger("fl_lightning")

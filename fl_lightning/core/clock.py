@@ -1,0 +1,128 @@
+"""Virtual time: how long each client takes, from counted steps and bytes and never from the wall."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fl_common.errors import UserError, check_range, suggestion
+from fl_common.isolation import derive_seed
+
+ByClient = float | str | dict[str, float]  # one for all; a distribution; or by the client's name
+DISTRIBUTION = re.compile(r"\s*(lognormal|uniform|exponential|halfnormal)\((.*)\)\s*")
+ARGUMENTS = {"lognormal": "median, sigma", "uniform": "low, high", "exponential": "mean", "halfnormal": "scale"}
+
+
+@dataclass(frozen=True)
+class Clock:
+    """A local training takes `steps * step_seconds + (bytes down + bytes up) / bytes_per_second` of virtual time.
+
+    Each of the first three is a number, a dict by the client's name, or a distribution from which each client draws
+    once, by the run's seed: "lognormal(median, sigma)", "uniform(low, high)", "exponential(mean)", "halfnormal(scale)".
+
+    Args:
+        step_seconds: Of one optimiser step.
+        bytes_per_second: Of a client's link, both ways. With None, messages take no time.
+        availability: The chance that a client can be reached in a round.
+        deadline: The seconds after which a round closes without the clients that are late.
+        over_selection: So many times `clients_per_round` are invited, and the round closes when enough have answered.
+        jitter: A distribution whose draw multiplies a client's time, anew in each round.
+        trace: A table with the column client, and any of the first three. With a column round, a row holds from that
+            round on. It comes before the other arguments.
+    """
+
+    step_seconds: ByClient = 1.0
+    bytes_per_second: ByClient | None = None
+    availability: ByClient = 1.0
+    deadline: float | None = None
+    over_selection: float = 1.0
+    jitter: str | None = None
+    trace: str | None = None
+
+    def __post_init__(self) -> None:
+        check_range("clock.deadline", 1 if self.deadline is None else self.deadline, exclusive=True)
+        check_range("clock.over_selection", self.over_selection, 1)
+        if self.jitter is not None:
+            _drawn("jitter", self.jitter, np.random.default_rng(0), 1)
+
+
+TraceRow = tuple[int, str, str, float]  # from this round on, this client has this value of that property
+
+
+class Timing:
+    """A clock for one run's clients and seed."""
+
+    def __init__(self, clock: Clock, names: Sequence[str], seed: int, trace: Sequence[TraceRow] = ()) -> None:
+        self.clock, self._seed, positions = clock, seed, {name: position for position, name in enumerate(names)}
+        self._changes: dict[tuple[str, int], list[tuple[int, float]]] = {}
+        for first_round, client, name, value in sorted(trace):
+            _check_names("trace", [client], positions)
+            self._changes.setdefault((name, positions[client]), []).append((first_round, _checked(name, value)))
+        self._values = {
+            name: _by_client(name, getattr(clock, name), positions, seed)
+            for name in ("step_seconds", "bytes_per_second", "availability")
+        }
+
+    def _value(self, name: str, client: int, round_number: int) -> float:
+        earlier = [value for first, value in self._changes.get((name, client), ()) if first <= round_number]
+        return earlier[-1] if earlier else self._values[name][client]
+
+    def available(self, clients: Sequence[int], round_number: int) -> list[int]:
+        rng = np.random.default_rng(derive_seed(self._seed, round_number, "availability"))
+        luck = rng.random(len(self._values["availability"]))
+        return [client for client in clients if luck[client] < self._value("availability", client, round_number)]
+
+    def seconds(self, client: int, round_number: int, steps: int, traffic: int) -> float:
+        step, link = (self._value(name, client, round_number) for name in ("step_seconds", "bytes_per_second"))
+        seconds = steps * step + traffic / link
+        if self.clock.jitter is None:
+            return seconds
+        rng = np.random.default_rng(derive_seed(self._seed, round_number, client, "jitter"))
+        return seconds * _drawn("jitter", self.clock.jitter, rng, 1)[0]
+
+
+def _by_client(name: str, given: ByClient | None, positions: Mapping[str, int], seed: int) -> list[float]:
+    if given is None and name == "bytes_per_second":
+        return [math.inf] * len(positions)
+    if isinstance(given, str):
+        values = _drawn(name, given, np.random.default_rng(derive_seed(seed, "clock", name)), len(positions))
+        return [min(value, 1.0) for value in values] if name == "availability" else values
+    if not isinstance(given, Mapping):
+        return [_checked(name, given)] * len(positions)
+    by_name = {str(client): value for client, value in given.items()}
+    _check_names(name, list(by_name), positions)
+    if missing := [client for client in positions if client not in by_name]:
+        raise UserError(f"clock.{name} has no value for the client {missing[0]!r}.")
+    return [_checked(name, by_name[client]) for client in positions]
+
+
+def _check_names(name: str, clients: Sequence[str], positions: Mapping[str, int]) -> None:
+    if unknown := [client for client in clients if client not in positions]:
+        raise UserError(f"clock.{name} names {unknown[0]!r}, which is no client.{suggestion(unknown[0], positions)}")
+
+
+def _checked(name: str, value: float | None) -> float:
+    check_range(f"clock.{name}", value, 0, 1 if name == "availability" else math.inf, exclusive="bytes" in name)
+    return float(value or 0)
+
+
+def _drawn(name: str, text: str, rng: np.random.Generator, count: int) -> list[float]:
+    forms = ", ".join(f"{kind}({arguments})" for kind, arguments in ARGUMENTS.items())
+    refusal = UserError(f"clock.{name} cannot be {text!r}. A distribution is one of {forms}, with no negative number.")
+    if not (match := DISTRIBUTION.fullmatch(str(text))):
+        raise refusal
+    try:
+        kind, numbers = match[1], [float(part) for part in match[2].split(",")]
+    except ValueError:
+        raise refusal from None
+    if len(numbers) != ARGUMENTS[kind].count(",") + 1 or not all(0 <= number < math.inf for number in numbers):
+        raise refusal
+    if kind == "lognormal":
+        values = numbers[0] * rng.lognormal(0, numbers[1], count)
+    elif kind == "uniform":
+        values = rng.uniform(min(numbers), max(numbers), count)
+    else:
+        values = numbers[0] * (rng.exponential(1, count) if kind == "exponential" else np.abs(rng.normal(0, 1, count)))
+    return list(map(float, values))

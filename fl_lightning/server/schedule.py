@@ -1,0 +1,92 @@
+"""When clients work, and for how long. Without a clock, only their number of steps is decided here."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from fl_common.errors import UserError, check_count
+from fl_lightning.core.clock import Timing
+from fl_lightning.core.method import Method, uses, uses_any
+from fl_lightning.core.plan import Plan
+
+LONGEST_TIMELINE = 600  # local trainings that are kept for the plot
+Work = tuple[int, float, float, bool]  # a client, when it began and ended, and whether its upload counted
+Flight = tuple[float, int, int, float]  # of a job: when its upload arrives, its client and round, and when it began
+
+
+@dataclass(frozen=True)
+class Schedule:
+    timing: Timing | None = None
+    local_steps: Callable[[str, int], int] | None = None
+
+    def plan_of(self, plan: Plan, client: int, round_number: int) -> Plan:
+        if self.local_steps is None:
+            return plan
+        steps = self.local_steps(plan.name_of(client), round_number)
+        check_count(f"local_steps({plan.name_of(client)!r}, {round_number})", steps)
+        return replace(plan, local_steps=int(steps))
+
+    def seconds(self, plan: Plan, client: int, round_number: int, traffic: int) -> float:
+        assert self.timing is not None
+        steps = self.plan_of(plan, client, round_number).steps_for(plan.clients[client])
+        return self.timing.seconds(client, round_number, steps, traffic)
+
+
+@dataclass
+class Timeline:
+    """The clock's part of the server's state."""
+
+    seconds: float = 0.0
+    in_flight: list[Flight] = field(default_factory=list)
+    reply_bytes: int = 0  # the most that a client has sent beside its model, when it last trained
+    work: list[Work] = field(default_factory=list)
+    participation: dict[int, int] = field(default_factory=dict)  # by client, the uploads that counted
+
+    def copy(self) -> "Timeline":
+        return replace(self, in_flight=[*self.in_flight], work=[*self.work], participation=Counter(self.participation))
+
+    def note(self, client: int, began: float, ended: float, *, counted: bool) -> None:
+        self.participation[client] = self.participation.get(client, 0) + counted
+        if len(self.work) < LONGEST_TIMELINE:
+            self.work.append((client, began, ended, counted))
+
+    def stored(self) -> dict[str, Any]:
+        return vars(self) | {"participation": dict(self.participation)}
+
+
+def asynchronous_method(methods: Sequence[Method]) -> Method | None:
+    return next((method for method in methods if method.uploads_per_step), None)
+
+
+def check_schedule(schedule: Schedule, plan: Plan, methods: Sequence[Method]) -> None:
+    is_regrouped = len(plan.clients) != len(plan.names) or not plan.has_traffic
+    if is_regrouped and (schedule.timing or schedule.local_steps):
+        raise UserError("A clock, and local_steps by client, need the clients as they are. These are pooled or alone.")
+    if schedule.local_steps and plan.local_state == "keep":
+        raise UserError('local_state="keep" needs one number for local_steps, since a fit must know its length.')
+    if schedule.timing is None:
+        return
+    if private := plan.publication.private_method:
+        raise UserError(f"{private} does not cover a clock: times show who took part, and how much data they have.")
+    clock, drawing = schedule.timing.clock, [type(own).__name__ for own in methods if uses(own, "draw_cohort")]
+    if drawing and clock.over_selection > 1:
+        raise UserError(f"{drawing[0]} draws the cohorts, so clock.over_selection would have no effect.")
+    if method := asynchronous_method(methods):
+        _check_asynchronous(method, methods, plan, has_deadline=clock.deadline is not None or clock.over_selection > 1)
+
+
+def _check_asynchronous(method: Method, methods: Sequence[Method], plan: Plan, *, has_deadline: bool) -> None:
+    name = type(method).__name__
+    if has_deadline or plan.client_dropout:
+        raise UserError(f"{name} waits for no cohort, so it takes no deadline, over_selection or client_dropout.")
+    if (method.uploads_per_step or 0) > (at_work := min(plan.clients_per_round, plan.population)):
+        raise UserError(
+            f"{name} steps after {method.uploads_per_step} uploads, and only {at_work} clients are at work."
+        )
+    for other in methods:
+        if other is not method and uses_any(other, "broadcast", "message_for", "weigh", "draw_cohort", "keep_local"):
+            raise UserError(
+                f"{name} and {type(other).__name__} cannot be stacked: the other counts on a cohort that starts from "
+                "one model and answers in the same round."
+            )
