@@ -11,6 +11,7 @@ from typing import Any
 
 from fl_common.errors import UserError
 from fl_common.plain_values import plain
+from fl_lightning.experiment.description import check_reaches_a_site
 from fl_lightning.experiment.layers import normalised, overlaid, with_values
 from fl_lightning.experiment.resolve import TYPES, build_methods, resolve, typed
 from fl_lightning.experiment.settings import PRESETS, Settings
@@ -90,6 +91,7 @@ def plan(file: Mapping[str, Any], flags: Mapping[str, Any], out: Path) -> list[P
         given = overlaid(common, place, own, {} if seed is None else {"seed": seed}, overrides)
         settings = resolve({}, PRESETS, with_values(given, {name: grid[name][0] for name in grid}))
         _check_not_fixed(grid, {"a flag": overrides, "a case": place, "its method's entry": own}, settings)
+        check_reaches_a_site(settings, [*grid, *place, *own, *overrides])
         if secret := next((name for name in grid if name in settings.secrets), None):
             raise UserError(f"{secret} cannot be tuned, since it is a secret.")
         build_methods(settings)  # a refused stack or argument must not surface hours in

@@ -34,6 +34,10 @@ def parts_of(source: Source) -> list[Part]:
     parts = [_part(file, path) for file in files if not any(own[0] == "." for own in file.relative_to(path).parts)]
     if not parts:
         raise UserError(f"{path} holds no file that ends in {', '.join(SUFFIXES)}.")
+    spellings: dict[str, str] = {}
+    for client in (part.client for part in parts):
+        if (other := spellings.setdefault(re.sub(r"[-_. ]", "", names.canonical(client).casefold()), client)) != client:
+            raise UserError(f"The files in {path} spell a client as {other!r} and as {client!r}. Use one spelling.")
     stems = [part.file.with_suffix("") for part in parts]
     if twice := next((stem for stem in stems if stems.count(stem) > 1), None):
         raise UserError(f"{twice} is there in two formats, whose rows would count twice. Keep one of them.")
@@ -44,9 +48,9 @@ def _part(file: Path, root: Path) -> Part:
     """As in north.csv, north_train.csv, north/train.csv, train/north.csv and train-00000-of-00002.parquet."""
     stem = re.sub(r"[-_]?\d+-of-\d+.*", "", file.stem)
     folder = "" if file.parent == root or file.parent.name == "data" else file.parent.name
-    words = re.split(r"[-_. ]+", stem)
-    split = names.split_of(stem) or next(filter(None, map(names.split_of, words)), None)
-    rest = "" if names.split_of(stem) else "_".join(word for word in words if not names.split_of(word))
+    mark = next((word for word in re.finditer(r"[-_. ]*[^-_. ]+", stem) if names.split_of(word[0])), None)
+    split = names.split_of(stem) or (mark and names.split_of(mark[0]))
+    rest = (stem[: mark.start()] + stem[mark.end() :]).strip("-_. ") if mark and not names.split_of(stem) else ""
     if folders_split := names.split_of(folder):
         return Part(file, rest if split else stem, folders_split)
     return Part(file, folder or (rest if split else stem), split or "")

@@ -1,6 +1,6 @@
 """The classes that an experiment is described by, as in LightningCLI, and the short names of their arguments."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -148,12 +148,12 @@ def site_specs(data: Mapping[str, Any], sites: Mapping[str, Any]) -> dict[str, d
     return {name: under("data", spec) for name, spec in specs.items()}
 
 
-def check_reaches_a_site(settings: Settings) -> None:
-    """A flag beats a file, but a site's own argument beats the `data` section."""
+def check_reaches_a_site(settings: Settings, keys: Iterable[str]) -> None:
+    """A flag or a tuned value beats a file, but a site's own argument beats the `data` section."""
     specs = site_specs({}, settings.arguments.get("sites", {})).values()
-    for key in under("data", dict.fromkeys(settings.flagged)):
+    for key in under("data", dict.fromkeys(settings.stands_for.get(key, key) for key in keys)):
         if specs and all(key in spec for spec in specs):
-            raise UserError(f"--data.{key} would have no effect, since every site has its own. Give --sites.NAME.KEY.")
+            raise UserError(f"data.{key} would have no effect, since every site has its own. Give sites.NAME.KEY.")
 
 
 def _as_data(spec: Mapping[str, Any]) -> dict[str, Any]:

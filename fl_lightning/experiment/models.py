@@ -109,6 +109,8 @@ def _mean_and_std(text: str, channels: int) -> tuple[list[float], list[float]]:
     mean, std = numbers[:channels], numbers[channels:]
     if len(std) != channels or min(std) <= 0 or not all(map(math.isfinite, numbers)):
         raise refusal
+    if max(mean) > 1:
+        raise UserError(f"normalise cannot be {text!r}: pixels run from 0 to 1. Divide means and deviations by 255.")
     return mean, std
 
 

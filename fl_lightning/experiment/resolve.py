@@ -145,7 +145,7 @@ def _settings_from(written: dict[str, Any], lowest: dict[str, Any], layers: list
         flagged=frozenset(in_full[-1]),
         stands_for={key: name for key, name in stands_for.items() if key != name},
     )
-    check_reaches_a_site(settings)
+    check_reaches_a_site(settings, settings.flagged)
     settings = _settled(settings)
     settings = replace(settings, secrets=secret_names(classes_in_use(settings)))
     return as_resumed(replace(settings, arguments=settings.arguments | _arguments(settings, merged, in_full[-1])))

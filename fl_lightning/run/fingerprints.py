@@ -105,6 +105,11 @@ def _digest(parts: Iterable[Any]) -> str:
     return digest_of(list(parts))
 
 
+def _name_of(value: Any) -> str:
+    """A descriptor passes for a routine, and has no name."""
+    return str(getattr(value, "__name__", type(value).__name__))
+
+
 def _package(value: Any) -> str:
     return (getattr(value, "__module__", None) or "").partition(".")[0]
 
@@ -142,7 +147,7 @@ class _Code:
         if not (inspect.isclass(value) or inspect.isroutine(value)):
             yield from self._of_variable(value)
         elif _package(value) in LIBRARIES or not (inspect.isclass(value) or inspect.isfunction(value)):
-            yield value.__name__
+            yield _name_of(value)
         elif id(value) not in self._seen:
             self._seen.add(id(value))
             yield from self._of_class(value) if inspect.isclass(value) else self._of_function(value)
@@ -195,7 +200,7 @@ class _Code:
             is_foreign = (
                 is_code and _package(value) != _package(function) and not is_the_users(inspect.getmodule(value))
             )
-            yield from [value.__name__] if is_foreign else self.of(value)
+            yield from [_name_of(value)] if is_foreign else self.of(value)
 
 
 def _globals_in(code: CodeType) -> Iterator[str]:

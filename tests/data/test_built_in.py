@@ -108,6 +108,17 @@ def test_the_scale_is_scikit_learns_on_the_pooled_training_rows():
     np.testing.assert_allclose(features[:, :2], expected, rtol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["Great Britain", "st-mary", "no_5"])
+def test_a_clients_files_are_one_client_whatever_its_name(name):
+    for hospital, client in (("north", name), ("south", "south")):
+        for split, stem in (("train", client), ("test", f"{client}_test")):
+            save(f"wards/{stem}.csv", of(hospital, split), ["hospital", "split"])
+    assert {client for client, _ in clients(data="wards")} == {name, "south"}
+    Path("wards/south_test.csv").rename("wards/South-test.csv")
+    with pytest.raises(UserError, match="Use one spelling"):
+        clients(data="wards")
+
+
 def test_a_number_is_predicted_only_on_request():
     name = save("all.csv", of("south"))
     with pytest.raises(UserError, match="give --regression"):

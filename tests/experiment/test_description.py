@@ -186,6 +186,22 @@ def test_another_keyword_or_default_is_other_code(old, new):
     assert len(hashes) == 2
 
 
+def test_an_argument_that_every_site_sets_is_not_tuned(refused):
+    Path("sweep.yaml").write_text(PROJECT + "sites: {a: {size: 9}, b: {size: 8}}\ntune: {size: [10, 20]}")
+    assert "every site has its own" in refused("sweep", "sweep.yaml", "--methods", "fedavg")
+
+
+def test_code_with_a_descriptor_has_a_fingerprint():
+    class Lazy:
+        def __get__(self, owner, kind):
+            return 1
+
+    class Holder:
+        value = Lazy()
+
+    assert code_fingerprint([Holder]) != code_fingerprint([Lazy])
+
+
 def test_a_holdout_is_kept_from_the_clients_and_replaces_the_set_that_is_reported():
     data = data_of(partition="iid", clients=3, holdout=0.25, order="weighted")
     rows = [row for client in data.clients.values() for row in client.train.indices]

@@ -230,6 +230,18 @@ def test_a_client_that_withdraws_is_forgotten(sizes):
     torch.testing.assert_close(module.head.weight, with_all, atol=1e-3, rtol=1e-3)
 
 
+def test_withdrawal_keeps_features_of_very_different_scales():
+    from sklearn.datasets import load_breast_cancer
+
+    from fl_callbacks.maths import analytic
+
+    inputs, labels = map(torch.tensor, load_breast_cancer(return_X_y=True))
+    inputs = inputs.float()
+    rest = analytic.without(analytic.local_solution(inputs, labels, 2), inputs[:110], labels[:110])
+    expected = torch.linalg.lstsq(inputs[110:].double(), torch.eye(2)[labels[110:]].double(), driver="gelsd").solution
+    torch.testing.assert_close(inputs.double() @ rest.unregularised(), inputs.double() @ expected, atol=1e-4, rtol=0)
+
+
 def test_the_authors_preprocessing_is_torchvisions():
     from torchvision import transforms
 
@@ -237,6 +249,6 @@ def test_the_authors_preprocessing_is_torchvisions():
     test = load_data(resolve(flags, PRESETS)).test
     theirs = transforms.Compose([transforms.Resize(56), transforms.ToTensor(), transforms.Normalize(0.25, 0.5)])
     torch.testing.assert_close(test[3][0], theirs(Image.fromarray(test.pixels[3, :, :, 0])))
-    for text in ("0.5,0", "1,2,3", "half", "nan"):
+    for text in ("0.5,0", "1,2,3", "half", "nan", "125.3,63.0"):
         with pytest.raises(UserError, match="normalise cannot be"):
             load_data(resolve(flags | {"normalise": text}, PRESETS))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fl_common.errors import UserError
 
 RIDGE = 0.01  # as a share of the mean eigenvalue
+ROUNDINGS = 4  # by how many a feature may differ between the pass that added it and the one that removes it
 IGNORED_LABEL = -100
 MOST_CONFIDENCE = 0.999
 ABSENT_CLASS = -1e4  # its bias: far below any logit, and finite, as a model's weights must be
@@ -23,11 +24,12 @@ def moments(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Ten
     return x.T @ x, x.T @ F.one_hot(labels, classes).double()
 
 
-def solve(gram: Tensor, cross: Tensor, *, shift: float = 0.0, residue: float = 0.0) -> Tensor:
+def solve(gram: Tensor, cross: Tensor, *, shift: float = 0.0, residue: Tensor | None = None) -> Tensor:
     """pinv(X) Y from X'X and X'Y. `shift` was subtracted from the diagonal, and so adds to its rounding error.
-    Eigenvalues up to `residue` count as zero too."""
+    An eigenvalue counts as zero too if it is no larger than the matrix `residue` in its direction."""
     values, vectors = torch.linalg.eigh(gram)
-    kept = values > len(gram) * torch.finfo(gram.dtype).eps * (values[-1] + shift) + residue
+    left_over = 0 if residue is None else (vectors * (residue @ vectors)).sum(0)
+    kept = values > len(gram) * torch.finfo(gram.dtype).eps * (values[-1] + shift) + left_over
     return vectors[:, kept] @ (vectors[:, kept].T @ cross / values[kept, None])
 
 
@@ -53,13 +55,14 @@ def discriminant(gram: Tensor, cross: Tensor, counts: Tensor, ridge: float) -> t
 class Solution:
     """A ridge solution `weight` with its matrix `covariance` = X'X + `gamma` I.
 
-    `residue` bounds what the rounding of removed samples' features may have left in that matrix.
+    `residue` bounds, direction by direction, what the rounding of removed samples' features may have left in that
+    matrix. One bound for all directions would take small features for rounding.
     """
 
     covariance: Tensor
     weight: Tensor
     gamma: float
-    residue: float = 0.0
+    residue: Tensor | None = None
 
     @classmethod
     def from_moments(cls, gram: Tensor, cross: Tensor, gamma: float = 1.0) -> "Solution":
@@ -80,7 +83,8 @@ def merge(first: Solution, second: Solution) -> Solution:
     """The absolute-aggregation law: the solution on both sets of data, in any order or grouping."""
     covariance = first.covariance + second.covariance
     cross = first.covariance @ first.weight + second.covariance @ second.weight
-    residue = first.residue + second.residue
+    residues = [own.residue for own in (first, second) if own.residue is not None]
+    residue = torch.stack(residues).sum(0) if residues else None
     return Solution(covariance, torch.linalg.solve(covariance, cross), first.gamma + second.gamma, residue)
 
 
@@ -88,8 +92,11 @@ def without(solution: Solution, features: Tensor, labels: Tensor) -> Solution:
     """The inverse of `merge`: the solution as if these samples had never been there."""
     gram, cross = moments(features, labels, solution.weight.shape[1])
     covariance, rest = solution.covariance - gram, solution.covariance @ solution.weight - cross
-    residue = solution.residue + torch.finfo(features.dtype).eps * float(gram.trace())
-    rounding = residue + len(gram) * torch.finfo(gram.dtype).eps * float(solution.covariance.trace())
+    residue = ROUNDINGS * torch.finfo(features.dtype).eps * (gram + gram.diagonal().diag())
+    residue = residue if solution.residue is None else residue + solution.residue
+    rounding = float(residue.trace()) / (2 * ROUNDINGS) + len(gram) * torch.finfo(gram.dtype).eps * float(
+        solution.covariance.trace()
+    )
     if torch.linalg.eigvalsh(covariance)[0] < solution.gamma - 100 * rounding:
         raise UserError("These samples cannot be removed: they are not all in the solution, with these features.")
     return Solution(covariance, torch.linalg.solve(covariance, rest), solution.gamma, residue)
