@@ -132,6 +132,8 @@ def interpolated(flat: Mapping[str, Any]) -> dict[str, Any]:
 
     def value_of(name: str, key: str, passed: tuple[str, ...]) -> Any:
         target = SHORT_NAMES.get(name) or _in_full(name)
+        if ":" in name:
+            raise UserError(f"{key} is ${{{name}}}, and OmegaConf's resolvers are not run. Write the value itself.")
         if flat.get(target) is None or target in passed:
             raise UserError(f"{key} is ${{{name}}}, but no such setting has a value. Write the value itself.")
         return filled(flat[target], key, (*passed, target))

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from fl_common.errors import UserError, check_choice
+from fl_common.errors import UserError, suggestion
 from fl_common.plain_values import nested
 from fl_lightning.experiment.classes import each_built
 from fl_lightning.experiment.layers import is_null
@@ -43,7 +43,8 @@ def kept_keys(given: Mapping[str, Any]) -> dict[str, Any]:
     kept, refused = {}, {}
     for key, value in given.items():
         name = key.partition(".")[0]
-        check_choice("trainer key", name, defaults.keys() - {"self"})
+        if name not in defaults:
+            raise UserError(f"Lightning's Trainer has no argument {name!r}.{suggestion(name, defaults)}")
         says_the_default = str(value).lower() in (str(defaults[name]).lower(), *AS_DEFAULT.get(name, ()))
         if is_null(value) or says_the_default or name in WITHOUT_EFFECT:
             continue

@@ -128,7 +128,7 @@ def test_images_is_the_long_name_of_the_image_flags_and_a_named_network_takes_an
         (["--image-size", "8"], "image_size would have no effect"),
         (["--data", "elsewhere"], "data would have no effect"),
         (["--ckpt_path", "last.ckpt"], "ckpt_path cannot apply"),
-        (["--data.root", "${oc.env:HOME}"], "no such setting has a value"),
+        (["--data.root", "${oc.env:HOME}"], "resolvers are not run"),
         (["--partition", "dirichlet"], "Give `partition: iid`"),
         (["--data.order", "own"], "train_dataloader_of"),
         (["--sites.north.size", "9"], "the clients are those under `sites:`"),

@@ -230,12 +230,15 @@ def test_a_client_that_withdraws_is_forgotten(sizes):
     torch.testing.assert_close(module.head.weight, with_all, atol=1e-3, rtol=1e-3)
 
 
-def test_withdrawal_keeps_features_of_very_different_scales():
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_withdrawal_keeps_features_of_very_different_scales(is_mixed):
     from sklearn.datasets import load_breast_cancer
 
     from fl_callbacks.maths import analytic
 
     inputs, labels = map(torch.tensor, load_breast_cancer(return_X_y=True))
+    if is_mixed:  # one large column feeds every feature
+        inputs = inputs[:, [0, 1, 3, 26]] @ torch.randn(4, 4, generator=torch.Generator().manual_seed(0)).double()
     inputs = inputs.float()
     rest = analytic.without(analytic.local_solution(inputs, labels, 2), inputs[:110], labels[:110])
     expected = torch.linalg.lstsq(inputs[110:].double(), torch.eye(2)[labels[110:]].double(), driver="gelsd").solution

@@ -24,13 +24,31 @@ def moments(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Ten
     return x.T @ x, x.T @ F.one_hot(labels, classes).double()
 
 
-def solve(gram: Tensor, cross: Tensor, *, shift: float = 0.0, residue: Tensor | None = None) -> Tensor:
+def solve(gram: Tensor, cross: Tensor, *, shift: float = 0.0, removed: "Removed | None" = None) -> Tensor:
     """pinv(X) Y from X'X and X'Y. `shift` was subtracted from the diagonal, and so adds to its rounding error.
-    An eigenvalue counts as zero too if it is no larger than the matrix `residue` in its direction."""
+    An eigenvalue that the `removed` samples may have left behind counts as zero too."""
     values, vectors = torch.linalg.eigh(gram)
-    left_over = 0 if residue is None else (vectors * (residue @ vectors)).sum(0)
+    left_over = 0 if removed is None else removed.left_along(vectors)
     kept = values > len(gram) * torch.finfo(gram.dtype).eps * (values[-1] + shift) + left_over
     return vectors[:, kept] @ (vectors[:, kept].T @ cross / values[kept, None])
+
+
+@dataclass(frozen=True)
+class Removed:
+    """Samples that were subtracted. Their features may have been rounded otherwise than when they were added."""
+
+    gram: Tensor
+    eps: float  # of their features
+
+    def left_along(self, directions: Tensor) -> Tensor:
+        """A bound for each column: (s + d)^2 - s^2, where the samples have the length s and their rounding has d."""
+        length = (directions * (self.gram @ directions)).sum(0).clamp(min=0).sqrt()
+        rounding = ROUNDINGS * self.eps * (self.gram.diagonal() @ directions.square()).sqrt()
+        return rounding * (2 * length + rounding)
+
+
+def _together(first: Removed | None, second: Removed | None) -> Removed | None:
+    return Removed(first.gram + second.gram, max(first.eps, second.eps)) if first and second else first or second
 
 
 def solve_for_training(gram: Tensor, cross: Tensor, ridge: float = RIDGE) -> Tensor:
@@ -53,16 +71,12 @@ def discriminant(gram: Tensor, cross: Tensor, counts: Tensor, ridge: float) -> t
 
 @dataclass(frozen=True)
 class Solution:
-    """A ridge solution `weight` with its matrix `covariance` = X'X + `gamma` I.
-
-    `residue` bounds, direction by direction, what the rounding of removed samples' features may have left in that
-    matrix. One bound for all directions would take small features for rounding.
-    """
+    """A ridge solution `weight` with its matrix `covariance` = X'X + `gamma` I."""
 
     covariance: Tensor
     weight: Tensor
     gamma: float
-    residue: Tensor | None = None
+    removed: Removed | None = None
 
     @classmethod
     def from_moments(cls, gram: Tensor, cross: Tensor, gamma: float = 1.0) -> "Solution":
@@ -72,7 +86,7 @@ class Solution:
     def unregularised(self) -> Tensor:
         """The weights with all regularisation removed again: pinv(X) Y on the pooled data."""
         gram = self.covariance - self.gamma * torch.eye(len(self.covariance)).to(self.covariance)
-        return solve(gram, self.covariance @ self.weight, shift=self.gamma, residue=self.residue)
+        return solve(gram, self.covariance @ self.weight, shift=self.gamma, removed=self.removed)
 
 
 def local_solution(features: Tensor, labels: Tensor, classes: int, gamma: float = 1.0) -> Solution:
@@ -83,23 +97,21 @@ def merge(first: Solution, second: Solution) -> Solution:
     """The absolute-aggregation law: the solution on both sets of data, in any order or grouping."""
     covariance = first.covariance + second.covariance
     cross = first.covariance @ first.weight + second.covariance @ second.weight
-    residues = [own.residue for own in (first, second) if own.residue is not None]
-    residue = torch.stack(residues).sum(0) if residues else None
-    return Solution(covariance, torch.linalg.solve(covariance, cross), first.gamma + second.gamma, residue)
+    removed = _together(first.removed, second.removed)
+    return Solution(covariance, torch.linalg.solve(covariance, cross), first.gamma + second.gamma, removed)
 
 
 def without(solution: Solution, features: Tensor, labels: Tensor) -> Solution:
     """The inverse of `merge`: the solution as if these samples had never been there."""
     gram, cross = moments(features, labels, solution.weight.shape[1])
     covariance, rest = solution.covariance - gram, solution.covariance @ solution.weight - cross
-    residue = ROUNDINGS * torch.finfo(features.dtype).eps * (gram + gram.diagonal().diag())
-    residue = residue if solution.residue is None else residue + solution.residue
-    rounding = float(residue.trace()) / (2 * ROUNDINGS) + len(gram) * torch.finfo(gram.dtype).eps * float(
-        solution.covariance.trace()
-    )
+    removed = _together(solution.removed, Removed(gram, torch.finfo(features.dtype).eps))
+    assert removed is not None
+    rounding = removed.eps * float(removed.gram.trace())
+    rounding += len(gram) * torch.finfo(gram.dtype).eps * float(solution.covariance.trace())
     if torch.linalg.eigvalsh(covariance)[0] < solution.gamma - 100 * rounding:
         raise UserError("These samples cannot be removed: they are not all in the solution, with these features.")
-    return Solution(covariance, torch.linalg.solve(covariance, rest), solution.gamma, residue)
+    return Solution(covariance, torch.linalg.solve(covariance, rest), solution.gamma, removed)
 
 
 def losses_by_scale(outputs: Tensor, labels: Tensor) -> Tensor:
