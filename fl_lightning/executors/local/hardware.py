@@ -93,6 +93,8 @@ class Hardware:
         strategy: str,
     ) -> "Hardware":
         check_choice("accelerator", accelerator, ("auto", "cpu", "gpu", "cuda"))
+        if str(precision).startswith("16"):
+            raise UserError(f"precision {precision} is not supported, since it scales gradients. Give bf16-mixed.")
         check_choice("precision", str(precision), PRECISIONS)
         check_choice("strategy", strategy, ("auto", "ddp", "ddp_fork"))
         check_count("workers_per_device", workers_per_device)
