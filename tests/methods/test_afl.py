@@ -245,6 +245,17 @@ def test_withdrawal_keeps_features_of_very_different_scales(is_mixed):
     torch.testing.assert_close(inputs.double() @ rest.unregularised(), inputs.double() @ expected, atol=1e-4, rtol=0)
 
 
+def test_a_small_feature_counts_beside_a_huge_one():
+    from fl_callbacks.maths import analytic
+
+    plain, labels = blobs(60).tensors
+    scaled = plain.double() * torch.tensor([1e-3, 1e-3, 1, 1e7, 1, 0])
+    expected = plain.double()[:, :5] @ pooled(plain[:, :5], labels, 3)
+    torch.testing.assert_close(
+        scaled @ analytic.solve(*analytic.moments(scaled, labels, 3)), expected, atol=1e-5, rtol=0
+    )
+
+
 def test_the_authors_preprocessing_is_torchvisions():
     from torchvision import transforms
 

@@ -11,6 +11,7 @@ from fl_common.errors import UserError
 
 RIDGE = 0.01  # as a share of the mean eigenvalue
 ROUNDINGS = 4  # by how many a feature may differ between the pass that added it and the one that removes it
+INDEPENDENT = 1e-10  # the least eigenvalue of features of length 1 that float32 rounding cannot explain
 IGNORED_LABEL = -100
 MOST_CONFIDENCE = 0.999
 ABSENT_CLASS = -1e4  # its bias: far below any logit, and finite, as a model's weights must be
@@ -30,7 +31,22 @@ def solve(gram: Tensor, cross: Tensor, *, shift: float = 0.0, removed: "Removed 
     values, vectors = torch.linalg.eigh(gram)
     left_over = 0 if removed is None else removed.left_along(vectors)
     kept = values > len(gram) * torch.finfo(gram.dtype).eps * (values[-1] + shift) + left_over
+    if not kept.all() and (exact := _solve_at_one_scale(gram, cross, shift, removed)) is not None:
+        return exact
     return vectors[:, kept] @ (vectors[:, kept].T @ cross / values[kept, None])
+
+
+def _solve_at_one_scale(gram: Tensor, cross: Tensor, shift: float, removed: "Removed | None") -> Tensor | None:
+    """Beside a huge feature, a small one looks like rounding. None unless the features in use are independent."""
+    identity, rounding = torch.eye(len(gram)).to(gram), len(gram) * torch.finfo(gram.dtype).eps * shift
+    in_use = gram.diagonal() > rounding + (0 if removed is None else removed.left_along(identity))
+    scaling = identity[:, in_use] * gram.diagonal()[in_use].rsqrt()
+    values, vectors = torch.linalg.eigh(scaling.T @ gram @ scaling)
+    directions = scaling @ vectors
+    floor = INDEPENDENT + rounding * directions.square().sum(0)
+    if not (values > floor + (0 if removed is None else removed.left_along(directions))).all():
+        return None
+    return directions @ (directions.T @ cross / values[:, None])
 
 
 @dataclass(frozen=True)
@@ -39,16 +55,20 @@ class Removed:
 
     gram: Tensor
     eps: float  # of their features
+    samples: int
 
     def left_along(self, directions: Tensor) -> Tensor:
-        """A bound for each column: (s + d)^2 - s^2, where the samples have the length s and their rounding has d."""
+        """For each column: (s + d)^2 - s^2, where the samples have the length s and their rounding has d. In the term
+        2 s d, the samples' errors have random signs."""
         length = (directions * (self.gram @ directions)).sum(0).clamp(min=0).sqrt()
         rounding = ROUNDINGS * self.eps * (self.gram.diagonal() @ directions.square()).sqrt()
-        return rounding * (2 * length + rounding)
+        return rounding * (2 * length / math.sqrt(max(self.samples, 1)) + rounding)
 
 
 def _together(first: Removed | None, second: Removed | None) -> Removed | None:
-    return Removed(first.gram + second.gram, max(first.eps, second.eps)) if first and second else first or second
+    if not (first and second):
+        return first or second
+    return Removed(first.gram + second.gram, max(first.eps, second.eps), first.samples + second.samples)
 
 
 def solve_for_training(gram: Tensor, cross: Tensor, ridge: float = RIDGE) -> Tensor:
@@ -105,7 +125,7 @@ def without(solution: Solution, features: Tensor, labels: Tensor) -> Solution:
     """The inverse of `merge`: the solution as if these samples had never been there."""
     gram, cross = moments(features, labels, solution.weight.shape[1])
     covariance, rest = solution.covariance - gram, solution.covariance @ solution.weight - cross
-    removed = _together(solution.removed, Removed(gram, torch.finfo(features.dtype).eps))
+    removed = _together(solution.removed, Removed(gram, torch.finfo(features.dtype).eps, len(features)))
     assert removed is not None
     rounding = removed.eps * float(removed.gram.trace())
     rounding += len(gram) * torch.finfo(gram.dtype).eps * float(solution.covariance.trace())
