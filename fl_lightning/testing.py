@@ -138,8 +138,9 @@ def _outcome(trainer: FederatedTrainer) -> Any:
 
 
 def check_learns(make: Make) -> None:
-    accuracy = _figure(_fit([make()], rounds=12, eval_every=12)[0].history[-1], "accuracy")
-    assert accuracy > 0.7, f"only {accuracy:.0%} of digits are right after 12 rounds"
+    rounds = 60 if make().uploads_per_step == 1 else 12  # a round of one upload is a fifth of a cohort's
+    accuracy = _figure(_fit([make()], rounds=rounds, eval_every=rounds)[0].history[-1], "accuracy")
+    assert accuracy > 0.7, f"only {accuracy:.0%} of digits are right after {rounds} rounds"
 
 
 def check_same_bits_on_two_devices(make: Make) -> None:

@@ -1,4 +1,5 @@
 # q-FFL beside FedAvg on four hospitals. Run it from the checkout, and compare with --columns clients/test/accuracy_min.
+preset: laptop
 model: {class_path: "recipes/hospitals_heart.py:LogisticRegression"}
 data: {class_path: fl_lightning.data.Tables, init_args: {download: heart, scale_by: all, batch_size: 512}}
 rounds: 100

@@ -17,6 +17,7 @@ NEEDED = {
     "faults": {"kind": "ipm"},
     "fedbuff": {"buffer": 3},
     "krum": {"keep": None},
+    "qfedavg": {"q": 0.1},
     "topk": {"fraction": 0.1},
 }
 

@@ -38,7 +38,7 @@ def capture(prepared: Prepared, methods: Sequence[Method]) -> str | None:
         return "only the head trains, on features that are computed once"
     if reason := why_not_served(methods):
         return reason
-    # A personal method may train with a correction of its own, as Ditto does.
+    # A personal method may train with a correction of its own.
     with_corrections = any(uses(method, "adjust_gradients") or uses(method, "personalise") for method in methods)
     trial_methods: list[Method] = [_TrialCorrection()] if with_corrections else []
     try:

@@ -1,5 +1,6 @@
 """Sweeps of real, small runs."""
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -51,6 +52,7 @@ def test_one_failure_does_not_end_a_sweep(refused):
 
 @pytest.mark.parametrize("file", sorted((ROOT / "sweeps").glob("*.yaml")), ids=lambda file: file.stem)
 def test_the_shipped_sweeps_resolve(file, capsys):
+    shutil.copytree(ROOT / "recipes", "recipes")
     cli.main(["sweep", str(file), "--dry-run"])
     assert capsys.readouterr().out.count("/seed") >= 2 and not Path("runs").exists()
 

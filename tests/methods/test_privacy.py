@@ -347,7 +347,8 @@ def test_private_afl(classifier):
         return trainer.summary["test_accuracy"], module.head.weight
 
     (exact, _), (accuracy, head) = run(None, None), run(2, out="run")
-    # It is one draw of noise, on 701 samples.
+    # A draw of noise on 701 samples may cost several points, and changes with every setting of the run.
+    accuracy = (accuracy + sum(run(2, key)[0] for key in range(2, 7))) / 6
     least = exact - (0.08 if classifier == "lda" else 0.05)
     assert accuracy > least and torch.equal(head, run(2, devices=2)[1]) and not torch.equal(head, run(2, 2)[1])
     assert (run(0.01)[1].flatten() @ head.flatten()).abs() < 0.9 * head.norm() * run(0.01)[1].norm()

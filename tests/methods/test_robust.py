@@ -147,7 +147,7 @@ def test_topk_keeps_at_least_its_share(values, data):
 def test_what_is_sent_and_what_is_left_add_up_to_the_updates():
     class Adds(m.Method):
         def reply(self, client):
-            return m.Reply(summed={"update": client.update})
+            return m.Reply(summed={"update": client.update}, from_model=("update",))
 
         def aggregate(self, server):
             self.state["all"] = self.state.get("all", 0) + server.summed["update"]
