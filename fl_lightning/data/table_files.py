@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,8 +39,8 @@ def parts_of(source: Source) -> list[Part]:
     for client in (part.client for part in parts):
         if (other := spellings.setdefault(re.sub(r"[-_. ]", "", names.canonical(client).casefold()), client)) != client:
             raise UserError(f"The files in {path} spell a client as {other!r} and as {client!r}. Use one spelling.")
-    stems = [part.file.with_suffix("") for part in parts]
-    if twice := next((stem for stem in stems if stems.count(stem) > 1), None):
+    stems = Counter(part.file.with_suffix("") for part in parts)
+    if twice := next((stem for stem, count in stems.items() if count > 1), None):
         raise UserError(f"{twice} is there in two formats, whose rows would count twice. Keep one of them.")
     return parts
 

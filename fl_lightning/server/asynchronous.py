@@ -66,7 +66,7 @@ def exchange(current: CurrentRound, trained: Uploads, arrivals: list[Flight]) ->
         raise UserError(f"{next(iter(trained.totals))[0]} sums its clients' replies, which asynchronous rounds cannot.")
     federation.executor.commit()
     fresh = {upload.client: upload for upload in trained.each}
-    timeline.reply_bytes = max((own.nbytes - own.change_bytes for own in trained.each), default=timeline.reply_bytes)
+    timeline.note_replies(trained.each)
     now = {"update": start.weights.cpu(), "statistics": start.statistics.cpu()}
     for _, client, first_round, _ in timeline.in_flight:
         if first_round == number:

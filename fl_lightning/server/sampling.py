@@ -109,5 +109,5 @@ def pass_the_time(current: CurrentRound, hooks: ServerHooks, invitation: Invitat
         timeline.note(upload.client, began, began + seconds[upload.client], counted=upload.accepted)
     for client, own in invitation.late.items():
         timeline.note(client, began, min(began + own, timeline.seconds), counted=False)
-    timeline.reply_bytes = max((own.nbytes - own.change_bytes for own in uploads.each), default=timeline.reply_bytes)
+    timeline.note_replies(uploads.each)
     current.record({"clock/seconds": timeline.seconds, "clock/late": len(invitation.late)})

@@ -1,12 +1,13 @@
 """When clients work, and for how long. Without a clock, only their number of steps is decided here."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fl_common.errors import UserError, check_count
 from fl_lightning.core.clock import Timing
+from fl_lightning.core.messages import Upload
 from fl_lightning.core.method import Method, uses, uses_any
 from fl_lightning.core.plan import Plan
 
@@ -50,6 +51,9 @@ class Timeline:
         self.participation[client] = self.participation.get(client, 0) + counted
         if len(self.work) < LONGEST_TIMELINE:
             self.work.append((client, began, ended, counted))
+
+    def note_replies(self, uploads: Iterable[Upload]) -> None:
+        self.reply_bytes = max((own.nbytes - own.change_bytes for own in uploads), default=self.reply_bytes)
 
     def stored(self) -> dict[str, Any]:
         return vars(self) | {"participation": dict(self.participation)}
