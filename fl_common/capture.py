@@ -3,6 +3,7 @@
 import pickle
 import random
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fl_common.attributes import Attributes
+from fl_common.channels_last import ChannelsLast, is_channels_last
 from fl_common.isolation import Values, own_randomness
 from fl_common.steps import copy_of, map_tensors
-from fl_common.torch_internals import compiled_by_inductor, traced
+from fl_common.torch_internals import compiled_by_inductor, copy_each, traced
 from fl_common.update_fusion import take_out_matrix_updates
 
 Step = Callable[[Any], list[Tensor]]  # from a batch; it changes the fixed tensors in place
@@ -58,7 +60,7 @@ class CapturedStep:
         before = Values(tensor for tensor in fixed if tensor.requires_grad or not isinstance(tensor, nn.Parameter))
         try:
             with own_randomness(0, fixed[0].device):
-                first, second = (_trace(step, module, fixed, example) for example in examples)
+                first, second = _traces(step, module, fixed, examples)
                 _check_alike(first, second)
                 self._replay = _replaying(second, [*(tensor.detach() for tensor in fixed), *self._batch])
         except NotCapturable:
@@ -75,8 +77,7 @@ class CapturedStep:
     def __call__(self, batch: Any) -> list[Tensor]:
         """The next call overwrites what this one returns."""
         with torch.no_grad():
-            for own, given in zip(self._batch, leaves_of(batch), strict=True):
-                own.copy_(given)
+            copy_each(self._batch, leaves_of(batch))
             return self._replay()
 
 
@@ -87,11 +88,24 @@ class _WithoutReadingValues(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _trace(step: Step, module: nn.Module, fixed: Sequence[Tensor], example: Any) -> Any:
+def _traces(step: Step, module: nn.Module, fixed: Sequence[Tensor], examples: Sequence[Any]) -> list[Any]:
+    """In the channels-last layout, unless the step can tell the difference, or has chosen that layout itself."""
+    if not any(map(is_channels_last, [*fixed, *leaves_of(examples[0])])):
+        layout = ChannelsLast()
+        with suppress(RuntimeError):  # as of an operator that does not take this layout
+            graphs = [_trace(step, module, fixed, example, layout) for example in examples]
+            if all(map(layout.kept_the_meaning_of, graphs)):
+                return graphs
+    return [_trace(step, module, fixed, example, nullcontext()) for example in examples]
+
+
+def _trace(
+    step: Step, module: nn.Module, fixed: Sequence[Tensor], example: Any, layout: AbstractContextManager[Any]
+) -> Any:
     batch, attributes, drawn = copy_of(example), Attributes(module), _pythons_random_state()
 
     def with_all_as_arguments(*_: Tensor) -> list[Tensor]:
-        with _WithoutReadingValues():
+        with _WithoutReadingValues(), layout:
             return step(map_tensors(batch, lambda tensor: tensor))  # new containers, since a step may pop its labels
 
     try:

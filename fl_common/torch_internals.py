@@ -28,6 +28,11 @@ def norm_of_all(tensors: list[Tensor]) -> Tensor:
     return torch.stack(torch._foreach_norm(tensors, 2)).double().norm() if tensors else torch.zeros(())
 
 
+def count_writes(tensor: Tensor) -> int:
+    """In place, to it or to a view of it."""
+    return tensor._version
+
+
 def is_persistent(layer: nn.Module, buffer_name: str) -> bool:
     return buffer_name not in layer._non_persistent_buffers_set
 

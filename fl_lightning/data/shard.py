@@ -212,7 +212,7 @@ class Shard:
             samples = list(zip(images, labels.tolist(), strict=True))
         elif type(self.source) is TensorDataset and self.collate is None:
             index = torch.from_numpy(rows)
-            return [tensor[index].to(device, non_blocking=True) for tensor in self.source.tensors]
+            return [_rows_of(tensor, index).to(device, non_blocking=True) for tensor in self.source.tensors]
         else:
             fetch_all = getattr(self.source, "__getitems__", None)
             samples = fetch_all(rows.tolist()) if fetch_all else [self.source[row] for row in rows.tolist()]
@@ -259,6 +259,12 @@ class Shard:
     def _read_labels(self) -> Tensor:
         with own_randomness(0):
             return torch.cat([labels_of(batch) for batch in self.batches(256, CPU)])
+
+
+def _rows_of(tensor: Tensor, index: Tensor) -> Tensor:
+    index = index.to(tensor.device, non_blocking=True)  # left to indexing, the copy would wait for the GPU
+    is_plain = tensor.layout == torch.strided and tensor.is_contiguous()
+    return tensor.index_select(0, index) if is_plain else tensor[index]
 
 
 def _check_within(indices: np.ndarray, size: int, name: str) -> None:

@@ -113,6 +113,40 @@ def test_compiled_it_agrees_and_gives_the_same_bits_on_two_devices_and_after_a_r
     assert run(compile=True, out="run", resume=True)[0].summary["weights_sha256"] == one[0].summary["weights_sha256"]
 
 
+def write_through_a_view(maps):
+    maps.view(len(maps), -1)[:, :2].mul_(0.999)  # too little for the self-check to notice
+    return maps
+
+
+@pytest.mark.parametrize(
+    ("between", "is_channels_last"),
+    [
+        (lambda maps: maps.view(len(maps), -1).tanh().view_as(maps), True),
+        (lambda maps: F.dropout(maps, 0.3), True),
+        (lambda maps: F.dropout2d(maps, 0.3), True),
+        (lambda maps: maps * torch.empty_like(maps).bernoulli_(0.7), False),
+        (write_through_a_view, False),
+    ],
+)
+def test_convolutions_run_channels_last_unless_the_step_could_tell(between, is_channels_last, monkeypatch):
+    layouts = []
+
+    def noting(graph, _):
+        convolutions = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default)
+        layouts.append(not convolutions[1].meta["val"].is_contiguous())
+        return graph
+
+    def two_convolutions():
+        module = Pictures()
+        module.body[1] = nn.Conv2d(8, 8, 1)
+        module.body[1].register_forward_hook(lambda layer, inputs, maps: between(maps))
+        return module
+
+    monkeypatch.setattr(capture, "compiled_by_inductor", noting)
+    assert_agree(run(two_convolutions()), run(two_convolutions(), compile=True), 1e-5)
+    assert layouts == [is_channels_last]
+
+
 def test_the_guiding_steps_are_captured_too(replays):
     eager, captured = (run(compile=flag, methods=[FedEGG(pictures(20, 9), tau=99, batch_size=8)]) for flag in (0, 1))
     assert_agree(eager, captured)
