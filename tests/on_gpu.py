@@ -79,6 +79,11 @@ class Manual(Convolutional):
         self.teacher.weight.data.lerp_(self.head.weight.data, 0.1)
 
 
+class UnderAdam(Convolutional):
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 0.003)
+
+
 CASES = {name: (Convolutional, name) for name in built_in() if name != "fedexlora"} | {
     "attention": (Attention, "fedavg"),
     "scheduled scaffold": (Scheduled, "scaffold"),
@@ -88,6 +93,13 @@ CASES = {name: (Convolutional, name) for name in built_in() if name != "fedexlor
     "recurrent": (Recurrent, "fedavg"),
     "recurrent fedegg": (Recurrent, "fedegg"),
     "recurrent fedftg": (Recurrent, "fedftg"),
+}
+# Each has dropout, and batches that are short.
+CAPTURED = {
+    "captured fedavg": (Convolutional, "fedavg"),
+    "captured scaffold": (Convolutional, "scaffold"),
+    "captured ditto": (Convolutional, "ditto"),
+    "captured fedprox under Adam": (UnderAdam, "fedprox"),
 }
 
 
@@ -106,15 +118,17 @@ def outcome(kind, name, options, samples=400):
     defaults = {"rounds": 3, "batchnorm": "frozen" if name == "dp" else "average"}
     trainer = FederatedTrainer(**defaults | options, clients_per_round=4, methods=[method], enable_progress_bar=False)
     trainer.fit(kind(), clients, Subset(digits.test, range(samples // 2)))
+    if trainer.is_global_zero and options.get("compile") and not trainer.summary["captured_step"]:
+        raise AssertionError("The step was not captured.")
     loss = trainer.history[-1]["clients/test/loss"] if is_personal else trainer.summary["test_loss"]
     return trainer.is_global_zero, [trainer.summary["weights_sha256"], loss]
 
 
 if __name__ == "__main__":
     results = {}
-    for case, (kind, name) in CASES.items():
+    for case, (kind, name) in (CASES | CAPTURED).items():
         try:
-            is_first, results[case] = outcome(kind, name, json.loads(sys.argv[2]))
+            is_first, results[case] = outcome(kind, name, {"compile": case in CAPTURED} | json.loads(sys.argv[2]))
         except Exception as error:
             results[case] = f"{type(error).__name__}: {error}"
     if is_first:
