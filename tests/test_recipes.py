@@ -1,4 +1,4 @@
-"""The two recipes that bring their own module, run by their notebooks on small files of the real formats."""
+"""The recipes that bring their own module, run on small files of the real formats."""
 
 import csv
 import runpy
@@ -8,9 +8,13 @@ from pathlib import Path
 import numpy as np
 import peft
 import pytest
+import tokenizers
+import torch
+import torch.nn.functional as F
 import transformers
 
 from fl_lightning.data.heart import HOSPITALS
+from fl_lightning.server.current_round import CurrentRound
 from support import ROOT, rows, run_notebook
 
 USUAL = "--wandb disabled --accelerator cpu --devices 1"
@@ -57,3 +61,40 @@ def test_the_lora_recipe_says_what_to_install(monkeypatch, capsys):
     with pytest.raises(SystemExit):
         runpy.run_path(str(ROOT / "recipes/lora_text.py"), run_name="__main__")
     assert 'pip install "fl-lightning[text]"' in capsys.readouterr().err
+
+
+def test_the_instruction_recipe_learns_from_answers_alone_and_weighs_clients_by_their_tokens(monkeypatch):
+    words = ["<end>", "<unknown>", "Instruction:", "Context:", "Answer:", "say", "yes", "no"]
+    by_word = tokenizers.Tokenizer(tokenizers.models.WordLevel({own: i for i, own in enumerate(words)}, "<unknown>"))
+    by_word.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=by_word, eos_token="<end>").save_pretrained("base")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    base = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(words), **sizes)).eval()
+    base.save_pretrained("base")
+    table = ["instruction,context,response,category,split"]
+    table += [f"say,,yes,short,{split}" for split in ("train", "train", "test")]
+    table += [f"say,no,no no no no no,long,{split}" for split in ("train", "train", "test")]
+    Path("rows.csv").write_text("\n".join([*table, f"{'say ' * 600},,yes,short,train"]))
+    weights, jobs = [], CurrentRound.jobs
+
+    def noting_weights(self, kind, details):
+        weights.append([own.get("aggregation_weight") for own in details.values()])
+        return jobs(self, kind, details)
+
+    monkeypatch.setattr(CurrentRound, "jobs", noting_weights)
+    flags = f"{USUAL} --model base --data rows.csv --client-column category --rounds 1 --lr 0.03 --out run"
+    monkeypatch.setattr(sys, "argv", ["lora_instructions.py", *flags.split()])
+    runpy.run_path(str(ROOT / "recipes/lora_instructions.py"), run_name="__main__")
+    assert weights == [[12 / 16, 4 / 16]]  # of "long" and "short"; an answer's end is a token too
+
+    def loss_of(model):
+        losses = []
+        for prompt, answer in (([2, 5, 4], [6, 0]), ([2, 5, 3, 7, 4], [7, 7, 7, 7, 7, 0])):
+            logits = model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
+            losses += F.cross_entropy(logits, torch.tensor(answer), reduction="none").tolist()
+        return np.mean(losses)
+
+    before, after = (float(row["test/loss"]) for row in rows("run"))
+    assert before == pytest.approx(loss_of(base)) and after < before
+    assert after == pytest.approx(loss_of(peft.PeftModel.from_pretrained(base, "run/adapter")))

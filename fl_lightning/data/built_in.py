@@ -20,7 +20,7 @@ from fl_lightning.data.texts import Pad, SimilarLengths, banking77, read_texts
 Names = list[str] | str  # a list, or one text with commas
 
 
-def _listed(names: Names) -> list[str]:
+def listed(names: Names) -> list[str]:
     return [name.strip() for name in names.split(",") if name.strip()] if isinstance(names, str) else list(names)
 
 
@@ -43,7 +43,7 @@ class Images(LightningDataModule):
     ) -> None:
         super().__init__()
         self.dataset, self.data, self.image_size, self.batch_size = dataset, data, image_size, batch_size
-        self.augment, self._classes = augment, _listed(classes)
+        self.augment, self._classes = augment, listed(classes)
         self._columns = {"path": path_column, "label": label_column, "split": split_column, "client": "none"}
 
     @cached_property
@@ -113,15 +113,15 @@ class Tables(LightningDataModule):
         super().__init__()
         self.data, self.batch_size = data, batch_size
         self._columns = {"label": label_column, "client": client_column, "split": split_column}
-        self._lists = _listed(categories), _listed(drop), _listed(column_names)
+        self._lists = listed(categories), listed(drop), listed(column_names)
         self._regression, self._scale_by, self._download = regression, scale_by, download
 
     @cached_property
     def records(self) -> Records:
-        if self._download and not _names_files(self.data):
+        if self._download and not names_files(self.data):
             records = read_heart(catalog.data_folder(self.data))  # type: ignore[arg-type]
         else:
-            records = read_records(_required(self.data), self._columns, *self._lists, regression=self._regression)
+            records = read_records(required(self.data), self._columns, *self._lists, regression=self._regression)
         return replace(records, scale_by=self._scale_by or records.scale_by)
 
     @property
@@ -192,14 +192,14 @@ class Texts(LightningDataModule):
         super().__init__()
         self.tokenizer, self.data, self.max_length, self.batch_size = tokenizer, data, max_length, batch_size
         self._columns = text_column, label_column, {"client": client_column, "split": split_column}
-        self._column_names, self._download = _listed(column_names), download
+        self._column_names, self._download = listed(column_names), download
 
     @cached_property
     def _read(self) -> tuple[dict[str, list[tuple[torch.Tensor, int, str]]], list[str], Pad]:
         """The samples by split and shortest first, the classes, and the collate function."""
-        tokenizer = _tokenizer_named(self.tokenizer)
-        is_named = self._download and not _names_files(self.data)
-        source = banking77(catalog.data_folder(self.data)) if is_named else _required(self.data)  # type: ignore[arg-type]
+        tokenizer = tokenizer_named(self.tokenizer)
+        is_named = self._download and not names_files(self.data)
+        source = banking77(catalog.data_folder(self.data)) if is_named else required(self.data)  # type: ignore[arg-type]
         texts_read = read_texts(source, *self._columns, self._column_names)
         samples = {}
         for split in ("train", "val", "test"):
@@ -243,24 +243,24 @@ class Texts(LightningDataModule):
         return self._evaluation_loader("test")
 
 
-def _names_files(data: str | dict[str, str] | None) -> bool:
+def names_files(data: str | dict[str, str] | None) -> bool:
     if isinstance(data, dict):
         return True
     path = catalog.data_folder(data)
     return path.is_file() or path.suffix.lower() in SUFFIXES
 
 
-def _required(data: str | dict[str, str] | None) -> str | dict[str, str]:
+def required(data: str | dict[str, str] | None) -> str | dict[str, str]:
     if not data:
         raise UserError("Give the file or the folder of the table as --data, or as data.init_args.data.")
     return data
 
 
-def _tokenizer_named(name: str) -> Any:
+def tokenizer_named(name: str) -> Any:
     try:
         import transformers
     except ModuleNotFoundError as error:
-        raise UserError(f'Texts needs {error.name}: pip install "fl-lightning[text]"') from error
+        raise UserError(f'A tokenizer needs {error.name}: pip install "fl-lightning[text]"') from error
     try:
         return transformers.AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:

@@ -154,7 +154,8 @@ def read_site(data: Any, client: int, name: str, reading: Reading) -> SiteData:
         check_range(f"Client {name}'s weight", parts.weight, exclusive=True)
     if datamodules.is_datamodule(data):
         datamodules.mark([train, *held_out.values()], data)
-    return SiteData(name, train, held_out, held_out.get("val"), parts.weight and float(parts.weight))
+    weight = parts.weight or datamodules.aggregation_weight(train)
+    return SiteData(name, train, held_out, held_out.get("val"), weight and float(weight))
 
 
 def with_training_sample(site: SiteData, share: float) -> SiteData:

@@ -22,6 +22,9 @@ VOCABULARY = {
     ),
     "split": ("split",),
     "text": ("text", "sentence"),
+    "instruction": ("instruction", "question prompt"),
+    "answer": ("answer response output completion",),
+    "context": ("context input",),
 }  # fmt: skip
 IMAGE_COLUMNS = ("path", "label", "client", "split")
 LIKE_A_CLIENT = {
@@ -82,7 +85,7 @@ def choose(table: Table, given: Mapping[str, str], kinds: Iterable[str] = IMAGE_
             raise UserError(f"{table.path}: the {kind} could be {' or '.join(found)}. Choose with --{kind}-column.")
         if found:
             chosen[kind] = found[0]
-        elif kind in ("path", "label", "text"):
+        elif kind in ("path", "label", "text", "instruction", "answer"):
             arrays = "".join(f" The Parquet column {name} holds arrays, which are not read." for name in table.others)
             raise NotAList(
                 f"{table.path} has no {kind} column among {', '.join([*table.images, *table.cells])}.{arrays} "

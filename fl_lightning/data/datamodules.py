@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from fl_common.errors import UserError
+from fl_common.errors import UserError, check_range
 from fl_common.isolation import do_nothing, own_randomness, patched, seed_all
 from fl_common.steps import overrides
 from fl_lightning.data.data_fingerprints import fingerprint
@@ -74,3 +74,19 @@ def mark(shards: Sequence[Shard], datamodule: Any) -> None:
     for shard in shards:
         for own in (shard, *shard.members):
             own.datamodule = twin
+
+
+def aggregation_weight(train: Shard) -> float | None:
+    """The sum over a client's samples, if its DataModule says what each counts for."""
+    weight_of = getattr(train.datamodule, "aggregation_weight", None)
+    if not callable(weight_of):
+        return None
+    with own_randomness(0):
+        weights = [weight_of(member.source[row]) for member in train.members for row in member.indices.tolist()]
+    if all(weight is None for weight in weights):
+        return None
+    name = f"{type(train.datamodule).__name__}.aggregation_weight"
+    for weight in weights:
+        check_range(name, weight)
+    check_range(f"A client's sum of {name}", sum(weights), exclusive=True)
+    return float(sum(weights))

@@ -91,8 +91,9 @@ KNOWN = {
     ),
     "imagenet": Known(1000, ("imagenet", "imagenet1k", "ilsvrc2012")),
 }  # fmt: skip
-# A folder that holds one of these is a folder of datasets. The first three are the recipes' tables and texts.
-DATASET_FOLDERS = {"heart", "banking77", "bankingdata", *(name for known in KNOWN.values() for name in known.folders)}
+# A folder that holds one of these is a folder of datasets. The first four are the recipes' tables and texts.
+DATASET_FOLDERS = {"heart", "banking77", "bankingdata", "gsm8k"}
+DATASET_FOLDERS |= {name for known in KNOWN.values() for name in known.folders}
 
 
 def download_dataset(url: str, checksums: Checksums, folder: Path, hub_copies: Sequence[str] = ()) -> list[Path]:

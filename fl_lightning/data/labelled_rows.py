@@ -37,8 +37,9 @@ def read_rows(
     kinds: Sequence[str],
     unused: Collection[str] = (),
     column_names: Sequence[str] = (),
+    optional: Sequence[str] = (),
 ) -> Rows:
-    """`kinds` are the columns that must be there. `given` names columns by kind, or says "auto" or "none"."""
+    """`kinds` of column must be there, and `optional` ones may be. `given` names them, or says "auto" or "none"."""
     parts = source if isinstance(source, list) else parts_of(source)
     table, origins = read_parts(parts, given, kinds, column_names)
     for heading in unused:
@@ -47,7 +48,7 @@ def read_rows(
     files_tell_clients = len({part.client for part in parts} - {NOBODY}) > 1 or isinstance(source, Mapping)
     if files_tell_clients and not columns.candidates("client", table.cells, {"client": "auto"} | dict(given)):
         given = {**given, "client": "none"} if given.get("client", "auto") == "auto" else given
-    chosen = columns.choose(table, given, (*kinds, "client", "split"))
+    chosen = columns.choose(table, given, (*kinds, *optional, "client", "split"))
     clients = [part.client if files_tell_clients else NOBODY for part in origins]
     if "client" in chosen and not isinstance(source, Mapping):
         clients = names_in(table, chosen["client"], "client")

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 import torchmetrics
+from lightning import LightningDataModule
 from sklearn.metrics import average_precision_score, roc_auc_score
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
-from fl_lightning import ClientData
-from support import Net, blobs, fit
+from fl_lightning import ClientData, UserError
+from support import Net, blobs, federation, fit, weights_after
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -110,3 +111,20 @@ def test_what_validation_keeps_on_the_server_survives_a_resume():
 
     best, _ = last_row(3, "parts")
     assert last_row(4, "parts") == last_row(4, "whole") == (best, 4)
+
+
+def test_a_datamodule_may_say_what_each_sample_counts_for():
+    class Weighted(LightningDataModule):
+        def __init__(self, rows, weight):
+            super().__init__()
+            self.rows, self.aggregation_weight = rows, lambda sample: weight
+
+        def train_dataloader(self):
+            return DataLoader(self.rows, 8)
+
+    rows = federation((8, 16))
+    expected = [ClientData(DataLoader(own, 8), weight=weight) for own, weight in zip(rows, (24, 8), strict=True)]
+    found = weights_after(clients=[Weighted(rows[0], 3), Weighted(rows[1], 0.5)])
+    assert torch.equal(found, weights_after(clients=expected))
+    with pytest.raises(UserError, match=r"Weighted\.aggregation_weight must be a finite number"):
+        weights_after(clients=[Weighted(rows[0], -1)])
