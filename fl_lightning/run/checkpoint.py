@@ -34,7 +34,7 @@ def content_of(
         "history": state.history,
         "columns_name_their_split": True,
         "accuracy_is_share": state.accuracy_is_share,
-        "timeline": state.timeline.stored(),
+        "timeline": vars(state.timeline),
         "downloads": vars(state.downloads),
         "left_out": sorted(state.left_out),
         "jobs_issued": state.jobs_issued,

@@ -1,9 +1,7 @@
 """When clients work, and for how long. Without a clock, only their number of steps is decided here."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from fl_common.errors import UserError, check_count
 from fl_lightning.core.clock import Timing
@@ -45,7 +43,7 @@ class Timeline:
     participation: dict[int, int] = field(default_factory=dict)  # by client, the uploads that counted
 
     def copy(self) -> "Timeline":
-        return replace(self, in_flight=[*self.in_flight], work=[*self.work], participation=Counter(self.participation))
+        return replace(self, in_flight=[*self.in_flight], work=[*self.work], participation={**self.participation})
 
     def note(self, client: int, began: float, ended: float, *, counted: bool) -> None:
         self.participation[client] = self.participation.get(client, 0) + counted
@@ -54,9 +52,6 @@ class Timeline:
 
     def note_replies(self, uploads: Iterable[Upload]) -> None:
         self.reply_bytes = max((own.nbytes - own.change_bytes for own in uploads), default=self.reply_bytes)
-
-    def stored(self) -> dict[str, Any]:
-        return vars(self) | {"participation": dict(self.participation)}
 
 
 def asynchronous_method(methods: Sequence[Method]) -> Method | None:
