@@ -28,6 +28,7 @@ OWN_FEATURES = "own features"  # a sample's features are not mixed with other sa
 LONE_FEATURES = "lone features"  # nor do they depend on its batch, or on earlier ones, in any other way
 FEATURES = "features"  # it runs a Linear layer, whose input can be read
 COPY = "copy"  # it can be copied, for `frozen_model`
+ADAPTERS = "adapters"  # it has layers with PEFT's LoRA adapters
 ONE_OPTIMISER = "one optimiser"
 SHARED_WEIGHTS = "shared weights"  # not all of them are local
 SHARED_HEAD = "shared head"

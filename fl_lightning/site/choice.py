@@ -206,7 +206,13 @@ def _check_automatic(name: str, working: WorkingModel, trainer: Any) -> None:
         )
 
 
+def _check_adapters(name: str, working: WorkingModel, trainer: Any) -> None:
+    if not any(getattr(layer, "lora_A", None) for layer in working.module.modules()):
+        raise UserError(f"{name} needs a model with PEFT's LoRA adapters, and this one has none.")
+
+
 NEEDS = {
+    needs.ADAPTERS: _check_adapters,
     needs.CLASSIFIER: _check_classifier,
     needs.PLAIN_HEAD: lambda name, working, _: working.probe.require_plain_head(name),
     needs.OWN_FEATURES: lambda name, working, _: working.probe.require_unmixed_features(name, working.example),
