@@ -13,7 +13,7 @@ test_samples: 2000
 landscape: false
 clock: {step_seconds: "lognormal(1, 1)"}
 seeds: [0, 1, 2]
-tune: {lr: [0.05, 0.1, 0.2]}
+tune: {lr: [0.05, 0.1, 0.2, 0.4, 0.8]}
 methods:
   - {name: FedAvg, method: fedavg, rounds: 20}
   - {name: FedAvg with a deadline, method: fedavg, clock.deadline: 10, rounds: 56, eval_every: 2}

@@ -9,5 +9,5 @@ weighting: uniform
 seeds: [0, 1, 2]
 holdout: 0.33
 metric: clients/test/accuracy_min
-tune: {lr: [0.1, 0.3, 1]}
+tune: {lr: [0.01, 0.03, 0.1, 0.3, 1]}
 methods: [fedavg, {method: qfedavg, qfedavg.q: 5}]
