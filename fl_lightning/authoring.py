@@ -1,9 +1,13 @@
 """All of the engine that a method may import. The built-in methods import nothing else of it."""
 
 from fl_common.errors import UserError, check_choice, check_count, check_range, suggestion
+from fl_common.isolation import derive_seed
+from fl_common.probe import Probe
+from fl_common.steps import labels_of
 from fl_lightning.core.client import Client
 from fl_lightning.core.messages import GRAM_MAX_ROWS, Change, Gram, Message, Reply, Upload
 from fl_lightning.core.method import (
+    ADAPTERS,
     AUTOMATIC_OPTIMISATION,
     CLASSIFIER,
     COPY,
@@ -29,6 +33,7 @@ from fl_lightning.data.client_data import Clients
 from fl_lightning.data.shard import Shard
 
 __all__ = [
+    "ADAPTERS",
     "AUTOMATIC_OPTIMISATION",
     "CLASSIFIER",
     "COPY",
@@ -50,6 +55,7 @@ __all__ = [
     "Message",
     "Method",
     "Plan",
+    "Probe",
     "Publication",
     "Reply",
     "Secret",
@@ -61,6 +67,8 @@ __all__ = [
     "check_choice",
     "check_count",
     "check_range",
+    "derive_seed",
+    "labels_of",
     "refuse_memory",
     "suggestion",
     "uses",

@@ -8,6 +8,7 @@ Each takes a function that makes the method, and raises AssertionError if it fal
 """
 
 import copy
+import math
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -23,7 +24,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from fl_common import capture
 from fl_common.isolation import own_randomness, patched
-from fl_lightning.core.method import HOOKS, holds_uploads, uses_any
+from fl_lightning.core.method import ADAPTERS, HOOKS, holds_uploads, uses, uses_any
 from fl_lightning.data import catalog, partition
 from fl_lightning.data.client_data import ClientData
 from fl_lightning.guiding import rendered_digits
@@ -88,8 +89,17 @@ def _pretrained() -> _Network:
     return network
 
 
-def _network() -> _Network:
-    return copy.deepcopy(_pretrained())
+def _network(*methods: Method) -> _Network:
+    """For a method that needs adapters, the frozen layer has one."""
+    network = copy.deepcopy(_pretrained())
+    if any(ADAPTERS in method.needs for method in methods):
+        import peft
+
+        with own_randomness(0):
+            holder: Any = nn.Sequential(network.frozen)  # PEFT would freeze all the rest of the network
+            peft.inject_adapter_in_model(peft.LoraConfig(r=2, lora_alpha=4, target_modules=["0"]), holder)
+        network.frozen = holder[0]
+    return network
 
 
 def _is_private(method: Method) -> bool:
@@ -97,7 +107,7 @@ def _is_private(method: Method) -> bool:
 
 
 def _local_names(method: Method) -> set[str]:
-    network = _network()
+    network = _network(method)
     return set(copy.copy(method).keep_local(network, network.head))
 
 
@@ -116,7 +126,7 @@ def _fit(
     methods: list[Method], *, clients: Any = None, resume: bool = False, **options: Any
 ) -> tuple[FederatedTrainer, _Network]:
     """Personal methods are scored by their clients, robust rules get a larger cohort, and privacy frozen statistics."""
-    network, is_personal = _network(), any(uses_any(method, "keep_local", "personalise") for method in methods)
+    network, is_personal = _network(*methods), any(uses_any(method, "keep_local", "personalise") for method in methods)
     defaults: dict[str, Any] = {"rounds": 4, "batch_size": BATCH_SIZE, "devices": 1}
     defaults |= {"clients_per_round": 5 if any(map(holds_uploads, methods)) else 3}
     defaults |= {"batchnorm": "frozen" if any(map(_is_private, methods)) else "average"}
@@ -202,14 +212,22 @@ def check_awkward_model_and_tiny_clients(make: Make) -> None:
     clients = [TensorDataset(x, y) for x, y in zip(images.split(sizes), labels.split(sizes), strict=True)]
     trainer, network = _fit([method := make()], clients=clients, clients_per_round=None, rounds=3, eval_every=3)
     network = trainer.client_model(len(sizes) - 1) if uses_any(method, "keep_local", "personalise") else network
-    before, after = _network().state_dict(), network.state_dict()
+    before, after = _network(method).state_dict(), network.state_dict()
     assert not any(row.get("clients/left_out") for row in trainer.history), "a tiny client returned NaN"
     assert all(value.isfinite().all() for value in after.values()), "the model is not finite"
     assert (after["norm.running_var"] >= 0).all(), "a variance is negative"
     assert not torch.equal(before["tied.weight"], after["tied.weight"]), "the tied weights did not train"
     assert network.tied.weight is network.twin.weight, "the tied weights came apart"
-    for name in ("frozen.weight", "frozen.bias", "counter", "mask", *["unused.weight"] * (not _is_private(method))):
+    # A method for adapters may add to the matrix under them.
+    unchanged = ["frozen.base_layer.bias"] if ADAPTERS in method.needs else ["frozen.weight", "frozen.bias"]
+    if not _is_private(method):
+        unchanged.append("unused.weight")
+    for name in (*unchanged, "counter", "mask"):
         assert torch.equal(before[name], after[name]), f"{name} has changed"
+
+
+def _frozen_parameters(network: Any) -> list[Tensor]:
+    return [own.clone() for name, own in network.frozen.named_parameters() if "lora_" not in name]
 
 
 def _metered(method: Method) -> Counter[str]:
@@ -222,23 +240,38 @@ def _metered(method: Method) -> Counter[str]:
         sizes["up"] += sum(value.nbytes for name, value in entries.items() if reply and name not in reply.from_model)
         return reply
 
-    hooks, candidates = set(filter(method.has_hook, HOOKS)), set[Any]()
+    first_base = _frozen_parameters(_network(method))
+    bases: dict[int, list[Tensor]] = {}
+
+    def measure_base(client: Client) -> None:
+        """A frozen parameter that differs from the one that the client last had must have been sent."""
+        base, last = _frozen_parameters(client.model), bases.get(client.id, first_base)
+        sizes["down"] += sum(now.nbytes for now, then in zip(base, last, strict=True) if not now.equal(then))
+        bases[client.id] = base
+
+    hooks, candidates = {hook for hook in HOOKS if uses(method, hook)}, set[Any]()
 
     class Metered(type(method)):  # type: ignore[misc]
         name = method.name
-
-        def has_hook(self, hook: str) -> bool:
-            return hook in hooks
+        idle_hooks = set(HOOKS) - hooks
 
         def survey(self, client: Client) -> Any:
+            measure_base(client)
             # A candidate that goes on to train has the model already.
             sizes["models down"] += client.round > 0
             candidates.add((client.id, client.round) if "draw_cohort" in hooks else None)
             return measure(client, super().survey(client))
 
         def reply(self, client: Client) -> Any:
+            measure_base(client)
             sizes["models down"] += (client.id, client.round) not in candidates
+            sizes["up"] -= sizes.pop("last saved", 0)
             return measure(client, super().reply(client))
+
+        def compress(self, vector: Tensor, memory: dict[str, Any], generator: torch.Generator) -> Any:
+            arrived, size = super().compress(vector, memory, generator)
+            sizes["last saved"] = vector.nbytes - math.ceil(size)  # an update is compressed just before its reply
+            return arrived, size
 
     method.__class__ = Metered
     return sizes
@@ -247,7 +280,7 @@ def _metered(method: Method) -> Counter[str]:
 def check_uploads(make: Make, expected: Mapping[str, int] | None = None) -> None:
     """Traffic is the model plus the messages. `expected` pins the bytes of each "method/entry" sent beside the model.
 
-    The checks' model has 3,574 trainable parameters, 32 features and 10 classes.
+    The checks' model has 3,574 trainable parameters, 32 features and 10 classes. An adapter adds 128 parameters.
     """
     method = make()
     sizes = _metered(method)
@@ -257,10 +290,9 @@ def check_uploads(make: Make, expected: Mapping[str, int] | None = None) -> None
     shared = [p.flatten() for name, p in network.named_parameters() if p.requires_grad and name not in local]
     weights = torch.cat([torch.zeros(0), *shared])
     statistics = sum(b.nbytes for name, b in network.named_buffers() if b.is_floating_point() and name not in local)
-    model = {"down": weights.nbytes + statistics, "up": method.update_size(weights) + statistics}
     sizes["models up"] = int(sum(row.get("clients/trained", 0) for row in trainer.history))
     for direction in ("down", "up"):
-        due = sizes[f"models {direction}"] * model[direction] + sizes[direction]
+        due = sizes[f"models {direction}"] * (weights.nbytes + statistics) + sizes[direction]
         counted = trainer.summary["traffic"][direction]
         if _is_private(method):
             assert len({row[f"comm/bytes_{direction}"] for row in trainer.history}) == 1, "traffic shows the cohort"
@@ -278,7 +310,7 @@ def check_captured_step(make: Make) -> None:
         (eager, first), (captured, second) = (_fit([make()], rounds=2, compile=flag) for flag in (False, True))
     is_served = why_not_served([make()]) is None and not isinstance(make(), DiLoCo)  # whose clients keep their fits
     assert captured.summary["captured_step"] == is_served, "the step was not captured"
-    start = _network().state_dict()
+    start = _network(make()).state_dict()
     expected, found = (
         torch.cat(
             [(value - start[name]).flatten() for name, value in own.state_dict().items() if value.is_floating_point()]

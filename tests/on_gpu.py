@@ -11,6 +11,7 @@ from torch.utils.data import Subset
 from torchmetrics.classification import MulticlassF1Score
 
 from fl_lightning import ClientData, FederatedTrainer, data, partition
+from fl_lightning.core.method import uses_any
 from fl_lightning.guiding import rendered_digits
 from fl_lightning.methods import built_in
 from support import Net
@@ -113,7 +114,7 @@ def outcome(kind, name, options, samples=400):
     arguments |= {"faults": {"kind": "alie"}}
     torch.manual_seed(0)
     method = built_in()[name](**arguments.get(name, {}))
-    if is_personal := method.has_hook("keep_local") or method.has_hook("personalise"):
+    if is_personal := uses_any(method, "keep_local", "personalise"):
         clients = [ClientData(client, test=Subset(digits.test, range(8))) for client in clients]
     defaults = {"rounds": 3, "batchnorm": "frozen" if name == "dp" else "average"}
     trainer = FederatedTrainer(**defaults | options, clients_per_round=4, methods=[method], enable_progress_bar=False)

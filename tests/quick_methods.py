@@ -22,10 +22,6 @@ NEEDED = {
 }
 
 
-# The others need a model of their own kind, and have tests of their own.
-FOR_ANY_MODEL = [name for name in built_in() if name != "fedexlora"]
-
-
 def maker(name):
     return partial(
         built_in()[name], *([testing.guiding_data()] if name == "fedegg" else []), **(QUICK | NEEDED).get(name, {})

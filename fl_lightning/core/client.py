@@ -1,7 +1,7 @@
 """A client, as a method's hooks see it."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -250,6 +250,27 @@ class Client:
     def update(self) -> Tensor:
         """The client update: the trained weights minus those received. For `reply`; the next client overwrites it."""
         return self._working.update
+
+    @contextmanager
+    def as_sent(self) -> Iterator[None]:
+        """In `reply`: inside this block, the weights and `update` are as the server gets them, after faults and
+        compression. Copy what you keep. The reply's `from_model` entries must then all be read inside it."""
+        progress, weights = self._progress, self._working.tensors.weights
+        progress.read_as_sent.add(self._method)
+        if progress.sent_update is None:
+            yield
+            return
+        with ExitStack() as stack:
+            stack.callback(weights.write, weights.read())
+            stack.callback(self.update.copy_, self.update.clone())
+            weights.write(self._working.start.weights + progress.sent_update)
+            self.update.copy_(progress.sent_update)
+            yield
+
+    def compress(self, vector: Tensor) -> tuple[Tensor, int]:
+        """In `reply`: what the stack's compressor leaves of a flat vector, and its bytes, for `Reply.compressed`.
+        Without a compressor, it is the vector itself."""
+        return self._progress.compress(vector) if self._progress.compress else (vector, vector.nbytes)
 
     @property
     def steps(self) -> int:

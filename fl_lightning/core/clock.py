@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fl_common.errors import UserError, check_range, suggestion
+from fl_common.errors import UserError, check_count, check_range, suggestion
 from fl_common.isolation import derive_seed
 
 ByClient = float | str | dict[str, float]  # one for all; a distribution; or by the client's name
 DISTRIBUTION = re.compile(r"\s*(lognormal|uniform|exponential|halfnormal)\((.*)\)\s*")
+CHAIN = re.compile(r"\s*chain\((.*),(.*)\)\s*")
 ARGUMENTS = {"lognormal": "median, sigma", "uniform": "low, high", "exponential": "mean", "halfnormal": "scale"}
 
 
@@ -25,9 +26,11 @@ class Clock:
     Args:
         step_seconds: Of one optimiser step.
         bytes_per_second: Of a client's link, both ways. With None, messages take no time.
-        availability: The chance that a client can be reached in a round.
+        availability: The chance that a client can be reached in a round. Or "chain(wake, sleep)": from one round to
+            the next, a client that is off comes on with the first chance, and one that is on goes off with the second.
         deadline: The seconds after which a round closes without the clients that are late.
         over_selection: So many times `clients_per_round` are invited, and the round closes when enough have answered.
+        quorum: A round in which fewer clients answer in time is abandoned, and the model stays as it was.
         jitter: A distribution whose draw multiplies a client's time, anew in each round.
         trace: A table with the column client, and any of the first three. With a column round, a row holds from that
             round on. It comes before the other arguments.
@@ -38,17 +41,50 @@ class Clock:
     availability: ByClient = 1.0
     deadline: float | None = None
     over_selection: float = 1.0
+    quorum: int = 1
     jitter: str | None = None
     trace: str | None = None
 
     def __post_init__(self) -> None:
         check_range("clock.deadline", 1 if self.deadline is None else self.deadline, exclusive=True)
         check_range("clock.over_selection", self.over_selection, 1)
+        check_count("clock.quorum", self.quorum)
         if self.jitter is not None:
             _drawn("jitter", self.jitter, np.random.default_rng(0), 1)
 
 
 TraceRow = tuple[int, str, str, float]  # from this round on, this client has this value of that property
+
+
+class OnOffChain:
+    """Each client's two-state Markov chain. It begins as it is in the long run, and needs no checkpoint."""
+
+    def __init__(self, text: str, clients: int, seed: int) -> None:
+        match = CHAIN.fullmatch(text)
+        try:
+            self._wake, self._sleep = map(float, match.groups() if match else ())
+        except ValueError:
+            raise UserError(f'clock.availability cannot be {text!r}. Write "chain(wake, sleep)".') from None
+        check_range("The chance to wake in clock.availability", self._wake, 0, 1, exclusive=True)
+        check_range("The chance to sleep in clock.availability", self._sleep, 0, 1)
+        self._clients, self._seed = clients, seed
+        self._begin()
+
+    def _luck(self) -> np.ndarray:
+        return np.random.default_rng(derive_seed(self._seed, self._round, "on and off")).random(self._clients)
+
+    def _begin(self) -> None:
+        self._round = 0
+        self._is_on = self._luck() < self._wake / (self._wake + self._sleep)
+
+    def is_on(self, round_number: int) -> np.ndarray:
+        if round_number < self._round:
+            self._begin()
+        while self._round < round_number:
+            self._round += 1
+            luck = self._luck()
+            self._is_on = np.where(self._is_on, luck >= self._sleep, luck < self._wake)
+        return self._is_on
 
 
 class Timing:
@@ -60,18 +96,22 @@ class Timing:
         for first_round, client, name, value in sorted(trace):
             _check_names("trace", [client], positions)
             self._changes.setdefault((name, positions[client]), []).append((first_round, _checked(name, value)))
-        self._values = {
-            name: _by_client(name, getattr(clock, name), positions, seed)
-            for name in ("step_seconds", "bytes_per_second", "availability")
-        }
+        given = {name: getattr(clock, name) for name in ("step_seconds", "bytes_per_second", "availability")}
+        self._clients, self._chain = len(names), None
+        if str(clock.availability).lstrip().startswith("chain"):
+            self._chain = OnOffChain(given.pop("availability"), len(names), seed)
+        self._values = {name: _by_client(name, own, positions, seed) for name, own in given.items()}
 
     def _value(self, name: str, client: int, round_number: int) -> float:
-        earlier = [value for first, value in self._changes.get((name, client), ()) if first <= round_number]
-        return earlier[-1] if earlier else self._values[name][client]
+        if earlier := [value for first, value in self._changes.get((name, client), ()) if first <= round_number]:
+            return earlier[-1]
+        if name == "availability" and self._chain:
+            return float(self._chain.is_on(round_number)[client])
+        return self._values[name][client]
 
     def available(self, clients: Sequence[int], round_number: int) -> list[int]:
         rng = np.random.default_rng(derive_seed(self._seed, round_number, "availability"))
-        luck = rng.random(len(self._values["availability"]))
+        luck = rng.random(self._clients)
         return [client for client in clients if luck[client] < self._value("availability", client, round_number)]
 
     def seconds(self, client: int, round_number: int, steps: int, traffic: int) -> float:

@@ -62,10 +62,12 @@ class Reply:
     individual: Message = field(default_factory=dict)  # the server sees each client's
     from_model: tuple[str, ...] = ()  # entries that can be read off the uploaded model, and so cost no traffic
     update_scale: float = 1.0  # multiplies the client's update in the mean
+    compressed: dict[str, int] = field(default_factory=dict)  # the bytes of the entries that `client.compress` gave
 
     def sizes(self) -> dict[str, int]:
         entries = {**self.summed, **self.individual}
-        return {name: value.nbytes for name, value in entries.items() if name not in self.from_model}
+        sizes = {name: self.compressed.get(name, value.nbytes) for name, value in entries.items()}
+        return {name: size for name, size in sizes.items() if name not in self.from_model}
 
 
 @dataclass

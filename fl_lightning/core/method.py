@@ -2,13 +2,16 @@
 
 import copy
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from fl_common.errors import UserError
 from fl_common.plain_values import plain
 from fl_lightning.core.client import Client
 from fl_lightning.core.messages import Change, Message, Reply, Upload
@@ -77,13 +80,14 @@ class Method:
         return state
 
     @property
-    def uploads_per_step(self) -> int | None:
-        """A number makes the rounds asynchronous: the server steps as soon as so many uploads have arrived."""
-        return None
+    def uploads_per_step(self) -> int:
+        """Above 0 the rounds are asynchronous: the server steps as soon as so many uploads have arrived."""
+        return 0
 
-    def has_hook(self, hook: str) -> bool:
-        """A method whose arguments turn a hook off can say so here, and so spare the run what that hook costs."""
-        return hook in vars(self) or getattr(type(self), hook) is not getattr(Method, hook)
+    @property
+    def idle_hooks(self) -> Collection[str]:
+        """Those that do nothing with these arguments. Naming them spares the run what they cost."""
+        return ()
 
     def conflict_with(self, other: "Method") -> str | None:
         """Why the two cannot be stacked, if they cannot."""
@@ -119,12 +123,9 @@ class Method:
         """The cohort's weights in the mean. They are normalised afterwards."""
         return weights
 
-    def broadcast(self, server: Server) -> Message:
-        """What goes down beside the model. Like `select` and `weigh`, it must not change `self.state`."""
-        return {}
-
-    def message_for(self, server: Server, client: int) -> Message:
-        """What goes down to one client, beside what `broadcast` gives."""
+    def broadcast(self, server: Server) -> Message | Callable[[int], Message]:
+        """What goes down beside the model; or a function that gives each client's own message from its id. Like
+        `select` and `weigh`, it must not change `self.state`."""
         return {}
 
     def revise_uploads(self, server: Server, uploads: list[Upload]) -> None:
@@ -163,15 +164,16 @@ class Method:
         """Between the backward pass and the optimiser's step."""
 
     def reply(self, client: Client) -> Reply | None:
-        """After local training: what goes up beside the model."""
+        """After local training and the transforms: what goes up beside the model."""
         return None
 
     def transform_upload(self, client: Client, upload: Upload) -> None:
-        """Change in place what leaves the client. The lowest `order` runs last here, as it runs first on arrival."""
+        """Change `upload.change` in place. The lowest `order` runs last here, as it runs first on arrival."""
 
-    def update_size(self, update: Tensor) -> int:
-        """The bytes that an update of this length and type takes once `transform_upload` has compressed it."""
-        return update.nbytes
+    def compress(self, vector: Tensor, memory: dict[str, Any], generator: torch.Generator) -> tuple[Tensor, int]:
+        """What arrives of a flat vector, and the bytes that are sent for it. `memory` is the client's state when the
+        vector is its update, and else an empty dict."""
+        return vector, vector.nbytes
 
     def personalise(self, client: Client) -> None:
         """Make `client.model` the client's own, to be scored or saved. Changes to `client.state` are not kept."""
@@ -181,7 +183,8 @@ HOOKS = tuple(name for name, member in vars(Method).items() if inspect.isfunctio
 
 
 def uses(method: Method, hook: str) -> bool:
-    return method.has_hook(hook)
+    is_written = hook in vars(method) or getattr(type(method), hook) is not getattr(Method, hook)
+    return is_written and hook not in method.idle_hooks
 
 
 def only_adds_to_gradients(method: Method) -> bool:
@@ -202,17 +205,32 @@ def holds_uploads(method: Method) -> bool:
 
 
 def works_on_shared_weights(method: Method) -> bool:
-    return holds_uploads(method) or uses_any(method, "weigh", "broadcast", "transform_upload", "aggregate", "refine")
+    hooks = ("weigh", "broadcast", "transform_upload", "compress", "aggregate", "refine")
+    return holds_uploads(method) or uses_any(method, *hooks)
 
 
 def uses_vectors(method: Method) -> bool:
     """Whether it may work on the flat vector of the weights."""
-    hooks = ("prepare", "adjust_gradients", "reply", "transform_upload", "aggregate", "refine")
+    hooks = ("prepare", "adjust_gradients", "reply", "transform_upload", "compress", "aggregate", "refine")
     return holds_uploads(method) or uses_any(method, *hooks)
 
 
-def update_size(methods: Sequence[Method], update: Tensor) -> int:
-    return next((method.update_size(update) for method in methods if uses(method, "update_size")), update.nbytes)
+def compressed(
+    method: Method, vector: Tensor, memory: dict[str, Any], generator: torch.Generator
+) -> tuple[Tensor, int]:
+    match method.compress(vector.clone(), memory, generator):
+        case (Tensor() as arrived, size) if arrived.shape == vector.shape and size >= 0:
+            return arrived.to(vector), math.ceil(size)
+    raise UserError(f"{type(method).__name__}.compress must return a vector of the same length, and its size in bytes.")
+
+
+def usual_update_bytes(methods: Sequence[Method], like: Tensor) -> int:
+    """Where the real update is not at hand, a random one stands for it."""
+    compressor = next((method for method in methods if uses(method, "compress")), None)
+    if compressor is None:
+        return like.nbytes
+    generator = torch.Generator().manual_seed(0)
+    return compressed(compressor, torch.randn(len(like), generator=generator).to(like), {}, generator)[1]
 
 
 def arguments_of(method: Method) -> dict[str, Any]:

@@ -150,17 +150,20 @@ class Plan:
         return rng.permutation(len(self.clients)), rng.random(len(self.clients))
 
     def in_drawn_order(self, round_number: int, clients: Sequence[int]) -> list[int]:
-        order = self._draws(round_number)[0]
-        return list(order[np.isin(order, clients)].tolist())
+        return _among(self._draws(round_number)[0], clients)
 
     def draw_cohort(
         self, round_number: int, eligible: Sequence[int], invited: Sequence[int] | None = None, size: int | None = None
     ) -> tuple[list[int], list[int]]:
         """The invited clients, and those of them that do not drop out. All methods see the same draw."""
+        order, luck = self._draws(round_number)
         if invited is None:
-            invited = self.in_drawn_order(round_number, eligible)[: size or self.clients_per_round]
-        luck = self._draws(round_number)[1]
+            invited = _among(order, eligible)[: size or self.clients_per_round]
         return sorted(invited), [client for client in sorted(invited) if luck[client] >= self.client_dropout]
+
+
+def _among(order: np.ndarray, clients: Sequence[int]) -> list[int]:
+    return list(order[np.isin(order, clients)].tolist())
 
 
 def normalised(weights: Mapping[int, float]) -> dict[int, float]:

@@ -14,7 +14,6 @@ REVEALING = {
     "reply": "has clients send more than their update, or remember earlier rounds",
     "select": "chooses the clients",
     "weigh": "weighs the clients",
-    "message_for": "sends each client a message of its own",
     "draw_cohort": "chooses the clients",
     "revise_uploads": "sees each client's update",
     "combine_uploads": "sees each client's update, where the noise is made for their sum",
@@ -22,18 +21,21 @@ REVEALING = {
 
 
 def check_plan(plan: Plan, methods: Sequence[Method]) -> None:
-    if not (private := plan.publication.private_method):
+    if not plan.publication.private_method:
         return
     if plan.local_state == "keep":
         refuse_memory(plan, 'local_state="keep" carries their fits on')
     for method in methods:
-        hook = next((hook for hook in REVEALING if uses(method, hook)), None)
-        if hook and not method.suits_privacy:
-            name = type(method).__name__
-            raise UserError(
-                f"{private} and {name} cannot be stacked: {name} {REVEALING[hook]}, which the guarantee of privacy "
-                "does not cover."
-            )
+        for hook in (hook for hook in REVEALING if uses(method, hook)):
+            refuse_revealing(plan, method, REVEALING[hook])
+
+
+def refuse_revealing(plan: Plan, method: Method, deed: str) -> None:
+    if (private := plan.publication.private_method) and not method.suits_privacy:
+        name = type(method).__name__
+        raise UserError(
+            f"{private} and {name} cannot be stacked: {name} {deed}, which the guarantee of privacy does not cover."
+        )
 
 
 def check_tensors(plan: Plan, tensors: ModelTensors, optimizers: Sequence[Any]) -> None:

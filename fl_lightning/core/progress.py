@@ -75,6 +75,9 @@ class Progress:
     recompute_gradients: Callable[[], Tensor | None] | None = None
     adding: Callable[[], AbstractContextManager[Any]] = nullcontext  # marks changes that commute with each other
     frozen: list[Tensor] = field(default_factory=list)  # parameters and buffers that this training must leave alone
+    sent_update: Tensor | None = None  # once a transform or a compressor has had it
+    compress: Callable[[Tensor], tuple[Tensor, int]] | None = None  # once a compressor has had the update
+    read_as_sent: set[str] = field(default_factory=set)  # the methods that have asked for `sent_update`
 
     def freeze(self, tensors: Sequence[Tensor]) -> None:
         self.frozen += tensors

@@ -22,11 +22,11 @@ IN_PLACE = {
     "prepare": "client.model", "adjust_gradients": "the gradients", "transform_upload": "the upload",
     "conclude": "server.model", "personalise": "client.model", "revise_uploads": "the uploads",
 }  # fmt: skip
-RETURNING = ("arrange", "select", "draw_cohort", "weigh", "broadcast", "message_for", "survey", "combine_uploads")
+RETURNING = ("arrange", "select", "draw_cohort", "weigh", "broadcast", "survey", "combine_uploads")
 ONLY_ONE = {
     "combine_uploads": "has its own rule in place of the mean",
     "draw_cohort": "draws the cohorts in its own way",
-    "update_size": "compresses the update in its own way",
+    "compress": "compresses the update in its own way",
 }
 ALWAYS_ORDERED = ("transform_upload", "revise_uploads", "personalise")
 
@@ -50,6 +50,9 @@ def stacked(methods: Iterable[Method]) -> list[Method]:
             raise UserError(f"{names} cannot be stacked: each {shared[0]}.")
         if reason := first.conflict_with(second) or second.conflict_with(first):
             raise UserError(f"{names} cannot be stacked: {reason}.")
+        for one, other in ((first, second), (second, first)):
+            if uses(one, "compress") and uses(other, "transform_upload") and are_tied(one, other):
+                raise order_error(first, second, "change to the upload")
         for hook in (hook for hook in HOOKS if uses(first, hook) and uses(second, hook)):
             if hook in ONLY_ONE:
                 raise UserError(f"{names} cannot be stacked: each {ONLY_ONE[hook]}.")
@@ -91,7 +94,10 @@ def _check_weights_count(plan: Plan, methods: Sequence[Method]) -> None:
     ignoring = [type(method).__name__ for method in methods if method.weighting or uses(method, "combine_uploads")]
     if plan.weighting == "uniform" or ignoring:
         cause = ignoring[0] if ignoring else 'weighting="uniform"'
-        raise UserError(f"ClientData's weight would have no effect, since {cause} counts all clients alike.")
+        raise UserError(
+            f"ClientData's weight would have no effect, since {cause} counts all clients alike. Leave it out, or turn "
+            "off the DataModule's aggregation_weight."
+        )
 
 
 def names_used_by(kind: type, until: Sequence[type] = ()) -> set[str]:

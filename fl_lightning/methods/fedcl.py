@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fl_callbacks.maths.curriculum import curriculum_loss, difficulty, fit_mixture, sample_mixture
-from fl_common.steps import labels_of
 from fl_lightning.authoring import (
     CLASSIFIER,
     SHARED_HEAD,
@@ -22,6 +21,7 @@ from fl_lightning.authoring import (
     UserError,
     check_count,
     check_range,
+    labels_of,
 )
 from fl_lightning.methods import roles
 from fl_lightning.methods.generators import (
@@ -126,8 +126,9 @@ class FedCL(Method):
         scores = torch.cat(
             [difficulty(classify(client, x), labels, self.lam, self.tau) for x, labels in client.features()]
         )
-        model = {"head": head_of(client)} if self.generator else {}
-        model |= {"weights": client.weights(), "statistics": client.statistics()} if self.freezing else {}
+        with client.as_sent():
+            model = {"head": head_of(client)} if self.generator else {}
+            model |= {"weights": client.weights(), "statistics": client.statistics()} if self.freezing else {}
         sent = {"mixture": fit_mixture(scores, self.components), "label_counts": client.label_counts()}
         return Reply(individual=sent | model, from_model=tuple(model))
 

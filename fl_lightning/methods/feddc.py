@@ -1,9 +1,12 @@
 """FedDC: Gao, Fu, Li, Chen, Xu and Xu, CVPR 2022, as in the authors' code."""
 
+from dataclasses import replace
+
 import torch
 
 from fl_lightning.authoring import Client, Message, Reply, Server
 from fl_lightning.methods.feddyn import FedDyn
+from fl_lightning.methods.scaffold import move_control_variate
 
 
 class FedDC(FedDyn):
@@ -25,10 +28,8 @@ class FedDC(FedDyn):
 
     def reply(self, client: Client) -> Reply:
         change = client.mean_gradient() - client.message["c"] / self._relative_size
-        client.state["c"] = change + client.state.get("c", 0)
-        reply = super().reply(client)
-        reply.summed["c_change"] = change * client.share
-        return reply
+        reply, control = super().reply(client), move_control_variate(client, change)
+        return replace(reply, summed=reply.summed | control.summed, compressed=control.compressed)
 
     def aggregate(self, server: Server) -> None:
         self.state["c"] += server.summed["c_change"]

@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fl_common.steps import labels_of
-from fl_lightning.authoring import CLASSIFIER, Client, Message, Method, Reply, Server, Step, check_range
+from fl_lightning.authoring import CLASSIFIER, Client, Message, Method, Reply, Server, Step, check_range, labels_of
 
 
 @dataclass

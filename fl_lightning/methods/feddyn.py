@@ -36,9 +36,11 @@ class FedDyn(Method):
         client.add_to_gradients(self._correction)
 
     def reply(self, client: Client) -> Reply:
-        client.state["h"] += client.update
+        with client.as_sent():  # H must stay the mean of all h_i, and the server knows only what was sent
+            update = client.update.clone()
+        client.state["h"] += update
         # Summed apart from the mean, whose weights another method may change.
-        return Reply(summed={"update": client.update}, from_model=("update",))
+        return Reply(summed={"update": update}, from_model=("update",))
 
     def aggregate(self, server: Server) -> None:
         self.state["H"] += server.summed["update"] / len(server.clients)

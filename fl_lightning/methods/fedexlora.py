@@ -1,11 +1,12 @@
 """FedEx-LoRA: Singhal, Ponkshe and Vepakomma, ACL 2025."""
 
+from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fl_lightning.authoring import GLOBAL_MODEL, Display, Method, Server, Upload, UserError, uses
+from fl_lightning.authoring import ADAPTERS, GLOBAL_MODEL, Display, Method, Server, Upload, UserError, uses
 from fl_lightning.methods import roles
 
 
@@ -14,7 +15,7 @@ class FedExLoRA(Method):
 
     paper = "Singhal et al., ACL 2025"
     display = Display(name="FedEx-LoRA")
-    needs = (GLOBAL_MODEL,)
+    needs = (ADAPTERS, GLOBAL_MODEL)
     order = roles.MIXING
 
     def conflict_with(self, other: Method) -> str | None:
@@ -23,16 +24,18 @@ class FedExLoRA(Method):
 
     def setup(self, server: Server) -> None:
         self._layers: dict[str, Any] = {
-            name: layer for name, layer in server.model.named_modules() if getattr(layer, "lora_A", None)
+            name: layer for name, layer in server.model.named_modules() if hasattr(layer, "lora_A")
         }
-        if not self._layers:
-            raise UserError("FedExLoRA needs a model with PEFT's LoRA adapters, and this one has none.")
+        self._names = {parameter: name for name, parameter in server.model.named_parameters()}
+        holders = Counter(own for layer in server.model.modules() for own in layer.parameters(recurse=False))
         for name, layer in self._layers.items():
             base, adapters = layer.get_base_layer().weight, list(layer.lora_A)
+            if holders[base] > 1:
+                raise UserError(f"FedExLoRA adds to the matrix of {name}, which another layer shares. Untie them.")
             is_plain = len(adapters) == 1 and not layer.use_dora[adapters[0]] and base.ndim == 2
             if not is_plain or base.requires_grad or base.dtype not in (torch.float32, torch.float64):
                 raise UserError(
-                    f"FedExLoRA needs one plain LoRA adapter on a frozen float32 matrix, as {name} has not."
+                    f"FedExLoRA needs one plain LoRA adapter on a frozen float32 Linear layer, as {name} has not."
                 )
             if not all(own[adapters[0]].weight.requires_grad for own in (layer.lora_A, layer.lora_B)):
                 raise UserError(f"{name} trains only one of A and B, so its mean is exact without FedExLoRA.")
@@ -44,7 +47,8 @@ class FedExLoRA(Method):
         self._residuals: dict[str, Tensor] = {}
         for name, layer in self._layers.items():
             (adapter,) = layer.lora_A
-            a, b = (torch.stack([own[f"{name}.lora_{part}.{adapter}.weight"] for own in changes]) for part in "AB")
+            factors = (self._names[own[adapter].weight] for own in (layer.lora_A, layer.lora_B))
+            a, b = (torch.stack([own[factor] for own in changes]) for factor in factors)
             a, b = (own.double() - torch.einsum("k,kij->ij", shares, own.double()) for own in (a, b))
             residual = layer.scaling[adapter] * torch.einsum("k,kor,kri->oi", shares, b, a)
             self._residuals[name] = residual.T if layer.fan_in_fan_out else residual

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fl_common.isolation import differentiable_in_eval_mode
-from fl_common.probe import Probe
 from fl_lightning.authoring import (
     AUTOMATIC_OPTIMISATION,
     CLASSIFIER,
@@ -17,6 +16,7 @@ from fl_lightning.authoring import (
     GLOBAL_MODEL,
     Client,
     Method,
+    Probe,
     Reply,
     Server,
     UserError,
@@ -59,7 +59,8 @@ class FedFTG(Method):
         )
 
     def reply(self, client: Client) -> Reply:
-        model = {"weights": client.weights(), "statistics": client.statistics()}
+        with client.as_sent():
+            model = {"weights": client.weights(), "statistics": client.statistics()}
         return Reply(individual={"label_counts": client.label_counts(), **model}, from_model=tuple(model))
 
     def refine(self, server: Server) -> None:

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fl_common.steps import labels_of
 from fl_lightning.authoring import (
     CLASSIFIER,
     SHARED_HEAD,
@@ -18,6 +17,7 @@ from fl_lightning.authoring import (
     Step,
     check_count,
     check_range,
+    labels_of,
 )
 from fl_lightning.methods import roles
 from fl_lightning.methods.generators import (
@@ -74,7 +74,9 @@ class FedGen(Method):
         return alpha * GENERATED_BATCH / client.batch_size * synthetic + beta * distilled
 
     def reply(self, client: Client) -> Reply:
-        return Reply(individual={"label_counts": client.label_counts(), "head": head_of(client)}, from_model=("head",))
+        with client.as_sent():
+            head = head_of(client)
+        return Reply(individual={"label_counts": client.label_counts(), "head": head}, from_model=("head",))
 
     def refine(self, server: Server) -> None:
         generator, optimizer = self.state["generator"], self.state["optimizer"]

@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fl_common.steps import labels_of
-from fl_lightning.authoring import CLASSIFIER, COPY, SHARED_WEIGHTS, Client, Method, Step, check_range
+from fl_lightning.authoring import CLASSIFIER, COPY, SHARED_WEIGHTS, Client, Method, Step, check_range, labels_of
 
 
 def not_true_divergence(logits: Tensor, teacher: Tensor, labels: Tensor, temperature: float) -> Tensor:

@@ -3,9 +3,20 @@
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from fl_lightning.authoring import Client, Display, Message, Method, Reply, Server, check_range
 from fl_lightning.methods import roles
+
+
+def move_control_variate(client: Client, change: Tensor) -> Reply:
+    """c_i moves by as much of the change as the server hears of, so that c stays the mean of all c_i."""
+    sent, size = client.compress(change)
+    if sent is not change and sent.any():
+        # At the length that comes nearest. The noise of a coarse quantiser would else grow from round to round.
+        sent *= sent.double().dot(change.double()) / sent.double().square().sum()
+    client.state["c"] = sent + client.state.get("c", 0)
+    return Reply(summed={"c_change": sent * client.share}, compressed={"c_change": size})
 
 
 @dataclass
@@ -37,9 +48,7 @@ class Scaffold(Method):
         client.add_to_gradients(self._correction)
 
     def reply(self, client: Client) -> Reply:
-        change = client.mean_gradient() - client.message["c"]
-        client.state["c"] = change + client.state.get("c", 0)
-        return Reply(summed={"c_change": change * client.share})
+        return move_control_variate(client, client.mean_gradient() - client.message["c"])
 
     def aggregate(self, server: Server) -> None:
         self.state["c"] += server.summed["c_change"]

@@ -33,12 +33,12 @@ def dispatch(current: CurrentRound, hooks: ServerHooks, uploads_per_step: int) -
     plan, number, timeline = current.plan, current.result.round, current.result.timeline
     busy = {client for _, client, _, _ in timeline.in_flight}
     idle = plan.in_drawn_order(number, [own for own in eligible_clients(current, hooks) if own not in busy])
-    found = Departures(Invitation({}, 0, {}))
+    broadcast, found = hooks.broadcast(), Departures(Invitation({}, 0, {}))
     while len(found.arrivals) < uploads_per_step:
         room = plan.clients_per_round - len(timeline.in_flight)
         starting, idle = idle[:room], idle[room:]
         if starting:
-            invitation = invite(current, hooks, starting)
+            invitation = invite(current, broadcast, starting)
             found.invitation.messages |= invitation.messages
             found.invitation.bytes_down |= invitation.bytes_down
         for client in starting:

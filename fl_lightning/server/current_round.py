@@ -31,7 +31,8 @@ class CurrentRound:
     def jobs(self, kind: JobKind, details: Mapping[int, Mapping[str, Any]]) -> list[Job]:
         """A job for each client in `details`, which starts from the global model as it is now."""
         model, result, jobs = self.federation.model, self.result, []
-        model.refresh()
+        if kind != "train":  # the broadcast before training has done so, since the clock must know the downloads
+            model.refresh()
         for client, own in details.items():
             result.jobs_issued += 1
             if self.federation.schedule.local_steps and kind != "survey":
@@ -46,9 +47,8 @@ class CurrentRound:
         return self.federation.schedule.plan_of(self.plan, client, max(self.result.round, 1))
 
     def downloads(self, clients: Sequence[int]) -> dict[int, int]:
-        """The bytes of the model that each client fetches now. One that has just been surveyed has it already."""
+        """The bytes that each client fetches of the model's last version. One that was just surveyed has it already."""
         model = self.federation.model
-        model.refresh()
         if self.plan.has_secret_cohorts:  # nothing may remember who came
             return dict.fromkeys(clients, model.working.tensors.shared_bytes)
         sizes = self.result.downloads.catch_up(model.working, clients)

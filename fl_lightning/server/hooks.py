@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import cached_property, partial, reduce
 from itertools import combinations
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,14 +12,25 @@ from torch import Tensor
 from fl_common.errors import UserError
 from fl_common.isolation import derive_seed, seed_all
 from fl_lightning.core.messages import Change, Message, Upload, sent_copy
-from fl_lightning.core.method import Method, holds_uploads, uses
+from fl_lightning.core.method import Method, holds_uploads, uses, usual_update_bytes
 from fl_lightning.core.plan import normalised
+from fl_lightning.core.privacy_rules import refuse_revealing
 from fl_lightning.core.server import Server
 from fl_lightning.core.stacking import OrderWatch, are_tied, by_order, check_result, order_error
 from fl_lightning.server.current_round import CurrentRound
 from fl_lightning.server.federation import Federation
 
 T = TypeVar("T")
+
+
+class Broadcast(NamedTuple):
+    """The methods' messages in a round, by method."""
+
+    common: dict[str, Message]
+    by_client: dict[str, Callable[[int], Message]]
+
+    def to(self, client: int) -> dict[str, Message]:
+        return self.common | {method: message_for(client) for method, message_for in self.by_client.items()}
 
 
 class ServerHooks:
@@ -33,8 +44,12 @@ class ServerHooks:
         }
         self._rule = next((method for method in methods if uses(method, "combine_uploads")), None)
         self.has_own_rule, self.holds_uploads = self._rule is not None, any(map(holds_uploads, methods))
-        self.uploads_per_step = next(filter(None, (method.uploads_per_step for method in methods)), None)
         self.concludes = any(uses(method, "conclude") for method in methods)
+
+    @cached_property
+    def update_bytes(self) -> int:
+        """What a client's update is expected to take."""
+        return usual_update_bytes(self.methods, self._working.update)
 
     def _call(self, method: Method, hook: str, *arguments: Any) -> Any:
         current, working = self.current, self._working
@@ -75,7 +90,10 @@ class ServerHooks:
         def step(weights: dict[int, float], method: Method) -> dict[int, float]:
             return normalised(self._call(method, "weigh", dict(weights)))
 
-        return self._chain("weigh", step, weights, agree)
+        weights = self._chain("weigh", step, weights, agree)
+        if any(uses(method, "weigh") for method in self.methods):  # the one hook that runs after the broadcast
+            self.current.federation.model.refresh()
+        return weights
 
     def _chain(self, hook: str, step: Callable[[T, Method], T], value: T, agree: Callable[[T, T], bool]) -> T:
         """These hooks change no state, so two of one `order` can be tried both ways round."""
@@ -85,12 +103,23 @@ class ServerHooks:
                     raise order_error(*pair, hook)
         return reduce(step, self.methods, value)
 
-    def broadcast(self) -> dict[str, Message]:
-        return {method.name: sent_copy(self._call(method, "broadcast")) for method in self.methods}
+    def broadcast(self) -> Broadcast:
+        """It also fixes the version of the model that this round's clients train."""
+        found = Broadcast({}, {})
+        for method in self.methods:
+            message = self._call(method, "broadcast")
+            if callable(message):
+                refuse_revealing(self.current.plan, method, "sends each client a message of its own")
+                found.by_client[method.name] = partial(self._message_for, method, message)
+            else:
+                found.common[method.name] = sent_copy(message)
+        self.current.federation.model.refresh()
+        return found
 
-    def messages_for(self, client: int, common: dict[str, Message]) -> dict[str, Message]:
-        own = [method for method in self.methods if uses(method, "message_for")]
-        return common | {one.name: common[one.name] | sent_copy(self._call(one, "message_for", client)) for one in own}
+    def _message_for(self, method: Method, message_for: Callable[[int], Message], client: int) -> Message:
+        current = self.current
+        seed_all(derive_seed(current.plan.seed, current.result.round, method.name, client), self._working.device)
+        return sent_copy(message_for(client))
 
     def revise(self, uploads: list[Upload]) -> None:
         for method in self.methods:

@@ -9,9 +9,9 @@ import numpy as np
 from fl_lightning.core.executor import Evaluation
 from fl_lightning.core.logged import Logged, reduced, weighted_mean
 from fl_lightning.core.messages import Uploads
-from fl_lightning.core.method import Method, update_size
 from fl_lightning.core.progress import mean_of_rates
 from fl_lightning.server.current_round import CurrentRound
+from fl_lightning.server.hooks import ServerHooks
 from fl_lightning.server.sampling import Invitation
 
 
@@ -20,10 +20,10 @@ def record_time(current: CurrentRound, uploads: Uploads, seconds: float) -> None
     current.result.costs.seconds["waiting"] += seconds - uploads.busy_seconds
 
 
-def record_cohort(current: CurrentRound, methods: Sequence[Method], invited: Invitation, uploads: Uploads) -> None:
+def record_cohort(current: CurrentRound, hooks: ServerHooks, invited: Invitation, uploads: Uploads) -> None:
     plan, row, costs = current.plan, current.result.metrics, current.result.costs
     if plan.has_secret_cohorts:
-        _record_private_cohort(current, methods, invited)
+        _record_private_cohort(current, hooks, invited)
         return
     accepted = uploads.accepted
     costs.bytes_down += sum(invited.bytes_down.values())
@@ -57,11 +57,11 @@ def _over_cohort(current: CurrentRound, name: str, by_client: Mapping[int, Logge
     return reduced(entries, next(iter(counted.values())).reduction)
 
 
-def _record_private_cohort(current: CurrentRound, methods: Sequence[Method], invited: Invitation) -> None:
+def _record_private_cohort(current: CurrentRound, hooks: ServerHooks, invited: Invitation) -> None:
     """The traffic is that of a cohort of the expected size, since the real one is secret."""
     working, clients, costs = current.federation.model.working, current.plan.clients_per_round, current.result.costs
     costs.bytes_down = clients * (working.tensors.shared_bytes + invited.common_bytes)
-    costs.bytes_up = clients * update_size(methods, working.update)
+    costs.bytes_up = clients * hooks.update_bytes
     if not current.federation.has_scheduler:  # else the rate in use depends on how many samples the clients have
         current.record({"train/lr": current.lr})
 

@@ -9,6 +9,7 @@ from fl_lightning.server.current_round import CurrentRound
 from fl_lightning.server.federation import Federation
 from fl_lightning.server.hooks import ServerHooks
 from fl_lightning.server.sampling import pass_the_time, sample
+from fl_lightning.server.schedule import asynchronous_method
 from fl_lightning.server.state import RoundResult, ServerState
 
 
@@ -32,8 +33,8 @@ def run_round(
     result, plan = state.empty_result(state.round + 1, lr_factor), federation.plan
     current = hooks.current = CurrentRound(federation, state, result)
     with result.costs.timed("server"):
-        if uploads_per_step := hooks.uploads_per_step:
-            departures = asynchronous.dispatch(current, hooks, uploads_per_step)
+        if stepping := asynchronous_method(hooks.methods):
+            departures = asynchronous.dispatch(current, hooks, stepping.uploads_per_step)
             invited, jobs = departures.invitation, departures.jobs
         else:
             invited, jobs = sample(current, hooks)  # who trains, with what aggregation weight, from what message
@@ -42,12 +43,12 @@ def run_round(
     metrics.record_time(current, uploads, time.perf_counter() - began)
     current.check(uploads, f"round {result.round}", is_full_cohort=len(jobs) == plan.clients_per_round)
     events.uploads_arrived()
-    if uploads_per_step:
+    if stepping:
         jobs, uploads = asynchronous.exchange(current, uploads, departures.arrivals)
     elif federation.schedule.timing:
         pass_the_time(current, hooks, invited, uploads)
     current.receive(uploads)
-    metrics.record_cohort(current, hooks.methods, invited, uploads)
+    metrics.record_cohort(current, hooks, invited, uploads)
     if uploads.accepted or plan.has_secret_cohorts:  # noise hides an empty round too
         with result.costs.timed("server"):
             change = combine(current, hooks, jobs, uploads)  # the mean, unless a method has another rule

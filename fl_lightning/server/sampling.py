@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fl_lightning.core.messages import Job, Message, Uploads, size_of
-from fl_lightning.core.method import update_size
 from fl_lightning.server.current_round import CurrentRound
-from fl_lightning.server.hooks import ServerHooks
+from fl_lightning.server.hooks import Broadcast, ServerHooks
 
 
 @dataclass
@@ -17,17 +16,18 @@ class Invitation:
     messages: dict[int, dict[str, Message]]  # by client, then by method
     common_bytes: int  # of the messages that every client gets
     bytes_down: dict[int, int]  # by client
-    late: dict[int, float] = field(default_factory=dict)  # each with the seconds that it would have taken
+    # Each with the seconds that it would have taken.
+    late: dict[int, float] = field(default_factory=dict)
+    abandoned: dict[int, float] = field(default_factory=dict)  # in time, but too few for the quorum
     closes_after: float | None = None  # where the round does not wait for all
 
 
-def invite(current: CurrentRound, hooks: ServerHooks, clients: Sequence[int]) -> Invitation:
-    common = hooks.broadcast()
-    messages = {client: hooks.messages_for(client, common) for client in clients}
+def invite(current: CurrentRound, broadcast: Broadcast, clients: Sequence[int]) -> Invitation:
+    messages = {client: broadcast.to(client) for client in clients}
     sizes = {client: sum(map(size_of, messages[client].values())) for client in clients}
     downloads = current.downloads(clients)
     bytes_down = {client: sizes[client] + downloads[client] for client in clients}
-    return Invitation(messages, sum(map(size_of, common.values())), bytes_down)
+    return Invitation(messages, sum(map(size_of, broadcast.common.values())), bytes_down)
 
 
 def eligible_clients(current: CurrentRound, hooks: ServerHooks) -> list[int]:
@@ -43,7 +43,7 @@ def expected_seconds(current: CurrentRound, hooks: ServerHooks, client: int, byt
 
 def expected_upload(current: CurrentRound, hooks: ServerHooks) -> int:
     working = current.federation.model.working
-    model_bytes = update_size(hooks.methods, working.update) + working.start.statistics.nbytes
+    model_bytes = hooks.update_bytes + working.start.statistics.nbytes
     return model_bytes + current.result.timeline.reply_bytes
 
 
@@ -52,7 +52,7 @@ def sample(current: CurrentRound, hooks: ServerHooks) -> tuple[Invitation, list[
     eligible = eligible_clients(current, hooks)
     wanted = math.ceil(round(plan.clients_per_round * (timing.clock.over_selection if timing else 1), 6))
     invited, cohort = plan.draw_cohort(current.result.round, eligible, hooks.draw_cohort(eligible), wanted)
-    invitation = invite(current, hooks, invited)
+    invitation = invite(current, hooks.broadcast(), invited)
     if timing:
         cohort = _in_time(current, hooks, cohort, invitation)
     weighting = next((method.weighting for method in hooks.methods if method.weighting), None)
@@ -81,33 +81,42 @@ def _in_time(current: CurrentRound, hooks: ServerHooks, cohort: list[int], invit
     assert timing is not None
     seconds = {client: expected_seconds(current, hooks, client, invitation.bytes_down[client]) for client in cohort}
     deadline = math.inf if timing.clock.deadline is None else timing.clock.deadline
-    # The sort is stable, so of equally fast clients the lower id comes first.
-    punctual = [client for client in sorted(cohort, key=seconds.__getitem__) if seconds[client] <= deadline]
-    punctual = punctual[:enough] if timing.clock.over_selection > 1 else punctual
+    punctual = [client for client in cohort if seconds[client] <= deadline]
+    if timing.clock.over_selection > 1:
+        # Of equally fast clients, those drawn first. By id, the last clients would never count.
+        punctual = sorted(current.plan.in_drawn_order(current.result.round, punctual), key=seconds.__getitem__)[:enough]
     invitation.late = {client: own for client, own in seconds.items() if client not in punctual}
     # The server cannot tell a client that has dropped out from one that is late.
     if len(punctual) < min(enough, len(invitation.messages)) or not invitation.messages:
         invitation.closes_after = timing.clock.deadline
+    if len(punctual) < timing.clock.quorum:
+        invitation.abandoned = {client: seconds[client] for client in punctual}
+        return []
     return sorted(punctual)
 
 
 def pass_the_time(current: CurrentRound, hooks: ServerHooks, invitation: Invitation, uploads: Uploads) -> None:
-    """Of a round that waits for its cohort. Late clients have sent their uploads in vain."""
+    """Of a round that waits for its cohort. Late and abandoned clients have sent their uploads in vain."""
     result, schedule = current.result, current.federation.schedule
     timeline, began = result.timeline, result.timeline.seconds
     assert schedule.timing is not None
-    result.costs.bytes_up += len(invitation.late) * expected_upload(current, hooks)
+    in_vain = invitation.late | invitation.abandoned
+    result.costs.bytes_up += len(in_vain) * expected_upload(current, hooks)
     seconds = {
         own.client: schedule.seconds(
             current.plan, own.client, result.round, invitation.bytes_down[own.client] + own.nbytes
         )
         for own in uploads.each
     }
-    longest = min(max(seconds.values(), default=0.0), schedule.timing.clock.deadline or math.inf)
+    longest = min(
+        max((seconds | invitation.abandoned).values(), default=0.0), schedule.timing.clock.deadline or math.inf
+    )
     timeline.seconds += invitation.closes_after or longest
     for upload in uploads.each:
         timeline.note(upload.client, began, began + seconds[upload.client], counted=upload.accepted)
-    for client, own in invitation.late.items():
+    for client, own in in_vain.items():
         timeline.note(client, began, min(began + own, timeline.seconds), counted=False)
     timeline.note_replies(uploads.each)
     current.record({"clock/seconds": timeline.seconds, "clock/late": len(invitation.late)})
+    if schedule.timing.clock.quorum > 1:
+        current.record({"clock/abandoned": float(not uploads.each)})

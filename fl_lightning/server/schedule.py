@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from fl_common.errors import UserError, check_count
-from fl_lightning.core.clock import Timing
+from fl_lightning.core.clock import Clock, Timing
 from fl_lightning.core.messages import Upload
 from fl_lightning.core.method import Method, uses, uses_any
 from fl_lightning.core.plan import Plan
@@ -71,20 +71,24 @@ def check_schedule(schedule: Schedule, plan: Plan, methods: Sequence[Method]) ->
     clock, drawing = schedule.timing.clock, [type(own).__name__ for own in methods if uses(own, "draw_cohort")]
     if drawing and clock.over_selection > 1:
         raise UserError(f"{drawing[0]} draws the cohorts, so clock.over_selection would have no effect.")
+    if clock.quorum > (cohort := min(plan.clients_per_round, plan.population)):
+        raise UserError(f"clock.quorum is {clock.quorum}, and a cohort has only {cohort} clients.")
     if method := asynchronous_method(methods):
-        _check_asynchronous(method, methods, plan, has_deadline=clock.deadline is not None or clock.over_selection > 1)
+        _check_asynchronous(method, methods, plan, clock)
 
 
-def _check_asynchronous(method: Method, methods: Sequence[Method], plan: Plan, *, has_deadline: bool) -> None:
+def _check_asynchronous(method: Method, methods: Sequence[Method], plan: Plan, clock: Clock) -> None:
     name = type(method).__name__
-    if has_deadline or plan.client_dropout:
-        raise UserError(f"{name} waits for no cohort, so it takes no deadline, over_selection or client_dropout.")
-    if (method.uploads_per_step or 0) > (at_work := min(plan.clients_per_round, plan.population)):
+    if clock.deadline is not None or clock.over_selection > 1 or clock.quorum > 1 or plan.client_dropout:
+        raise UserError(
+            f"{name} waits for no cohort, so it takes no deadline, over_selection, quorum or client_dropout."
+        )
+    if method.uploads_per_step > (at_work := min(plan.clients_per_round, plan.population)):
         raise UserError(
             f"{name} steps after {method.uploads_per_step} uploads, and only {at_work} clients are at work."
         )
     for other in methods:
-        if other is not method and uses_any(other, "broadcast", "message_for", "weigh", "draw_cohort", "keep_local"):
+        if other is not method and uses_any(other, "broadcast", "weigh", "draw_cohort", "keep_local"):
             raise UserError(
                 f"{name} and {type(other).__name__} cannot be stacked: the other counts on a cohort that starts from "
                 "one model and answers in the same round."

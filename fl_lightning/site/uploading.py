@@ -1,16 +1,20 @@
 """What a client uploads after local training, and in answer to a survey."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from itertools import permutations
 
 import torch
+from torch import Tensor
 
 from fl_common.errors import UserError
 from fl_common.isolation import derive_seed, seed_all
 from fl_common.torch_internals import norm_of_all
 from fl_lightning.core import privacy_rules
+from fl_lightning.core.client import Client
 from fl_lightning.core.messages import Change, Job, Reply, Upload, size_of
-from fl_lightning.core.method import Method, update_size, uses, uses_any, uses_vectors
+from fl_lightning.core.method import Method, compressed, uses, uses_any, uses_vectors, usual_update_bytes
 from fl_lightning.core.progress import Progress
 from fl_lightning.core.stacking import check_result
 from fl_lightning.data.shard import Shard
@@ -34,38 +38,65 @@ def train_and_upload(client: ClientModule, methods: Sequence[Method]) -> tuple[U
     if must_lose_nothing:
         check_nothing_is_lost(training, extra_states_before)
     with torch.no_grad():
-        upload.replies = {method.name: method.reply(clients[method.name]) or Reply() for method in methods}
-        _check_no_way_round(methods, upload)
-        for method in reversed(methods):
-            check_result(method, "transform_upload", method.transform_upload(clients[method.name], upload), [upload])  # type: ignore[func-returns-value]
-    if any(uses(method, "update_size") for method in methods):
-        for reply in upload.replies.values():
-            reply.from_model = ()  # the server cannot read them off a compressed update
+        upload.replies = {method.name: Reply() for method in methods}  # a transform may add to its own
+        _transform(upload, methods, clients, training.progress)
+        for method in methods:
+            upload.replies[method.name] = method.reply(clients[method.name]) or upload.replies[method.name]
+    _check_no_way_round(methods, upload, training.progress.read_as_sent)
+    if training.progress.compress:
+        for name in upload.replies.keys() - training.progress.read_as_sent:
+            upload.replies[name].from_model = ()  # the server cannot read exact values off a compressed update
     privacy_rules.check_client_states(working.plan, methods, states)
     if working.tensors.local:
         states[LOCAL] = working.start.snapshot(working.tensors.local)
     return upload, states
 
 
-def _check_no_way_round(methods: Sequence[Method], upload: Upload) -> None:
+def _transform(upload: Upload, methods: Sequence[Method], clients: Mapping[str, Client], progress: Progress) -> None:
+    assert upload.change is not None
+    transforms = [method for method in reversed(methods) if uses_any(method, "transform_upload", "compress")]
+    if not transforms:
+        return
+    upload.change.update = upload.change.update.clone()  # `client.update` stays as it was trained
+    for method in transforms:
+        client = clients[method.name]
+        if uses(method, "transform_upload"):
+            check_result(method, "transform_upload", method.transform_upload(client, upload), [upload])  # type: ignore[func-returns-value]
+        if uses(method, "compress"):
+            upload.change.update, size = compressed(method, upload.change.update, client.state, client.generator)
+            upload.change_bytes += size - upload.change.update.nbytes
+            progress.compress = partial(_compressed_entry, method, client.generator)
+    progress.sent_update = upload.change.update
+
+
+def _compressed_entry(compressor: Method, generator: torch.Generator, vector: Tensor) -> tuple[Tensor, int]:
+    return compressed(compressor, vector, {}, generator)
+
+
+def _check_no_way_round(methods: Sequence[Method], upload: Upload, read_as_sent: Collection[str]) -> None:
     """A transform acts on the upload's change. It would miss an update that travels in another method's reply."""
     assert upload.change is not None
-    update = upload.change.update
-    for transform in (method for method in methods if uses_any(method, "transform_upload", "revise_uploads")):
-        for method in (method for method in methods if method is not transform and not transform.suits_privacy):
-            reply = upload.replies[method.name]
-            # What a compressor misses is counted at its full size if the method has declared it.
-            declared = reply.from_model if uses(transform, "update_size") else ()
-            entries = [own for name, own in (reply.summed | reply.individual).items() if name not in declared]
-            floats = [own for own in entries if isinstance(own, torch.Tensor) and own.is_floating_point()]
-            if sum(own.numel() for own in floats) < len(update) or len(update) < 2:
-                continue
-            # A compressor may leave a message that answers the method's own broadcast, such as a control variate.
-            if not uses(transform, "update_size") or not uses(method, "broadcast"):
-                raise UserError(
-                    f"{type(transform).__name__} and {type(method).__name__} cannot be stacked: the other's reply is "
-                    "as large as the model, and would get round it. Take the clients' updates in combine_uploads."
-                )
+    length = len(upload.change.update)
+    for transform, method in permutations(methods, 2):
+        reply = upload.replies[method.name]
+        if transform.suits_privacy:
+            continue
+        if uses(transform, "revise_uploads"):  # it acts on the server, where the replies have been made
+            covered: Collection[str] = ()
+        elif uses(transform, "transform_upload"):
+            covered = reply.from_model if method.name in read_as_sent else ()
+        elif uses(transform, "compress") and not uses(method, "broadcast"):
+            # An entry from the model that a compressor misses is counted in full. So is the answer to a broadcast.
+            covered = [*reply.from_model, *reply.compressed]
+        else:
+            continue
+        entries = [own for name, own in (reply.summed | reply.individual).items() if name not in covered]
+        floats = sum(own.numel() for own in entries if isinstance(own, Tensor) and own.is_floating_point())
+        if floats >= length > 1:
+            raise UserError(
+                f"{type(transform).__name__} and {type(method).__name__} cannot be stacked: the other's reply is "
+                "as large as the model, and would get round it. Take the clients' updates in combine_uploads."
+            )
 
 
 @torch.no_grad()
@@ -96,12 +127,12 @@ def _measured(job: Job, training: LocalTraining, methods: Sequence[Method]) -> U
         {name: tensors[name].double() - start.others[name].double() for name in moved},
     )
     loss, drift = training.mean_loss(), float(working.update.norm())
-    size = update_size(methods, working.update) + size_of({n: tensors[n] for n in (*tensors.statistic_names, *moved)})
+    beside = size_of({n: tensors[n] for n in (*tensors.statistic_names, *moved)})
     local = norm_of_all([tensors[name] for name in tensors.local if start.requires_grad.get(name)])
     if not math.isfinite(drift + (loss or 0.0) + float(local)):
-        return Upload(job.client, change_bytes=size, accepted=False)
+        return Upload(job.client, change_bytes=usual_update_bytes(methods, working.update) + beside, accepted=False)
     _check_methods_were_served(training, methods, set(moved), drift)
-    optimisers = training.progress.optimisers
+    optimisers, size = training.progress.optimisers, working.update.nbytes + beside
     return Upload(
         job.client, change, size, loss=math.nan if loss is None else loss, drift=drift, logged=training.book.logged(),
         lr=optimisers[0].mean_rate if optimisers else None, notices=training.book.notices,

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fl_lightning import testing
-from fl_lightning.methods import Method
-from quick_methods import FOR_ANY_MODEL, maker
+from fl_lightning.methods import Method, built_in
+from quick_methods import maker
 
 WEIGHTS, CLASSES, FEATURES = 3574, 10, 32
 UPLOADS = {
@@ -32,12 +32,12 @@ def no_figures(monkeypatch):
 
 
 @pytest.mark.parametrize("check", [check for check in testing.CHECKS if check is not testing.check_uploads])
-@pytest.mark.parametrize("name", FOR_ANY_MODEL)
+@pytest.mark.parametrize("name", built_in())
 def test_method(name, check):
     check(maker(name))
 
 
-@pytest.mark.parametrize("name", FOR_ANY_MODEL)
+@pytest.mark.parametrize("name", built_in())
 def test_uploads_are_pinned(name):
     testing.check_uploads(maker(name), {f"{name}/{entry}": size for entry, size in UPLOADS.get(name, {}).items()})
 

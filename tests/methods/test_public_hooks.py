@@ -3,7 +3,6 @@
 from types import SimpleNamespace
 
 import lightning as L
-import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,15 +10,12 @@ from torch.utils.data import DataLoader
 
 from fl_lightning import UserError
 from fl_lightning.methods import (
+    DP,
     Change,
     DiLoCo,
-    Faults,
-    FedExLoRA,
     Method,
     PowerOfChoice,
     QFedAvg,
-    Reply,
-    TopK,
     Upload,
 )
 from support import Net, blobs, federation, fit, flat, weights_after
@@ -76,6 +72,13 @@ def test_dilocos_outer_step_is_torchs_nesterov():
     torch.testing.assert_close(flat(module), outer.detach())
 
 
+def test_dilocos_first_move_is_1_33_times_the_mean_and_leaves_buffers_at_theirs():
+    outer, plain, start = Net(norm=True), Net(norm=True), flat(Net(norm=True))
+    fit(outer, rounds=1, methods=[DiLoCo()]), fit(plain, rounds=1, local_state="keep")
+    torch.testing.assert_close(flat(outer) - start, 1.33 * (flat(plain) - start))
+    assert torch.equal(outer.body[1].running_var, plain.body[1].running_var)
+
+
 def test_one_diloco_worker_without_an_outer_step_is_unbroken_adamw():
     class WithAdamW(Net):
         def configure_optimizers(self):
@@ -86,60 +89,16 @@ def test_one_diloco_worker_without_an_outer_step_is_unbroken_adamw():
     torch.testing.assert_close(weights_after(WithAdamW(), [loader], methods=[DiLoCo(1, 0)]), flat(stock))
 
 
-def adapted():
-    module = Net(lr=0.5)
-    torch.manual_seed(0)
-    module.body = peft.get_peft_model(module.body, peft.LoraConfig(r=2, lora_alpha=4, target_modules=["0"]))
-    return module
-
-
-def merged(module):
-    layer = module.body.base_model.model[0]
-    return (layer.base_layer.weight + layer.get_delta_weight("default")).detach()
-
-
-def test_fedex_lora_gives_the_mean_of_the_clients_merged_weights_and_resumes():
-    loaders = [DataLoader(blobs(size, size, classes), 4) for size, classes in ((12, (0, 1)), (36, (1, 2)))]
-    alone, exact, apart = [adapted(), adapted()], adapted(), adapted()
-    for module, loader in zip(alone, loaders, strict=True):
-        fit(module, [loader], rounds=1)
-    expected = 0.25 * merged(alone[0]) + 0.75 * merged(alone[1])
-    fit(exact, loaders, rounds=1, methods=[FedExLoRA()], devices=2, out="run"), fit(apart, loaders, rounds=1)
-    torch.testing.assert_close(merged(exact), expected)
-    assert (merged(apart) - expected).abs().max() > 1e-3
-    resumed = fit(adapted(), loaders, methods=[FedExLoRA()], out="run", resume=True).summary
-    whole, plain = (fit(adapted(), loaders, methods=own).summary for own in ([FedExLoRA()], []))
-    assert (resumed["weights_sha256"], resumed["traffic"]) == (whole["weights_sha256"], whole["traffic"])
-    assert whole["traffic"]["down"] - plain["traffic"]["down"] == 2 * 2 * 4 * 8 * 6  # the base, in rounds 2 and 3
-    with pytest.raises(UserError, match="this one has none"):
-        fit(Net(), methods=[FedExLoRA()])
-
-
-class ThroughItsReply(Method):
-    def reply(self, client):
-        return Reply(individual=client.by_name(client.update))
-
-
-class OwnMean(Method):
-    def combine_uploads(self, server, uploads):
-        return torch.stack([upload.change.update for upload in uploads]).mean(0)
-
-
-@pytest.mark.parametrize("transform", [Faults("ipm", 2, 100.0), Faults("sign-flip", 2), TopK(0.1)])
-def test_faults_and_compression_reach_a_users_rule_or_refuse_it(transform):
-    expected = weights_after(Net(norm=True), methods=[transform], weighting="uniform", rounds=1)
-    torch.testing.assert_close(weights_after(Net(norm=True), methods=[transform, OwnMean()], rounds=1), expected)
-    with pytest.raises(UserError, match="would get round it"):
-        fit(Net(), methods=[transform, ThroughItsReply()])
-
-
 def test_each_client_gets_its_own_message_and_pays_for_it():
     class Addressed(Method):
-        def message_for(self, server, client):
-            return {"own": torch.full([client + 1], float(client))}
+        def broadcast(self, server):
+            return lambda client: {"own": torch.full([client + 1], float(client))}
 
         def reply(self, client):
             assert client.message["own"].tolist() == [client.id] * (client.id + 1)
 
     trainer = fit(Net(), rounds=1, methods=[Addressed()], devices=2)
     assert trainer.summary["traffic"]["down"] == 4 * MODEL_BYTES + 4 * (1 + 2 + 3 + 4)
+    del Addressed.reply
+    with pytest.raises(UserError, match="a message of its own"):
+        fit(Net(), methods=[Addressed(), DP(noise_multiplier=1.0)])

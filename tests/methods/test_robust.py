@@ -153,9 +153,10 @@ def test_what_is_sent_and_what_is_left_add_up_to_the_updates():
             self.state["all"] = self.state.get("all", 0) + server.summed["update"]
 
     class Shows(m.TopK):
-        def transform_upload(self, client, upload):
-            super().transform_upload(client, upload)
-            errors.append(client.state["error"])
+        def compress(self, vector, memory, generator):
+            result = super().compress(vector, memory, generator)
+            errors.append(memory["error"])
+            return result
 
     errors = []
     moved = weights_after(clients=[blobs(20)], methods=[adds := Adds(), Shows(0.1)]) - flat(Net())
@@ -178,4 +179,5 @@ def test_the_bytes_that_would_really_be_sent():
 
     assert (sent(), sent(m.TopK(0.1)), sent(m.TopK(0.9))) == (99 * 4, 10 * 8, 99 * 4)
     assert sent(m.QSGD(4, bucket=32)) == 50 + 4 * 4
-    assert sent(m.TopK(0.1), m.FedDyn()) == 10 * 8 + 99 * 4  # FedDyn's server needs the whole update too
+    assert sent(m.TopK(0.1), m.FedDyn()) == 10 * 8
+    assert sent(m.TopK(0.1), m.Scaffold()) == sent(m.TopK(0.1), m.FedDC()) == 2 * 10 * 8  # and the control variate

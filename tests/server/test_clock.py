@@ -1,18 +1,35 @@
 """Virtual time and asynchronous rounds, against hand arithmetic and a plain event loop."""
 
 import copy
+import gc
 import heapq
 import statistics
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from lightning import Callback
+from torch.utils.data import TensorDataset
 
 from fl_lightning import Clock, UserError, cli
 from fl_lightning.core.clock import Timing
-from fl_lightning.methods import DP, FedAsync, FedBuff, FedEGG, FedProx, Median, Scaffold, TopK
+from fl_lightning.methods import (
+    DP,
+    Change,
+    FedAsync,
+    FedBuff,
+    FedDyn,
+    FedEGG,
+    FedProx,
+    Median,
+    Method,
+    Reply,
+    Scaffold,
+    TopK,
+    Upload,
+)
 from fl_lightning.report.compare import compare
 from support import DIGITS, QUIET, Net, blobs, federation, fit, flat, weights_after
 
@@ -53,6 +70,74 @@ def test_with_exponential_durations_rounds_last_as_their_order_statistics_say():
     present = [timing.available(range(13), number) for number in range(1500)]
     assert statistics.fmean(set(range(10)) <= set(own) for own in present) == pytest.approx(0.349, abs=0.04)
     assert statistics.fmean(len(own) >= 10 for own in present) == pytest.approx(0.966, abs=0.02)
+
+
+def test_an_on_off_chain_is_on_for_its_share_in_spells_and_needs_no_checkpoint():
+    first, resumed = (Timing(Clock(availability="chain(0.1, 0.3)"), list(map(str, range(200))), 0) for _ in range(2))
+    present = [set(first.available(range(200), number)) for number in range(1, 201)]
+    assert statistics.fmean(map(len, present)) / 200 == pytest.approx(0.1 / (0.1 + 0.3), abs=0.02)
+    gone = sum(len(before - after) for before, after in pairwise(present))
+    assert gone / sum(map(len, present[:-1])) == pytest.approx(0.3, abs=0.02)
+    assert set(resumed.available(range(200), 150)) == set(first.available(range(200), 150)) == present[149]
+
+
+@pytest.mark.parametrize(("inverse", "settles_at"), [(False, 0.2), (True, 0.5)])
+def test_a_client_that_is_seldom_there_counts_less_unless_its_weight_is_inverse(inverse, settles_at):
+    class Quadratic(Net):
+        def training_step(self, batch, batch_idx):
+            return (self.head.bias[0] - batch[0]).square().mean() / 2
+
+    class Inverse(Method):
+        def reply(self, client):
+            return Reply(update_scale=0.5 / (0.8, 0.2)[client.id] if inverse else 1)
+
+        def refine(self, server):
+            server.log("weight", server.model.head.bias[0].item())
+
+    lines = [f"{client},{number},{int(client == (number % 5 == 0))}" for number in range(1, 61) for client in (0, 1)]
+    Path("trace.csv").write_text("\n".join(["client,round,availability", *lines]))
+    clients = [TensorDataset(torch.tensor([optimum])) for optimum in (0.0, 1.0)]
+    trainer = fit(Quadratic(), clients, rounds=60, methods=[Inverse()], clock=Clock(trace="trace.csv"))
+    assert statistics.fmean(column(trainer, "inverse/weight")[-5:]) == pytest.approx(settles_at, abs=0.04)
+
+
+def test_below_its_quorum_a_round_is_abandoned_and_still_costs_time_and_traffic():
+    Path("trace.csv").write_text("client,round,step_seconds\nsouth,2,9\nsouth,3,1\n")
+    options = {"local_steps": 1, "methods": [Scaffold()]}
+    clock = Clock(SPEEDS, deadline=3, quorum=2, trace="trace.csv")
+    once, twice = (fit(Net(), named(), rounds=rounds, clock=clock, **options) for rounds in (1, 2))
+    assert once.summary["weights_sha256"] == twice.summary["weights_sha256"]
+    trainer = fit(Net(), named(), clock=clock, **options)
+    assert column(trainer, "clock/abandoned") == [0, 1, 0] and column(trainer, "clock/seconds") == [3, 6, 9]
+    assert column(trainer, "comm/bytes_up")[1:] == [4 * 2 * MODEL_BYTES] * 2
+    assert trainer.summary["participation"] == {"north": 2, "south": 2, "east": 0, "west": 0}
+    without_deadline = Clock(SPEEDS, availability=dict(zip(NAMES, (1, 1, 0, 0), strict=True)), quorum=3)
+    trainer = fit(module := Net(), named(), rounds=1, local_steps=1, clock=without_deadline)
+    assert column(trainer, "clock/seconds") == [2.3] and torch.equal(flat(module), flat(Net()))
+
+
+def test_over_selection_favours_no_id_among_equally_fast_clients():
+    trainer = fit(Net(), named(), rounds=12, local_steps=1, clients_per_round=2, clock=Clock(over_selection=2))
+    assert min(trainer.summary["participation"].values()) >= 3
+
+
+def test_a_late_clients_state_stays_and_the_server_still_divides_by_all_clients():
+    class Counts(Method):
+        def reply(self, client):
+            client.state["turns"] = client.state.get("turns", 0) + 1
+            return Reply(individual={"turns": torch.tensor(client.state["turns"])})
+
+        def refine(self, server):
+            self.state["turns"] = [int(visit.sent["turns"]) for visit in server.visits]
+
+    Path("trace.csv").write_text("client,round,step_seconds\neast,3,1\n")
+    fit(Net(), named(), local_steps=1, methods=[counts := Counts()], clock=Clock(SPEEDS, deadline=3, trace="trace.csv"))
+    assert counts.state["turns"] == [3, 3, 1]
+    options = {"rounds": 1, "local_steps": 1, "weighting": "uniform", "clock": Clock(SPEEDS, deadline=3)}
+    mean = weights_after(clients=named(), **options) - flat(Net())  # of the two that are in time
+    for method, name, factor in ((FedDyn(), "H", 1), (Scaffold(), "c", -1 / 0.1)):
+        fit(Net(), named(), methods=[method], **options)
+        torch.testing.assert_close(method.state[name], factor * mean * 2 / 4)
 
 
 def test_a_trace_and_a_function_set_each_clients_work_by_round():
@@ -129,24 +214,53 @@ def test_the_identities_of_the_two_papers():
     torch.testing.assert_close(*(weights_after(methods=[own], **alone) for own in (FedBuff(1, 0.5), FedAsync(0.5))))
 
 
-def test_a_stack_resumes_with_jobs_in_flight_on_other_workers_and_keeps_only_what_is_in_use():
-    class Count(Callback):
-        def on_train_epoch_end(self, trainer, module):
-            stored.append(len(trainer._federation.store.index))
+@pytest.mark.parametrize(
+    ("method", "staleness", "change", "missed", "move"),
+    [
+        (FedBuff(1), 3, 1, 5, 0.5),
+        (FedAsync(1.0), 3, 1, 0, 0.5),
+        (FedAsync(1.0, power=10, hinge=4), 5, 1, 0, 1 / 11),
+        (FedAsync(1.0), 3, 0, 1, -0.5),  # a stale client that has learnt nothing drags the model back
+    ],
+)
+def test_the_discount_of_staleness_by_hand(method, staleness, change, missed, move):
+    change, missed = (Change(torch.tensor([float(own)])) for own in (change, missed))
+    uploads = [Upload(0, change, staleness=staleness, missed=missed)]
+    assert float(method.combine_uploads(None, uploads).update) == pytest.approx(move)
 
+
+def test_fedbuff_holds_the_versions_in_use_and_nothing_that_grows_with_the_rounds():
+    class Measures(Callback):
+        def on_train_epoch_end(self, trainer, module):
+            folder = trainer._federation.store.folder
+            versions.append({int(file.name[8:].partition(".")[0]) for file in folder.glob("version-*")})
+            files.append(len(list(folder.iterdir())))
+            if len(files) in (12, 39):
+                gc.collect()
+                tensors.append(sum(own.numel() for own in gc.get_objects() if type(own) is torch.Tensor))
+
+    versions, files, tensors = [], [], []
+    clock = Clock(dict(zip(NAMES, (1, 1, 1, 6.5), strict=True)))
+    fit(Net(), named(), rounds=40, local_steps=1, methods=[FedBuff(3)], clock=clock, callbacks=[Measures()])
+    # Only the slow client's job outlasts a round. It arrives in round 7, and pushes another's into round 8.
+    assert versions[:6] == [{1}] * 6 and 1 not in versions[6]
+    assert max(map(len, versions)) <= 2 and max(files) <= 4
+    assert tensors[1] - tensors[0] < 83  # less than one model in 27 rounds
+
+
+def test_a_stack_resumes_with_jobs_in_flight_on_other_workers():
     def run(**options):
         methods = [FedBuff(2), FedProx(), TopK(0.3, feedback=False), FedEGG(blobs(20, 7), tau=50)]
         clock = Clock("halfnormal(1)", availability=0.9, jitter="lognormal(1, 0.3)")
         return fit(Net(norm=True), federation([9] * 12), clients_per_round=6, methods=methods, clock=clock, **options)
 
-    stored = []
-    whole = run(rounds=30, callbacks=[Count()])
+    whole = run(rounds=30)
     run(rounds=7, devices=2, out="run")
     resumed = run(rounds=30, out="run", resume=True)
     assert resumed.summary["weights_sha256"] == whole.summary["weights_sha256"]
     for name in ("clock/seconds", "comm/bytes_up", "comm/bytes_down"):
         assert column(resumed, name) == column(whole, name)
-    assert max(stored) <= 2 * 6 and 1 < statistics.fmean(column(whole, "clock/staleness")[10:]) < 3.5  # about 6 / 2
+    assert 1 < statistics.fmean(column(whole, "clock/staleness")[10:]) < 3.5  # about 6 / 2
 
 
 @pytest.mark.parametrize(
@@ -157,6 +271,10 @@ def test_a_stack_resumes_with_jobs_in_flight_on_other_workers_and_keeps_only_wha
         ({"methods": lambda: [FedBuff(5)]}, "only 4 clients are at work"),
         ({"methods": lambda: [FedAsync()], "clock": Clock(deadline=1)}, "takes no deadline"),
         ({"methods": lambda: [DP(noise_multiplier=1.0)], "clock": Clock()}, "does not cover a clock"),
+        ({"methods": lambda: [FedBuff()], "clock": Clock(quorum=2)}, "quorum"),
+        ({"clock": Clock(quorum=5)}, "a cohort has only 4"),
+        ({"clock": Clock(availability="chain(0.5)")}, "chain.wake, sleep"),
+        ({"clock": Clock(availability="chain(0, 2)")}, "chance to wake"),
         ({"clock": Clock({"north": 1})}, "no value for the client 'south'"),
         ({"clock": Clock(SPEEDS | {"nort": 1})}, "which is no client"),
         ({"clock": Clock("normal(1, 2)")}, "A distribution is one of"),

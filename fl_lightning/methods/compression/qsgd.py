@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fl_lightning.authoring import Client, Method, Upload, check_count, check_range
+from fl_lightning.authoring import Method, check_count, check_range
 from fl_lightning.methods import roles
 
 
@@ -41,9 +42,6 @@ class QSGD(Method):
         check_range("qsgd.bits", self.bits, 2, 16)
         check_count("qsgd.bucket", self.bucket)
 
-    def update_size(self, update: Tensor) -> int:
-        return math.ceil(len(update) * self.bits / 8) + math.ceil(len(update) / self.bucket) * update.element_size()
-
-    def transform_upload(self, client: Client, upload: Upload) -> None:
-        assert upload.change is not None
-        upload.change.update = quantised(upload.change.update, 2 ** (self.bits - 1) - 1, self.bucket, client.generator)
+    def compress(self, vector: Tensor, memory: dict[str, Any], generator: torch.Generator) -> tuple[Tensor, int]:
+        size = math.ceil(len(vector) * self.bits / 8) + math.ceil(len(vector) / self.bucket) * vector.element_size()
+        return quantised(vector, 2 ** (self.bits - 1) - 1, self.bucket, generator), size

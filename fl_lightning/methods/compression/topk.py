@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fl_lightning.authoring import Client, Method, Plan, Upload, check_range, refuse_memory
+from fl_lightning.authoring import Method, Plan, check_range, refuse_memory
 from fl_lightning.methods import roles
 
 
@@ -41,17 +42,12 @@ class TopK(Method):
             refuse_memory(plan, "TopK remembers what it has not sent, unless topk.feedback is false")
         return plan
 
-    def _count(self, update: Tensor) -> int:
-        return max(1, math.ceil(round(self.fraction * len(update), 6)))
-
-    def update_size(self, update: Tensor) -> int:
-        """From about half of the entries on, the dense vector is the shorter message."""
-        index_bytes = 4 if len(update) <= 2**32 else 8
-        return min(self._count(update) * (update.element_size() + index_bytes), update.nbytes)
-
-    def transform_upload(self, client: Client, upload: Upload) -> None:
-        assert upload.change is not None
-        wanted = upload.change.update + client.state.get("error", 0)
-        upload.change.update = largest(wanted, self._count(wanted))
+    def compress(self, vector: Tensor, memory: dict[str, Any], generator: torch.Generator) -> tuple[Tensor, int]:
+        count = max(1, math.ceil(round(self.fraction * len(vector), 6)))
+        wanted = vector + memory.get("error", 0)
+        sent = largest(wanted, count)
         if self.feedback:
-            client.state["error"] = wanted - upload.change.update
+            memory["error"] = wanted - sent
+        index_bytes = 4 if len(vector) <= 2**32 else 8
+        # From about half of the entries on, the dense vector is the shorter message.
+        return sent, min(count * (vector.element_size() + index_bytes), vector.nbytes)

@@ -8,8 +8,8 @@ import numpy as np
 from scipy.special import ndtri
 from torch import Tensor
 
-from fl_common.isolation import derive_seed
 from fl_lightning.authoring import (
+    SHARED_HEAD,
     Client,
     Clients,
     Method,
@@ -20,13 +20,15 @@ from fl_lightning.authoring import (
     check_choice,
     check_count,
     check_range,
+    derive_seed,
     uses,
 )
 from fl_lightning.methods import roles
 from fl_lightning.methods.robust.rule import by_coordinate, changes_of
 
 log = logging.getLogger("fl_lightning")
-KINDS = ("label-flip", "sign-flip", "ipm", "alie")
+HOOK_OF = {"label-flip": "simulate", "sign-flip": "transform_upload", "ipm": "revise_uploads", "alie": "revise_uploads"}
+KINDS = tuple(HOOK_OF)
 IPM_STRENGTH = 0.1
 
 
@@ -61,16 +63,18 @@ class Faults(Method):
         if self.strength is not None and self.kind not in ("ipm", "alie"):
             raise UserError(f"faults.strength would have no effect on {self.kind}.")
 
-    def has_hook(self, hook: str) -> bool:
+    @property
+    def idle_hooks(self) -> set[str]:
         """Only the kinds that collude make the server hold every update."""
-        kinds = {"simulate": ("label-flip",), "transform_upload": ("sign-flip",), "revise_uploads": ("ipm", "alie")}
-        return super().has_hook(hook) and self.kind in kinds.get(hook, KINDS)
+        return set(HOOK_OF.values()) - {HOOK_OF[self.kind]}
 
     def conflict_with(self, other: Method) -> str | None:
         if roles.POOLS_DATA in other.roles:
             return "pooled training has no clients to be faulty"
-        if self.has_hook("revise_uploads") and uses(other, "update_size"):
+        if uses(self, "revise_uploads") and uses(other, "compress"):
             return f"the updates that {self.kind} makes up are not compressed"
+        if uses(self, "revise_uploads") and roles.GENERATES_FEATURES in other.roles and SHARED_HEAD in other.needs:
+            return f"the generator would learn from the faulty clients' honest heads, which {self.kind} cannot reach"
         return None
 
     def arrange(self, plan: Plan) -> Plan:
