@@ -16,10 +16,11 @@ from fl_lightning.commands.sweep_queue import lanes_for, run_all
 from fl_lightning.commands.sweep_wandb import log_comparison
 from fl_lightning.experiment.layers import normalised, overlaid
 from fl_lightning.experiment.private_data import check_private_data, publication_of
-from fl_lightning.experiment.resolve import as_config, as_resumed, is_a_runs, resolve, typed
+from fl_lightning.experiment.resolve import as_config, as_resumed, resolve, typed
 from fl_lightning.experiment.settings import PRESETS, Settings
 from fl_lightning.experiment.sweep_record import described
 from fl_lightning.experiment.training import check_unchanged, forks, slug
+from fl_lightning.experiment.trust import is_a_runs
 from fl_lightning.experiment.yaml_files import read_description, spelt
 from fl_lightning.report.metric import mode_of
 from fl_lightning.report.runs import Run

@@ -13,8 +13,8 @@ from fl_common.errors import UserError
 from fl_common.plain_values import plain
 from fl_lightning.experiment.description import check_reaches_a_site
 from fl_lightning.experiment.layers import normalised, overlaid, with_values
-from fl_lightning.experiment.resolve import TYPES, build_methods, resolve, typed
-from fl_lightning.experiment.settings import PRESETS, Settings
+from fl_lightning.experiment.resolve import build_methods, resolve, typed
+from fl_lightning.experiment.settings import PRESETS, TYPES, Settings
 from fl_lightning.experiment.sweep_record import SweepRecord
 from fl_lightning.experiment.training import slug
 from fl_lightning.experiment.yaml_files import SECTIONS, spelt

@@ -21,15 +21,14 @@ from fl_lightning.data import catalog
 from fl_lightning.experiment.description import Description, check_reaches_a_site, references_in
 from fl_lightning.experiment.layers import interpolated, is_null, normalised, overlaid
 from fl_lightning.experiment.networks import SMALL
-from fl_lightning.experiment.plugins import admit, check_reference, method_classes, method_names
-from fl_lightning.experiment.settings import OF_IMAGES, OF_OUR_MODELS, Settings, default_project
-from fl_lightning.experiment.stored_arguments import admit_arguments
+from fl_lightning.experiment.plugins import method_classes, method_names
+from fl_lightning.experiment.settings import TYPES, Settings, default_project
+from fl_lightning.experiment.trust import admit_code, has_classes, is_a_runs, naming_code
 from fl_lightning.experiment.yaml_files import SECTIONS, parsed, read_description, read_yaml
 from fl_lightning.methods import FedEGG, built_in
-from fl_lightning.run.folder import CHECKPOINT, holds_run
+from fl_lightning.run.folder import holds_run
 from fl_lightning.run.migration import FORMER_DEFAULTS, migrate_settings
 
-TYPES = {setting.name: setting.type for setting in fields(Settings) if setting.metadata}
 ALTERNATIVES: list[dict[str, Any]] = [
     {"local_epochs": None, "local_steps": None},
     {"fedegg.epochs": 1, "fedegg.steps": None},
@@ -105,12 +104,12 @@ def resolve(
     lowest = {"wandb_project": default_project()} | normalised(presets[preset])
     written = overlaid(lowest, *(layer for layer, _ in layers)) | {"preset": preset}
     authors = {name: None if own == lowest.get(name) else run for layer, run in layers for name, own in layer.items()}
-    if not _has_classes(written):  # else a key may be the short name of an argument
+    if not has_classes(written):  # else a key may be the short name of an argument
         _check_known(written)
-    if only_print and any(authors.get(key) for key in _naming_code(written)):
+    if only_print and any(authors.get(key) for key in naming_code(written)):
         values = {key: typed(key, value, TYPES[key]) for key, value in written.items() if key in TYPES}
         return Settings(**values, arguments=_as_written(written), secrets=secret_names([]))
-    _admit_code(written, authors, trust_code)
+    admit_code(written, authors, trust_code)
     return _settings_from(written, lowest, [layer for layer, _ in layers])
 
 
@@ -182,48 +181,9 @@ def _of_the_model(layer: Mapping[str, Any]) -> dict[str, Any]:
     return kept | ({"dataset": "custom"} if "dataset" in layer else {})
 
 
-def _naming_code(flat: Mapping[str, Any]) -> list[str]:
-    return list(flat) if _has_classes(flat) else [key for key in ("model", "method") if ":" in str(flat.get(key))]
-
-
-def _has_classes(flat: Mapping[str, Any]) -> bool:
-    """Whether jsonargparse is to read any of it."""
-    in_sections = [key for key in flat if key.partition(".")[0] in SECTIONS and key not in ("model", "data")]
-    return bool(in_sections or references_in(flat)[1])
-
-
-def _admit_code(flat: Mapping[str, Any], authors: Mapping[str, Path | None], trust_code: bool) -> None:
-    model, datamodule = references_in(flat)
-    named = [
-        (model, authors.get("model.class_path" if "model.class_path" in flat else "model")),
-        (datamodule or "", authors.get("data.class_path" if "data.class_path" in flat else "dataset")),
-        *((name, authors.get("method")) for name in method_names(str(flat.get("method", "")))),
-    ]
-    for reference, run in named:
-        if ":" in reference:
-            check_reference(reference)
-            admit(reference, run, trust_code)
-    if not _has_classes(flat):
-        return
-    for key, value in flat.items():
-        is_argument = key not in TYPES or key in (*OF_IMAGES, *OF_OUR_MODELS)
-        is_admitted = key in ("model.class_path", "data.class_path")
-        if is_argument and not is_admitted and (run := authors.get(key)):
-            if "${" in str(value):  # a run stores values, and their parts could add up to any name
-                raise UserError(f"The run in {run} is damaged: {key} refers to another setting.")
-            admit_arguments(value, run, trust_code)
-
-
 def secret_names(own_methods: Sequence[type[Method]]) -> frozenset[str]:
     """With those of the built-in methods, which may be given to a run that does not use them."""
     return frozenset(f"{kind.name}.{name}" for kind in (*built_in().values(), *own_methods) for name in kind.secrets)
-
-
-def is_a_runs(config: Path, content: Mapping[str, Any]) -> bool:
-    """Whether a file is a stored run's, though its folder is not whole, and not a copy in the user's project."""
-    if config.name == "config.yaml" and any((config.parent / name).exists() for name in ("metrics.csv", CHECKPOINT)):
-        return True
-    return "format_version" in content and not config.parent.samefile(".")
 
 
 def _resumed_folder(given: Mapping[str, Any]) -> Path | None:

@@ -1,7 +1,7 @@
 """Every setting of an experiment. This module imports nothing heavy, so that --help is quick."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 
@@ -131,6 +131,7 @@ class Settings:
         return (*(OF_OUR_MODELS if has_module else ()), *(OF_IMAGES if has_datamodule else ()))
 
 
+TYPES = {setting.name: setting.type for setting in fields(Settings) if setting.metadata}
 OF_OUR_MODELS = ("lr", "momentum", "weight_decay", "pretrained", "freeze_backbone", "projection", "trim")
 OF_IMAGES = (
     "data", "batch_size", "path_column", "label_column", "client_column", "split_column", "classes", "image_size",
