@@ -10,18 +10,18 @@ from fl_common.console import WARNING, in_time
 from fl_common.errors import UserError
 from fl_common.plain_values import differences, flattened
 from fl_lightning.commands import sweep_tuning as tuning
+from fl_lightning.commands.sweep_files import Origins, read_sweep
 from fl_lightning.commands.sweep_plan import Planned, listed, plan
 from fl_lightning.commands.sweep_processes import Process
 from fl_lightning.commands.sweep_queue import lanes_for, run_all
 from fl_lightning.commands.sweep_wandb import log_comparison
-from fl_lightning.experiment.layers import normalised, overlaid
+from fl_lightning.experiment.layers import normalised
 from fl_lightning.experiment.private_data import check_private_data, publication_of
-from fl_lightning.experiment.resolve import as_config, as_resumed, resolve, typed
-from fl_lightning.experiment.settings import PRESETS, Settings
+from fl_lightning.experiment.resolve import as_config, as_resumed, typed
+from fl_lightning.experiment.settings import Settings
 from fl_lightning.experiment.sweep_record import described
 from fl_lightning.experiment.training import check_unchanged, forks, slug
-from fl_lightning.experiment.trust import is_a_runs
-from fl_lightning.experiment.yaml_files import read_description, spelt
+from fl_lightning.experiment.yaml_files import spelt
 from fl_lightning.report.metric import mode_of
 from fl_lightning.report.runs import Run
 from fl_lightning.run.display import scores_in
@@ -31,36 +31,24 @@ from fl_lightning.run.migration import FORMER_DEFAULTS
 DATA_DECIDES = ("clients", "clients_per_round", "image_size", "partition", "client_holdout")
 CHANGED_DEFAULTS = ("preset", "weighting", "batchnorm", *FORMER_DEFAULTS)
 LINES_OF_A_FAILURE = 40
-OF_ONE_RUN = ("out", "name")
 OPTIONS = {"metric": str | None, "mode": str | None, "side_by_side": bool | None}  # of the sweep, not of its runs
 
 
 def expand(file: Mapping[str, Any], flags: Mapping[str, Any], out: Path) -> list[Settings]:
     """The settings of the final runs. What is to be tuned has the first value of its grid."""
     file, flags = ({key: value for key, value in own.items() if spelt(key) not in OPTIONS} for own in (file, flags))
-    return [run.settings for run in plan(file, flags, out)]
+    return [run.settings for run in plan(file, flags, out, Origins())]
 
 
 def run_sweep(file: str | None, flags: dict[str, Any]) -> None:
-    trust_code = flags.pop("trust_code")
-    content = {spelt(key): value for key, value in _admitted(file, trust_code).items()} if file else {}
-    named = content.get("config", [])
-    files = [Path(file or "").expanduser().parent / name for name in ([named] if isinstance(named, str) else named)]
-    layers = [normalised(_admitted(own, trust_code)) for own in (*files, *(flags.pop("config") or ()))]
-    content["config"] = {key: value for key, value in overlaid(*layers).items() if key not in OF_ONE_RUN}
-    out, flags_for_compare = sweep(content, flags, file)
+    content, origins = read_sweep(file, flags.pop("config") or (), flags.pop("trust_code"))
+    out, flags_for_compare = sweep(content, flags, file, origins)
     print(f"Next: fl-lightning compare {out}{flags_for_compare}")
 
 
-def _admitted(file: str | Path, trust_code: bool) -> dict[str, Any]:
-    """A stored run's file may name code that came with it."""
-    content = read_description(file)
-    if is_a_runs(Path(file).expanduser(), content) and "preset" in content and "methods" not in content:
-        resolve({}, PRESETS, str(file), trust_code=trust_code)
-    return content
-
-
-def sweep(content: dict[str, Any], flags: dict[str, Any], file: str | None) -> tuple[Path, str]:
+def sweep(
+    content: dict[str, Any], flags: dict[str, Any], file: str | None, origins: Origins | None = None
+) -> tuple[Path, str]:
     """Returns the sweep's folder, and the flags that make `compare` go by its metric."""
     default = content.pop("out", None) or Path("runs") / slug(Path(file or "sweep").stem)
     out, dry_run = Path(flags.pop("out") or default).expanduser(), flags.pop("dry_run")
@@ -69,7 +57,7 @@ def sweep(content: dict[str, Any], flags: dict[str, Any], file: str | None) -> t
     metric, mode, side_by_side = (
         typed(name, flags.pop(name, content.pop(name, None)), kind) for name, kind in OPTIONS.items()
     )
-    runs = _plan_keeping_defaults(content, flags, out)
+    runs = _plan_keeping_defaults(content, flags, out, origins or Origins())
     # The file's, so that --seeds can add runs without tuning again.
     seed = (listed(content.get("seeds", [])) or [_seed_of(content)])[0]
     searches = tuning.searches_of(runs, out, seed)
@@ -97,9 +85,11 @@ def _seed_of(content: Mapping[str, Any]) -> Any:
     return own.get("seed", content.get("config", {}).get("seed", 0))
 
 
-def _plan_keeping_defaults(content: dict[str, Any], flags: Mapping[str, Any], out: Path) -> list[Planned]:
+def _plan_keeping_defaults(
+    content: dict[str, Any], flags: Mapping[str, Any], out: Path, origins: Origins
+) -> list[Planned]:
     """A sweep goes on with the defaults that it began with, in its new seeds and methods too."""
-    runs, kept = plan(content, flags, out), dict[str, Any]()
+    runs, kept = plan(content, flags, out, origins), dict[str, Any]()
     for name in CHANGED_DEFAULTS:  # one at a time, since the preset decides the others
         for run in runs:
             today = flattened(as_config(run.settings))
@@ -108,7 +98,8 @@ def _plan_keeping_defaults(content: dict[str, Any], flags: Mapping[str, Any], ou
                 if value != today[name]:
                     print(f"The sweep in {out} keeps {name}={value}, which it began with.", flush=True)
                     kept[name] = value
-                    runs = plan(kept | content, flags, out)
+                    origins.layers.append((normalised({name: value}), out))
+                    runs = plan(kept | content, flags, out, origins)
                     break
     return runs
 

@@ -11,10 +11,11 @@ from typing import Any
 
 from fl_common.errors import UserError
 from fl_common.plain_values import plain
+from fl_lightning.commands.sweep_files import Origins
 from fl_lightning.experiment.description import check_reaches_a_site
 from fl_lightning.experiment.layers import normalised, overlaid, with_values
-from fl_lightning.experiment.resolve import build_methods, resolve, typed
-from fl_lightning.experiment.settings import PRESETS, TYPES, Settings
+from fl_lightning.experiment.resolve import build_methods, typed
+from fl_lightning.experiment.settings import TYPES, Settings
 from fl_lightning.experiment.sweep_record import SweepRecord
 from fl_lightning.experiment.training import slug
 from fl_lightning.experiment.yaml_files import SECTIONS, spelt
@@ -41,6 +42,7 @@ class Planned:
     record: SweepRecord
     given: dict[str, Any]  # what the settings were resolved from
     grid: Grid  # what is still to be tuned
+    origins: Origins
 
     @property
     def folder(self) -> Path:
@@ -48,9 +50,9 @@ class Planned:
 
     def changed(self, values: Mapping[str, Any], record: SweepRecord) -> "Planned":
         given = with_values(self.given, values)
-        settings = replace(resolve({}, PRESETS, given), name=self.settings.name, out=self.settings.out, resume=True)
+        settings = replace(self.origins.resolve(given), name=self.settings.name, out=self.settings.out, resume=True)
         build_methods(settings)
-        return Planned(settings, record, given, {})
+        return Planned(settings, record, given, {}, self.origins)
 
 
 def listed(value: Any) -> list[Any]:
@@ -63,7 +65,7 @@ def check_size(count: int) -> None:
         raise UserError(f"The sweep has {count:,} runs, over the limit of {MAX_RUNS:,}.")
 
 
-def plan(file: Mapping[str, Any], flags: Mapping[str, Any], out: Path) -> list[Planned]:
+def plan(file: Mapping[str, Any], flags: Mapping[str, Any], out: Path, origins: Origins) -> list[Planned]:
     """A run's settings are the flat ones under `config`, then the file's, its case's, its method's and the flags."""
     axes = {axis: listed(flags.get(axis, file.get(axis, []))) for axis in AXES}
     common, shared_grid = _with_grid({key: value for key, value in file.items() if key not in (*AXES, "config")})
@@ -89,7 +91,7 @@ def plan(file: Mapping[str, Any], flags: Mapping[str, Any], out: Path) -> list[P
         own, own_grid = _with_grid(method if isinstance(method, dict) else {"method": method})
         grid = {name: values for name, values in shared_grid.items() if name not in own} | own_grid
         given = overlaid(common, place, own, {} if seed is None else {"seed": seed}, overrides)
-        settings = resolve({}, PRESETS, with_values(given, {name: grid[name][0] for name in grid}))
+        settings = origins.resolve(with_values(given, {name: grid[name][0] for name in grid}))
         _check_not_fixed(grid, {"a flag": overrides, "a case": place, "its method's entry": own}, settings)
         check_reaches_a_site(settings, [*grid, *place, *own, *overrides])
         if secret := next((name for name in grid if name in settings.secrets), None):
@@ -110,6 +112,7 @@ def plan(file: Mapping[str, Any], flags: Mapping[str, Any], out: Path) -> list[P
             SweepRecord(case=_case(list(_public(in_cases, settings)), common | place | overrides), row=row),
             given,
             {name: values for name, values in grid.items() if _applies(name, settings)},
+            origins,
         )
     if unused := [name for name in shared_grid if not any(name in run.grid for run in runs.values())]:
         raise UserError(f"Tuning {unused[0]} would have no effect: no method of the sweep takes it, or all set it.")

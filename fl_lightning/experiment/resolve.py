@@ -23,7 +23,7 @@ from fl_lightning.experiment.layers import interpolated, is_null, normalised, ov
 from fl_lightning.experiment.networks import SMALL
 from fl_lightning.experiment.plugins import method_classes, method_names
 from fl_lightning.experiment.settings import TYPES, Settings, default_project
-from fl_lightning.experiment.trust import admit_code, has_classes, is_a_runs, naming_code
+from fl_lightning.experiment.trust import admit_code, has_classes, naming_code, stored_run_of
 from fl_lightning.experiment.yaml_files import SECTIONS, parsed, read_description, read_yaml
 from fl_lightning.methods import FedEGG, built_in
 from fl_lightning.run.folder import holds_run
@@ -172,7 +172,7 @@ def _file_layer(config: str | Mapping[str, Any], flags: Mapping[str, Any]) -> tu
         # A run's own file: resuming means that run wherever it has been moved, and repeating must not land on it.
         resumes = typed("resume", {**layer, **flags}.get("resume", False), bool)
         return layer | {"out": str(file.parent) if resumes else None}, file.parent
-    return layer, file.parent if is_a_runs(file, content) else None
+    return layer, stored_run_of(file, content)
 
 
 def _of_the_model(layer: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,12 +12,14 @@ from fl_lightning.experiment.stored_arguments import admit_arguments
 from fl_lightning.experiment.yaml_files import SECTIONS
 from fl_lightning.run.folder import CHECKPOINT
 
+RESULTS = ("metrics.csv", CHECKPOINT)
 
-def is_a_runs(config: Path, content: Mapping[str, Any]) -> bool:
-    """Whether a file is a stored run's, though its folder is not whole, and not a copy in the user's project."""
-    if config.name == "config.yaml" and any((config.parent / name).exists() for name in ("metrics.csv", CHECKPOINT)):
-        return True
-    return "format_version" in content and not config.parent.samefile(".")
+
+def stored_run_of(file: Path, content: Mapping[str, Any]) -> Path | None:
+    """The folder of the stored run whose file this is, even if that is not whole. None for a file of the user's."""
+    is_beside_results = file.name == "config.yaml" and any((file.parent / name).exists() for name in RESULTS)
+    was_written_by_a_run = "format_version" in content and not file.parent.samefile(".")
+    return file.parent if file.with_name("model.json").exists() or is_beside_results or was_written_by_a_run else None
 
 
 def naming_code(flat: Mapping[str, Any]) -> list[str]:

@@ -130,3 +130,40 @@ def test_two_runs_files_of_one_name_are_not_mixed_up(ran):
     for run, last in (("run", "Tanh"), ("other", "ReLU")):
         write_code(f"shared/{run}/net.py", last)
         assert type(load_model(f"shared/{run}", trust_code=True)[2]).__name__ == last
+
+
+def test_a_sweep_imports_nothing_that_came_with_a_run(tmp_path, monkeypatch, refused, capsys):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("shared/run").mkdir(parents=True)
+    Path("shared/run/model.json").write_text("{}")
+    write_code("shared/run/net.py")
+    model, config = "shared/run/net.py:Net", "shared/run/config.yaml"
+    Path("shared/model.yaml").write_text(f"model: {model}")
+    Path("own.yaml").write_text(f"config: {config}\nmethods: [fedavg]")
+    as_settings = [["--config", config, "--methods", "fedavg"], ["own.yaml"]]
+    stored = {"format_version": 1, "preset": "laptop", "dataset": "digits", "methods": ["fedavg"]}
+    for content, commands in [
+        (stored | {"model": model}, [[config], *as_settings]),
+        (stored | {"model": {"class_path": model}}, [[config], *as_settings]),
+        ({"model": model}, as_settings),
+        (stored | {"methods": ["shared/run/net.py:Own"]}, [[config]]),
+        (stored | {"methods": [{"method": "fedavg", "model": model}]}, [[config]]),
+        (stored | {"cases": [{"model": "mlp"}, {"model": model}]}, [[config]]),
+        (stored | {"tune": {"model": ["mlp", model]}}, [[config]]),
+        (stored | {"config": "../model.yaml"}, [[config]]),
+    ]:
+        Path(config).write_text(yaml.safe_dump(content))
+        for command in commands:
+            assert "--trust-code" in refused("sweep", *command, "--dry-run"), (content, command)
+            assert not Path("ran").exists()
+    cli.main(["sweep", config, "--dry-run", "--trust-code"])
+    assert Path("ran").exists() and "[1/1]" in capsys.readouterr().out
+    sys.modules.pop("net", None)
+
+
+def test_a_copy_of_a_runs_settings_serves_as_a_sweep_file(ran, capsys, caplog):
+    Path("sweeps").mkdir()
+    shutil.copy("shared/run/config.yaml", "sweeps")
+    name_in_run("sweeps", methods=["fedavg", "fedprox"], seeds=[0, 1], out="swept")
+    cli.main(["sweep", "sweeps/config.yaml", "--dry-run"])
+    assert "[4/4]" in capsys.readouterr().out and caplog.text.count("Importing maker:Net") == 1
