@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from fl_callbacks.maths import analytic
-from fl_common.errors import check_choice
+from fl_common.errors import check_choice, check_range
 from fl_common.isolation import evaluating, own_randomness
 from fl_common.probe import Probe
 from fl_common.steps import labels_of
@@ -16,15 +16,23 @@ from fl_common.training_data import TrainingData, gather
 class AnalyticHead(Callback):
     """Fits the head by least squares on the training set's features, `when` "before" or "after" training.
 
-    Before training it keeps a small ridge. With `fit_scale`, the solution is scaled for the lowest cross-entropy.
+    `ridge` is a share of the features' mean eigenvalue: by default 0.01 before training, and none after it. With
+    `fit_scale`, the solution is scaled for the lowest cross-entropy.
     """
 
     federated_counterpart = "fl_lightning.methods.AFL"
 
     def __init__(
-        self, when: Literal["before", "after"] = "before", *, fit_scale: bool = True, head: str | None = None
+        self,
+        when: Literal["before", "after"] = "before",
+        *,
+        fit_scale: bool = True,
+        head: str | None = None,
+        ridge: float | None = None,
     ) -> None:
         check_choice("when", when, ("before", "after"))
+        check_range("ridge", ridge or 0)
+        self.ridge = (analytic.RIDGE if when == "before" else 0.0) if ridge is None else ridge
         self.when, self.fit_scale, self.head = when, fit_scale, head
         self.scale: float | None = None
 
@@ -58,8 +66,9 @@ class AnalyticHead(Callback):
         features = torch.cat([torch.zeros(0, probe.head.in_features), *(part[0] for part in parts)]).double()
         labels = torch.cat([torch.zeros(0, dtype=torch.long), *(part[1] for part in parts)])
         grams, crosses = zip(*gather(trainer, analytic.moments(features, labels, probe.head.out_features)), strict=True)
-        solve = analytic.solve_for_training if self.when == "before" else analytic.solve
-        weight = solve(torch.stack(grams).sum(0), torch.stack(crosses).sum(0))
+        gram, cross = torch.stack(grams).sum(0), torch.stack(crosses).sum(0)
+        cure = "give AnalyticHead a larger ridge, such as ridge=0.01."
+        weight = analytic.least_squares(gram, cross, probe.head, self.ridge, cure)
         self.scale = 1.0
         if self.fit_scale:
             losses = gather(trainer, analytic.losses_by_scale(features @ weight, labels))

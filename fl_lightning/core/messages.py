@@ -63,6 +63,7 @@ class Reply:
     from_model: tuple[str, ...] = ()  # entries that can be read off the uploaded model, and so cost no traffic
     update_scale: float = 1.0  # multiplies the client's update in the mean
     compressed: dict[str, int] = field(default_factory=dict)  # the bytes of the entries that `client.compress` gave
+    precise: tuple[str, ...] = ()  # float64 entries of `summed` whose small values keep all digits beside large ones
 
     def sizes(self) -> dict[str, int]:
         entries = {**self.summed, **self.individual}

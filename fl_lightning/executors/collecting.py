@@ -33,5 +33,6 @@ class Collector:
             terms[MODEL, "update"] = change.update, job.aggregation_weight * scale
             terms[MODEL, "statistics"] = change.statistics, job.statistics_weight
             terms |= {(FROZEN, name): (value, job.statistics_weight) for name, value in change.frozen.items()}
-        accepted = upload.accepted and is_sound and self.sums.add(terms)
+        precise = {(method, name) for method, reply in upload.replies.items() for name in reply.precise}
+        accepted = upload.accepted and is_sound and self.sums.add(terms, precise)
         return replace(upload, change=whole, replies=replies, reply_bytes=sizes, accepted=accepted)

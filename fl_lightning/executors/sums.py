@@ -1,7 +1,7 @@
 """Sums that come out the same in any order, and so on any number of workers."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,6 +21,7 @@ GRAM_BLOCK = 1024
 
 LEAST_STEPS = 2.0**18  # of a term's largest value, or it goes into a sum with finer steps
 SHIFT, MOST_SHIFT = 20, 200  # in powers of two, from one such sum to the next
+REMAINDER_SHIFT, MOST_REMAINDER_SHIFT = 60, 900  # the same for precise terms, within the range of float64
 
 Term = tuple[Tensor | Gram, float]  # a value and its factor
 Form = tuple[str, tuple[int, ...], torch.dtype]
@@ -98,8 +99,11 @@ class Sums:
         self.forms: dict[Bin, Form] = {}
         self._sums: dict[Bin, Any] = {}
 
-    def add(self, terms: Mapping[Key, Term]) -> bool:
-        """Add all of the terms; or none, if one is not finite or the model's change is so large that it diverged."""
+    def add(self, terms: Mapping[Key, Term], precise: Collection[Key] = ()) -> bool:
+        """Add all of the terms; or none, if one is not finite or the model's change is so large that it diverged.
+
+        Of the `precise` ones no digit is lost, however small a value is beside the others.
+        """
         shifts = {key: self._shift_for(*term) for key, term in terms.items()}
         if any(shift is None or (shift < 0 and key[0] == MODEL) for key, shift in shifts.items()):
             return False
@@ -109,7 +113,18 @@ class Sums:
             else:
                 form = ("fixed", tuple(value.shape), value.dtype)
             self._sum((key, shifts[key] or 0), form).add(value, factor)
+            if key in precise and isinstance(value, Tensor) and value.dtype == torch.float64:
+                self._add_remainder(key, form, value * factor, shifts[key] or 0)
         return True
+
+    def _add_remainder(self, key: Key, form: Form, value: Tensor, shift: int) -> None:
+        """What the steps at `shift` cut off goes into a sum with finer steps, and so on."""
+        while shift < MOST_REMAINDER_SHIFT:
+            steps = HIGH_SCALE * LOW_SCALE * 2.0**shift
+            value, shift = value - (value * steps).trunc() / steps, shift + REMAINDER_SHIFT
+            if not value.any():
+                return
+            self._sum((key, shift), form).add(value, 1.0)
 
     def _shift_for(self, value: Tensor | Gram, factor: float) -> int | None:
         values = value.rows if isinstance(value, Gram) else value

@@ -1,8 +1,8 @@
 """AFL: He et al., "A Single-Round Analytic Approach for Federated Learning with Pre-trained Models"."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -34,8 +34,9 @@ from fl_lightning.authoring import (
     check_count,
     check_range,
 )
+from fl_lightning.folding import for_inference
 from fl_lightning.methods import roles
-from fl_lightning.methods.least_squares import CLASSIFIERS, Classifier, client_sums, pooled_moments, require_bias
+from fl_lightning.methods.least_squares import CLASSIFIERS, MOMENTS, client_sums, pooled_moments, require_bias
 from fl_lightning.methods.privacy import accounting, private_head, private_lda
 from fl_lightning.methods.privacy.private_plan import private_plan
 
@@ -50,12 +51,12 @@ class AFL(Method):
     Args:
         width: Above 0, fit a `WideHead` with so many random features as well, and predict with it.
         stages: The layers whose outputs the wide head reads; by default a timm network's later blocks.
-        ridge: Of the wide head, of LDA and of a warm start, as a share of the mean eigenvalue. Plain AFL has none.
+        ridge: As a share of the mean eigenvalue. Of the wide head, a warm start, and the classifiers "ridge" and "lda".
         scale: Multiplies the solution in a warm start; by default the factor with the lowest cross-entropy.
         epsilon, delta: With epsilon, the head is differentially private for each sample.
         key: Makes that noise repeatable. By default the operating system draws it. Keep it secret.
-        classifier: "least_squares", which is the paper's, or "lda" for linear discriminant analysis. By default the
-            first, and with `epsilon` the second.
+        classifier: "least_squares", which is the paper's and has no ridge; "ridge", which has; or "lda" for linear
+            discriminant analysis. By default the first, and with `epsilon` the last.
     """
 
     paper = "He et al., A Single-Round Analytic Approach for Federated Learning with Pre-trained Models"
@@ -70,14 +71,14 @@ class AFL(Method):
     epsilon: float | None = None
     delta: float = 1e-5
     key: int | str | None = field(default=None, repr=False)
-    classifier: Classifier | None = None
+    classifier: Literal["least_squares", "ridge", "lda"] | None = None
 
     def __post_init__(self) -> None:
         check_count("afl.width", self.width, 0)
         check_range("afl.width", self.width, 0, MAX_WIDTH)
         check_range("afl.ridge", self.ridge, exclusive=True)
         check_range("afl.scale", 1 if self.scale is None else self.scale, exclusive=True)
-        check_choice("afl.classifier", self.classifier or "lda", CLASSIFIERS)
+        check_choice("afl.classifier", self.classifier or "lda", (*CLASSIFIERS, "ridge"))
         if self._is_lda and self.scale is not None:
             raise UserError("afl.scale would have no effect, since the scores of LDA are logits as they are.")
         if self.width:
@@ -89,12 +90,24 @@ class AFL(Method):
             check_range("afl.delta", self.delta, 1e-12, 0.5)
             if self.width:
                 raise UserError("AFL's wide head has no private form. Drop afl.width or afl.epsilon.")
+            if self.classifier == "ridge":
+                raise UserError(
+                    "With afl.epsilon the noise sets the ridge. Set afl.classifier to least_squares or lda."
+                )
             vars(self).update(roles=(roles.PROMISES_PRIVACY,), suits_privacy=True, needs=(*self.needs, LONE_FEATURES))
             self._noise = accounting.single_release_noise(self.epsilon, self.delta)
 
     @property
     def _is_lda(self) -> bool:
         return self.epsilon is not None if self.classifier is None else self.classifier == "lda"
+
+    @property
+    def _final_ridge(self) -> float:
+        """Of a least-squares head that no rounds follow."""
+        return self.ridge if self.classifier == "ridge" else 0.0
+
+    def _leaves_a_solution(self, plan: Plan) -> bool:
+        return self.epsilon is None and not (plan.rounds or self._is_lda)
 
     def arrange(self, plan: Plan) -> Plan:
         if self.width and plan.rounds:
@@ -128,10 +141,14 @@ class AFL(Method):
         wide = self._wide_head(server)
         server.embed(wide)
         # A client gets the seed; the layout of the stages is part of the architecture.
-        sums = server.survey(
-            {"sizes": torch.tensor(wide.sizes), "seed": torch.tensor(wide.seed)} if wide else {}, embedded=True
-        ).summed
+        question = {"sizes": torch.tensor(wide.sizes), "seed": torch.tensor(wide.seed)} if wide else {}
+        if self._leaves_a_solution(server.plan):
+            question["send_checksum"] = torch.zeros(0)
+        answers = server.survey(question, embedded=True)
+        sums = answers.summed
         self._fit_own_head(server, sums)
+        if self._leaves_a_solution(server.plan):
+            self.state["checksums"] = tuple(int(visit.sent["checksum"]) for visit in answers.visits)
         server.log("scale", self.state["scale"] or 1)
         if wide:
             wide.fit(sums["wide_gram"], self.ridge)
@@ -154,15 +171,18 @@ class AFL(Method):
 
     def _fit_own_head(self, server: Server, sums: Message) -> None:
         gram, cross = self.state["moments"] = pooled_moments(sums)
+        head, cure = server.head, "raise afl.ridge."
         if self._is_lda:
-            analytic.write_head(server.head, *analytic.discriminant(gram, cross, sums["counts"], self.ridge))
+            analytic.write_head(head, *analytic.discriminant(gram, cross, sums["counts"], head, self.ridge, cure))
             self.state["scale"] = 1.0
         elif server.plan.rounds:
-            weight = analytic.solve_for_training(gram, cross, self.ridge)
+            weight = analytic.least_squares(gram, cross, head, self.ridge, cure)
             self.state["scale"] = self._scale(server, weight)
-            analytic.write_head(server.head, weight * self.state["scale"])
+            analytic.write_head(head, weight * self.state["scale"])
         else:
-            analytic.write_head(server.head, analytic.solve(gram, cross))
+            if not self._final_ridge:
+                cure = "set afl.classifier to ridge, which adds afl.ridge."
+            analytic.write_head(head, analytic.least_squares(gram, cross, head, self._final_ridge, cure))
             self.state["scale"] = None
 
     def _wide_head(self, server: Server) -> WideHead | None:
@@ -188,7 +208,11 @@ class AFL(Method):
             classes = client.head.out_features
             rows = [torch.cat([self._expanded(client, x), F.one_hot(y, classes)], 1) for x, y in client.features()]
             summed["wide_gram"] = Gram(torch.cat(rows))
-        return Reply(summed=summed)
+        reply = Reply(summed=summed, precise=MOMENTS)
+        if "send_checksum" in client.message:
+            own_features = ((x[:, -client.head.in_features :], y) for x, y in client.features())
+            reply.individual["checksum"] = torch.tensor(analytic.checksum(own_features))
+        return reply
 
     def _expanded(self, client: Client, features: Tensor) -> Tensor:
         if "_wide" not in vars(self):
@@ -207,8 +231,11 @@ class AFL(Method):
     def finish(self, server: Server) -> None:
         if self.epsilon is not None:
             server.summarise(epsilon=self.epsilon, delta=self.delta, noise_multiplier=self._noise)
-        elif server.folder and not (server.plan.rounds or self._is_lda):
-            save_tree(server.folder / "analytic.safetensors", self.state["moments"])
+        elif server.folder and self._leaves_a_solution(server.plan):
+            eps, checksums = analytic.precision_of(server.head.weight), self.state.get("checksums", ())
+            save_tree(
+                server.folder / "analytic.safetensors", (*self.state["moments"], eps, self._final_ridge, checksums)
+            )
         if wide := self._wide_head(server):
             wide.weight = self.state["wide_weight"]
             wide.attach(server.model)
@@ -222,43 +249,64 @@ class AFL(Method):
         """What a finished run of plain AFL knows about its clients, for `add_client` and `remove_client`."""
         if not (file := Path(run) / "analytic.safetensors").exists():
             raise UserError(f"There is no {file}. Only AFL by least squares, without rounds or epsilon, leaves one.")
-        return analytic.Solution.from_moments(*load_tree(file))
+        return analytic.Solution(*load_tree(file))
 
     @staticmethod
     def add_client(
-        module: nn.Module, solution: analytic.Solution, dataset: Dataset[Any], head: str | None = None
+        module: nn.Module,
+        solution: analytic.Solution,
+        dataset: Dataset[Any],
+        head: str | None = None,
+        *,
+        ridge: float | None = None,
     ) -> analytic.Solution:
-        """Refit the module's head as if the client had been there from the start, and return the new solution."""
+        """Refit the module's head as if the client had been there from the start, and return the new solution.
+
+        `ridge` replaces the solution's own, which is that of its run.
+        """
         if not len(shard := Shard.of(dataset, "The late client's data")):
             return solution
         layer, features, labels = _head_and_features(module, shard, head)
         solution = analytic.merge(solution, analytic.local_solution(features, labels, layer.out_features))
-        analytic.write_head(layer, solution.unregularised())
-        return solution
+        return _refit(layer, solution, ridge)
 
     @staticmethod
     def remove_client(
-        module: nn.Module, solution: analytic.Solution, dataset: Dataset[Any], head: str | None = None
+        module: nn.Module,
+        solution: analytic.Solution,
+        dataset: Dataset[Any],
+        head: str | None = None,
+        *,
+        ridge: float | None = None,
     ) -> analytic.Solution:
         """Refit the module's head as if the client had never been there, and return the new solution.
 
-        `dataset` must give the samples that the client joined with, as they were then.
+        `dataset` must give the samples that the client joined with, as they were then. `ridge` is as in `add_client`.
         """
         if not len(shard := Shard.of(dataset, "The withdrawing client's data")):
             return solution
         layer, features, labels = _head_and_features(module, shard, head)
         solution = analytic.without(solution, features, labels)
-        analytic.write_head(layer, solution.unregularised())
-        return solution
+        return _refit(layer, solution, ridge)
+
+
+def _refit(head: nn.Linear, solution: analytic.Solution, ridge: float | None) -> analytic.Solution:
+    if ridge is not None:
+        check_range("ridge", ridge)
+        solution = replace(solution, ridge=ridge)
+    analytic.write_head(head, solution.solved(solution.ridge, "give this call a larger ridge, such as ridge=0.01."))
+    return solution
 
 
 @torch.no_grad()
 def _head_and_features(module: nn.Module, shard: Shard, head: str | None) -> tuple[nn.Linear, Tensor, Tensor]:
     device = next(module.parameters()).device
     with evaluating(module):
-        probe = Probe(module, shard.batch([0, -1], device), head)
+        probe = Probe(module, example := shard.batch([0, -1], device), head)
         probe.require_classifier("AFL")
         probe.require_plain_head("AFL")
-        parts = [(probe.features(batch).cpu(), labels_of(batch).cpu()) for batch in shard.batches(32, device)]
+        # As the run computed them: with BatchNorm unfolded, they would be rounded otherwise.
+        fast = for_inference(probe, example)
+        parts = [(fast.features(batch).cpu(), labels_of(batch).cpu()) for batch in shard.batches(32, device)]
     features, labels = (torch.cat(column) for column in zip(*parts, strict=True))
     return probe.head, features, labels

@@ -12,6 +12,7 @@ from fl_lightning.authoring import Message, UserError
 
 Classifier = Literal["least_squares", "lda"]
 CLASSIFIERS = ("least_squares", "lda")
+MOMENTS = ("gram", "cross")  # their entries differ in size as the squares of the features do
 
 
 def client_sums(

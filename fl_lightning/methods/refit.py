@@ -19,7 +19,14 @@ from fl_lightning.authoring import (
     check_range,
 )
 from fl_lightning.methods import roles
-from fl_lightning.methods.least_squares import CLASSIFIERS, Classifier, client_sums, pooled_moments, require_bias
+from fl_lightning.methods.least_squares import (
+    CLASSIFIERS,
+    MOMENTS,
+    Classifier,
+    client_sums,
+    pooled_moments,
+    require_bias,
+)
 
 log = logging.getLogger("fl_lightning")
 FINAL_RIDGE = 1e-3
@@ -69,14 +76,15 @@ class Refit(Method):
         before, old_weight = _log_metrics(server, "before"), server.head.weight.detach().clone()
         answers = server.survey()
         gram, cross = pooled_moments(answers.summed)
+        head, cure = server.head, "raise refit.ridge."
         if self.classifier == "lda":
-            counts = answers.summed["counts"]
-            analytic.write_head(server.head, *analytic.discriminant(gram, cross, counts, self.ridge or analytic.RIDGE))
+            counts, ridge = answers.summed["counts"], self.ridge or analytic.RIDGE
+            analytic.write_head(head, *analytic.discriminant(gram, cross, counts, head, ridge, cure))
         else:
             ridge = self.ridge or (analytic.RIDGE if self.every else FINAL_RIDGE)
-            weight = analytic.solve_for_training(gram, cross, ridge)
+            weight = analytic.least_squares(gram, cross, head, ridge, cure)
             scale = analytic.scale_from_moments(cross, weight, sum(visit.samples for visit in answers.visits))
-            analytic.write_head(server.head, weight * scale)
+            analytic.write_head(head, weight * scale)
         after = _log_metrics(server, "after")
         if before and after == before and not server.head.weight.allclose(old_weight):
             log.warning(
@@ -84,7 +92,8 @@ class Refit(Method):
             )
 
     def survey(self, client: Client) -> Reply:
-        return Reply(summed=client_sums(client.features(), client.head, with_counts=self.classifier == "lda"))
+        sums = client_sums(client.features(), client.head, with_counts=self.classifier == "lda")
+        return Reply(summed=sums, precise=MOMENTS)
 
 
 def _log_metrics(server: Server, when: str) -> dict[str, float]:

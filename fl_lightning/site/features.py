@@ -25,7 +25,7 @@ from fl_common.versions import FORMAT_VERSION
 from fl_lightning.core.working_model import WorkingModel
 from fl_lightning.data.decoding import cache_folder
 from fl_lightning.data.shard import Shard, hash_tensors
-from fl_lightning.site.folding import for_inference
+from fl_lightning.folding import for_inference
 
 WORTH_CACHING_SECONDS = 1.0
 
@@ -61,7 +61,7 @@ class Embedding:
             key: replace(group[0], indices=np.unique(np.concatenate([shard.indices for shard in group])), loader=None)
             for key, group in by_source.items()
         }
-        self._probe = for_inference(working, working.example_of(max(shards, key=len)))
+        self._probe = for_inference(working.probe, working.example_of(max(shards, key=len)), working.copied)
         self._size = working.inference_batch_size
         self._batches = [(part, start) for part in self._parts.values() for start in range(0, len(part), self._size)]
         self._first = self._compute(0)

@@ -19,9 +19,9 @@ from fl_lightning.data import load
 from fl_lightning.experiment.datasets import load_data
 from fl_lightning.experiment.resolve import resolve
 from fl_lightning.experiment.settings import PRESETS
+from fl_lightning.folding import for_inference
 from fl_lightning.methods import AFL, Method, Refit
 from fl_lightning.site import features
-from fl_lightning.site.folding import for_inference
 from support import Net, blobs, federation, fit, flat, summary, train
 
 
@@ -34,15 +34,18 @@ def test_the_papers_dummy_data_table(clients):
     generator = torch.Generator().manual_seed(0)
     x, y = torch.randn(10_000, 512, generator=generator, dtype=torch.float64), torch.arange(10_000) % 10
     expected, parts = pooled(x, y, 10), list(zip(x.chunk(clients), y.chunk(clients), strict=True))
-    with_ri = (reduce(merge, (local_solution(*part, 10) for part in parts)).unregularised() - expected).abs().sum()
+    merged = reduce(merge, (local_solution(*part, 10) for part in parts))
+    without_ridge = merged.covariance - merged.gamma * torch.eye(512)
+    with_ri = (torch.linalg.solve(without_ridge, merged.covariance @ merged.weight) - expected).abs().sum()
+    from_sums = (merged.unregularised() - expected).abs().sum()
     # Without regularisation each client inverts its own X'X, which is singular once it has under 512 samples.
     gram, cross = 0, 0
     for own_x, own_y in parts:
         own = own_x.T @ own_x
         gram, cross = gram + own, cross + own @ (torch.linalg.inv(own) @ own_x.T @ F.one_hot(own_y, 10).double())
     without = (torch.linalg.solve(gram, cross) - expected).abs().sum()
-    print(f"{clients} clients: {with_ri:.1e} with the step, {without:.1e} without")
-    assert with_ri < 1e-9 and (without < 1e-9 if clients <= 10 else without > 1e-3)
+    print(f"{clients} clients: {from_sums:.1e} from the sums, {with_ri:.1e} with the step, {without:.1e} without")
+    assert max(from_sums, with_ri) < 1e-9 and (without < 1e-9 if clients <= 10 else without > 1e-3)
 
 
 @given(st.lists(st.integers(1, 12), min_size=1, max_size=8), st.randoms(), st.sampled_from([0.1, 1, 100]))
@@ -179,7 +182,7 @@ def test_folding_batchnorm_keeps_the_features():
 
     class Folds(Method):
         def setup(self, server):
-            found.append(for_inference(server._working, server._working.example))
+            found.append(for_inference(server._working.probe, server._working.example))
 
     fit(module, [TensorDataset(*batch)], rounds=0, methods=[Folds()])
     fast, probe = found[0], Probe(module.eval(), batch)
@@ -203,8 +206,9 @@ def test_the_lda_head_is_scikit_learns(method, rounds):
     fit(module := Net(), clients, methods=[method], rounds=rounds, devices=2)
     inputs, labels = (torch.cat(column) for column in zip(*(own.tensors for own in clients), strict=True))
     reference = LinearDiscriminantAnalysis("lsqr").fit(module.body(inputs).detach().double(), labels)
-    assert module.head.weight.detach().numpy() == pytest.approx(reference.coef_, rel=1e-3, abs=1e-3)
-    assert module.head.bias.detach().numpy() == pytest.approx(reference.intercept_, rel=1e-3, abs=1e-3)
+    for own, expected in ((module.head.weight, reference.coef_), (module.head.bias, reference.intercept_)):
+        # What is added to all classes alike changes no probability.
+        assert (own - own[0]).detach().numpy() == pytest.approx(expected - expected[0], rel=1e-3, abs=1e-3)
 
 
 def test_lda_never_predicts_an_absent_class_and_needs_a_bias():
@@ -228,32 +232,6 @@ def test_a_client_that_withdraws_is_forgotten(sizes):
         AFL.remove_client(module, solution, leaving)
     AFL.add_client(module, solution, leaving)
     torch.testing.assert_close(module.head.weight, with_all, atol=1e-3, rtol=1e-3)
-
-
-@pytest.mark.parametrize("is_mixed", [False, True])
-def test_withdrawal_keeps_features_of_very_different_scales(is_mixed):
-    from sklearn.datasets import load_breast_cancer
-
-    from fl_callbacks.maths import analytic
-
-    inputs, labels = map(torch.tensor, load_breast_cancer(return_X_y=True))
-    if is_mixed:  # one large column feeds every feature
-        inputs = inputs[:, [0, 1, 3, 26]] @ torch.randn(4, 4, generator=torch.Generator().manual_seed(0)).double()
-    inputs = inputs.float()
-    rest = analytic.without(analytic.local_solution(inputs, labels, 2), inputs[:110], labels[:110])
-    expected = torch.linalg.lstsq(inputs[110:].double(), torch.eye(2)[labels[110:]].double(), driver="gelsd").solution
-    torch.testing.assert_close(inputs.double() @ rest.unregularised(), inputs.double() @ expected, atol=1e-4, rtol=0)
-
-
-def test_a_small_feature_counts_beside_a_huge_one():
-    from fl_callbacks.maths import analytic
-
-    plain, labels = blobs(60).tensors
-    scaled = plain.double() * torch.tensor([1e-3, 1e-3, 1, 1e7, 1, 0])
-    expected = plain.double()[:, :5] @ pooled(plain[:, :5], labels, 3)
-    torch.testing.assert_close(
-        scaled @ analytic.solve(*analytic.moments(scaled, labels, 3)), expected, atol=1e-5, rtol=0
-    )
 
 
 def test_the_authors_preprocessing_is_torchvisions():

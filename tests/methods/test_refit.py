@@ -103,7 +103,7 @@ def test_the_scale_turns_the_mean_scores_back_into_themselves():
     # Three of every four samples with a feature have its class, so the scores are 3/4 and 1/4.
     features, labels = torch.eye(2).repeat_interleave(4, 0), torch.tensor([0, 0, 0, 1, 1, 1, 1, 0])
     gram, cross = analytic.moments(features, labels, 2)
-    scale = analytic.scale_from_moments(cross, analytic.solve(gram, cross), 8)
+    scale = analytic.scale_from_moments(cross, torch.linalg.solve(gram, cross), 8)
     mean_scores = torch.tensor([0.75 * 0.75 + 0.25 * 0.25, 2 * 0.75 * 0.25])
     torch.testing.assert_close((scale * mean_scores).softmax(0), mean_scores)
 
@@ -111,7 +111,7 @@ def test_the_scale_turns_the_mean_scores_back_into_themselves():
 @pytest.mark.parametrize("features", [torch.zeros(6, 4), torch.eye(3).repeat(2, 1), torch.ones(6, 2)])
 def test_features_that_say_nothing_or_everything_get_a_finite_scale(features):
     gram, cross = analytic.moments(features, torch.arange(6) % 3, 3)
-    assert 0 < analytic.scale_from_moments(cross, analytic.solve(gram, cross), 6) < 100
+    assert 0 < analytic.scale_from_moments(cross, torch.linalg.pinv(gram) @ cross, 6) < 100
 
 
 def test_what_cannot_work_is_refused():

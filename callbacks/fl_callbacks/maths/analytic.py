@@ -1,137 +1,144 @@
 """The mathematics of AFL (He et al.): least squares in closed form, exact under any split. All in float64."""
 
+import hashlib
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fl_callbacks.maths.normal_equations import EPS32, EPS64, Removed, solve, solve_centred
 from fl_common.errors import UserError
 
 RIDGE = 0.01  # as a share of the mean eigenvalue
-ROUNDINGS = 4  # by how many a feature may differ between the pass that added it and the one that removes it
-INDEPENDENT = 1e-10  # the least eigenvalue of features of length 1 that float32 rounding cannot explain
 IGNORED_LABEL = -100
+BLOCK_ROWS = 1024
 MOST_CONFIDENCE = 0.999
 ABSENT_CLASS = -1e4  # its bias: far below any logit, and finite, as a model's weights must be
 SCALES = torch.logspace(-1, 3, 81, dtype=torch.float64)
 
 
-def moments(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """X'X and X'Y for one-hot Y, without the samples that cross-entropy ignores."""
+def _rows(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """X and one-hot Y, without the samples that cross-entropy ignores."""
     counted = labels != IGNORED_LABEL
-    x, labels = features.double()[counted], labels[counted]
-    return x.T @ x, x.T @ F.one_hot(labels, classes).double()
+    return features.double()[counted], F.one_hot(labels[counted], classes).double()
 
 
-def solve(gram: Tensor, cross: Tensor, *, shift: float = 0.0, removed: "Removed | None" = None) -> Tensor:
-    """pinv(X) Y from X'X and X'Y. `shift` was subtracted from the diagonal, and so adds to its rounding error.
-    An eigenvalue that the `removed` samples may have left behind counts as zero too."""
-    values, vectors = torch.linalg.eigh(gram)
-    left_over = 0 if removed is None else removed.left_along(vectors)
-    kept = values > len(gram) * torch.finfo(gram.dtype).eps * (values[-1] + shift) + left_over
-    if not kept.all() and (exact := _solve_at_one_scale(gram, cross, shift, removed)) is not None:
-        return exact
-    return vectors[:, kept] @ (vectors[:, kept].T @ cross / values[kept, None])
+def moments(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """X'X and X'Y. Many rows are summed by halves, since the rounding of one long sum would pass for a feature."""
+    if len(features) <= BLOCK_ROWS:
+        x, y = _rows(features, labels, classes)
+        return x.T @ x, x.T @ y
+    first, second = (moments(x, y, classes) for x, y in zip(features.chunk(2), labels.chunk(2), strict=True))
+    return first[0] + second[0], first[1] + second[1]
 
 
-def _solve_at_one_scale(gram: Tensor, cross: Tensor, shift: float, removed: "Removed | None") -> Tensor | None:
-    """Beside a huge feature, a small one looks like rounding. None unless the features in use are independent."""
-    identity, rounding = torch.eye(len(gram)).to(gram), len(gram) * torch.finfo(gram.dtype).eps * shift
-    in_use = gram.diagonal() > rounding + (0 if removed is None else removed.left_along(identity))
-    scaling = identity[:, in_use] * gram.diagonal()[in_use].rsqrt()
-    values, vectors = torch.linalg.eigh(scaling.T @ gram @ scaling)
-    directions = scaling @ vectors
-    floor = INDEPENDENT + rounding * directions.square().sum(0)
-    if not (values > floor + (0 if removed is None else removed.left_along(directions))).all():
-        return None
-    return directions @ (directions.T @ cross / values[:, None])
+def checksum(batches: Iterable[tuple[Tensor, Tensor]]) -> int:
+    """Of a client's features and labels, however they are batched. It fits an int64."""
+    digest = hashlib.sha256()
+    for features, labels in batches:
+        digest.update(torch.cat([features.detach().double(), labels[:, None]], 1).cpu().numpy().tobytes())
+    return int.from_bytes(digest.digest()[:8], "little", signed=True)
 
 
-@dataclass(frozen=True)
-class Removed:
-    """Samples that were subtracted. Their features may have been rounded otherwise than when they were added."""
-
-    gram: Tensor
-    eps: float  # of their features
-    samples: int
-
-    def left_along(self, directions: Tensor) -> Tensor:
-        """For each column: (s + d)^2 - s^2, where the samples have the length s and their rounding has d. In the term
-        2 s d, the samples' errors have random signs."""
-        length = (directions * (self.gram @ directions)).sum(0).clamp(min=0).sqrt()
-        rounding = ROUNDINGS * self.eps * (self.gram.diagonal() @ directions.square()).sqrt()
-        return rounding * (2 * length / math.sqrt(max(self.samples, 1)) + rounding)
+def precision_of(values: Tensor) -> float:
+    return torch.finfo(values.dtype).eps if values.is_floating_point() else EPS64
 
 
-def _together(first: Removed | None, second: Removed | None) -> Removed | None:
-    if not (first and second):
-        return first or second
-    return Removed(first.gram + second.gram, max(first.eps, second.eps), first.samples + second.samples)
+def least_squares(gram: Tensor, cross: Tensor, head: nn.Linear, ridge: float, cure: str) -> Tensor:
+    """Weights for `head`. To train on from them, give a ridge: SGD diverges from huge weights on faint features."""
+    return solve(gram, cross, ridge=ridge, eps=precision_of(head.weight), cure=cure)
 
 
-def solve_for_training(gram: Tensor, cross: Tensor, ridge: float = RIDGE) -> Tensor:
-    """A head to train on from: the exact one has huge weights on faint features, and SGD diverges from it."""
-    return solve(gram + ridge * gram.diagonal().mean() * torch.eye(len(gram)).to(gram), cross)
-
-
-def discriminant(gram: Tensor, cross: Tensor, counts: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
+def discriminant(
+    gram: Tensor, cross: Tensor, counts: Tensor, head: nn.Linear, ridge: float, cure: str
+) -> tuple[Tensor, Tensor]:
     """The weights and biases of linear discriminant analysis, whose scores are logits.
 
     `ridge` is a share of the mean variance within classes. A class without samples is never predicted.
     """
-    means = cross / counts.clamp(min=1)
-    within = (gram - cross @ means.T) / counts.sum()
-    spread = within.diagonal().mean().clamp(min=1e-12 * float(gram.diagonal().mean() / counts.sum()))
-    weight = solve(within + ridge * spread * torch.eye(len(gram)).to(gram), means)
-    bias = (counts / counts.sum()).log() - (weight * means).sum(0) / 2
+    samples = counts.sum()
+    means, centre = cross / counts.clamp(min=1), cross.sum(1) / samples
+    within, total = (gram - cross @ means.T) / samples, gram / samples - centre.outer(centre)
+    # What all classes share changes no probability, but in the logits it would drown their differences in float32.
+    offsets = torch.where(counts > 0, means - centre[:, None], 0)
+    spread = max(float(within.diagonal().mean()), 1e-9 * float(total.diagonal().mean()))  # one sample a class has none
+    lengths = (gram.diagonal() / samples).sqrt()
+    weight = solve_centred(within, offsets, ridge * spread, total, lengths, precision_of(head.weight), cure)
+    bias = (counts / samples).log() - (weight * offsets).sum(0) / 2 - centre @ weight
     return weight, torch.where(counts > 0, bias, ABSENT_CLASS)
 
 
 @dataclass(frozen=True)
 class Solution:
-    """A ridge solution `weight` with its matrix `covariance` = X'X + `gamma` I."""
+    """X'X and X'Y of some clients. They are kept as they are, since adding a ridge would round small features away.
 
-    covariance: Tensor
-    weight: Tensor
-    gamma: float
+    The paper's form of them is the ridge solution `weight`, with its matrix `covariance` = X'X + `gamma` I.
+    """
+
+    gram: Tensor
+    cross: Tensor
+    eps: float = EPS32  # the precision of the features
+    ridge: float = 0.0  # of the head, as a share of the mean eigenvalue
+    checksums: tuple[int, ...] = ()  # of the clients, which show whether one leaves with the very features it brought
+    gamma: float = 1.0
     removed: Removed | None = None
 
-    @classmethod
-    def from_moments(cls, gram: Tensor, cross: Tensor, gamma: float = 1.0) -> "Solution":
-        covariance = gram + gamma * torch.eye(len(gram)).to(gram)
-        return cls(covariance, torch.linalg.solve(covariance, cross), gamma)
+    @property
+    def covariance(self) -> Tensor:
+        return self.gram + self.gamma * torch.eye(len(self.gram)).to(self.gram)
+
+    @property
+    def weight(self) -> Tensor:
+        return torch.linalg.solve(self.covariance, self.cross)  # type: ignore[no-any-return]
 
     def unregularised(self) -> Tensor:
-        """The weights with all regularisation removed again: pinv(X) Y on the pooled data."""
-        gram = self.covariance - self.gamma * torch.eye(len(self.covariance)).to(self.covariance)
-        return solve(gram, self.covariance @ self.weight, shift=self.gamma, removed=self.removed)
+        """pinv(X) Y on the pooled data."""
+        return self.solved(ridge=0.0, cure="use a ridge, as in solution.solved(ridge=0.01).")
+
+    def solved(self, ridge: float, cure: str = "raise the ridge.") -> Tensor:
+        return solve(self.gram, self.cross, ridge=ridge, eps=self.eps, cure=cure, removed=self.removed)
 
 
 def local_solution(features: Tensor, labels: Tensor, classes: int, gamma: float = 1.0) -> Solution:
-    return Solution.from_moments(*moments(features, labels, classes), gamma)
+    checksums = (checksum([(features, labels)]),)
+    return Solution(*moments(features, labels, classes), precision_of(features), checksums=checksums, gamma=gamma)
 
 
 def merge(first: Solution, second: Solution) -> Solution:
     """The absolute-aggregation law: the solution on both sets of data, in any order or grouping."""
-    covariance = first.covariance + second.covariance
-    cross = first.covariance @ first.weight + second.covariance @ second.weight
-    removed = _together(first.removed, second.removed)
-    return Solution(covariance, torch.linalg.solve(covariance, cross), first.gamma + second.gamma, removed)
+    return Solution(
+        first.gram + second.gram,
+        first.cross + second.cross,
+        max(first.eps, second.eps),
+        max(first.ridge, second.ridge),
+        first.checksums + second.checksums,
+        first.gamma + second.gamma,
+        _together(first.removed, second.removed),
+    )
+
+
+def _together(first: Removed | None, second: Removed | None) -> Removed | None:
+    return first + second if first and second else first or second
 
 
 def without(solution: Solution, features: Tensor, labels: Tensor) -> Solution:
     """The inverse of `merge`: the solution as if these samples had never been there."""
-    gram, cross = moments(features, labels, solution.weight.shape[1])
-    covariance, rest = solution.covariance - gram, solution.covariance @ solution.weight - cross
-    removed = _together(solution.removed, Removed(gram, torch.finfo(features.dtype).eps, len(features)))
-    assert removed is not None
-    rounding = removed.eps * float(removed.gram.trace())
-    rounding += len(gram) * torch.finfo(gram.dtype).eps * float(solution.covariance.trace())
-    if torch.linalg.eigvalsh(covariance)[0] < solution.gamma - 100 * rounding:
+    classes, checksums = solution.cross.shape[1], list(solution.checksums)
+    own, eps = local_solution(features, labels, classes), max(solution.eps, precision_of(features))
+    if own.checksums[0] in checksums:
+        checksums.remove(own.checksums[0])
+        leaving = Removed.exactly(own.gram, own.cross)
+    else:
+        leaving = Removed.inexactly(own.gram, *_rows(features, labels, classes), eps)
+    gram, cross = solution.gram - own.gram, solution.cross - own.cross
+    removed = solution.removed + leaving if solution.removed else leaving
+    rounding = eps * float(removed.gram.trace()) + len(gram) * EPS64 * float(solution.gram.trace())
+    if not gram.isfinite().all() or torch.linalg.eigvalsh(gram)[0] < -100 * rounding:
         raise UserError("These samples cannot be removed: they are not all in the solution, with these features.")
-    return Solution(covariance, torch.linalg.solve(covariance, rest), solution.gamma, removed)
+    return replace(solution, gram=gram, cross=cross, eps=eps, checksums=tuple(checksums), removed=removed)
 
 
 def losses_by_scale(outputs: Tensor, labels: Tensor) -> Tensor:
@@ -159,7 +166,10 @@ def scale_from_moments(cross: Tensor, weight: Tensor, samples: int) -> float:
 
 @torch.no_grad()
 def write_head(head: nn.Linear, weight: Tensor, bias: Tensor | None = None) -> None:
-    head.weight.copy_(weight.T.to(head.weight.dtype))
+    rounded = weight.T.to(head.weight.dtype)
+    if not rounded.isfinite().all():
+        raise UserError(f"The features are so small that the head's weights overflow {rounded.dtype}. Scale them up.")
+    head.weight.copy_(rounded)
     if bias is not None:
         head.bias.copy_(bias)
     elif head.bias is not None:

@@ -1,5 +1,6 @@
 """A faster copy of a model for feature extraction."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -9,23 +10,24 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from fl_common.errors import UserError
 from fl_common.probe import Probe
-from fl_lightning.core.working_model import WorkingModel
+from fl_lightning.core.working_model import copy_of_module
 from fl_lightning.trimming import TrimmedConv2d, use_channels_last
 
 
 @torch.no_grad()
-def for_inference(working: WorkingModel, example: Any) -> Probe:
+def for_inference(probe: Probe, example: Any, copied: Callable[[], Probe] | None = None) -> Probe:
     """A copy with BatchNorm folded into the convolutions, channels last; or the model itself, if it has no
     convolutions, cannot be copied, or would give other features."""
-    if not any(isinstance(layer, nn.Conv2d) for layer in working.module.modules()):
-        return working.probe
+    if not any(isinstance(layer, nn.Conv2d) for layer in probe.module.modules()):
+        return probe
     with ExitStack() as stack, suppress(UserError):
         # cuDNN's default, TF32, rounds too coarsely for the comparison.
         stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
         torch.backends.cudnn.enabled = False
-        if _fold(fast := working.copied(), example):
+        fast = copied() if copied else probe.on(copy_of_module(probe.module).eval())
+        if _fold(fast, example):
             return fast
-    return working.probe
+    return probe
 
 
 def _fold(fast: Probe, example: Any) -> bool:
