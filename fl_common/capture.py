@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
@@ -63,11 +64,15 @@ class CapturedStep:
                 first, second = _traces(step, module, fixed, examples)
                 _check_alike(first, second)
                 self._replay = _replaying(second, [*(tensor.detach() for tensor in fixed), *self._batch])
+                self(examples[0])  # some operators fail only now, such as an LSTM's on a CPU
         except NotCapturable:
             raise
         except Exception as error:  # of the user's step under tracing, or of a compiler
             reason = next(filter(None, str(error).strip().splitlines()), "")
-            raise NotCapturable(f"torch could not capture it ({type(error).__name__}: {reason[:200]})") from error
+            if "_local_scalar_dense" in reason:
+                raise NotCapturable("one of its operators reads a tensor's value, as one_hot does on a CPU") from error
+            reason = textwrap.shorten(reason, 200)
+            raise NotCapturable(f"torch could not capture it ({type(error).__name__}: {reason})") from error
         finally:
             before.restore()
 
@@ -81,11 +86,18 @@ class CapturedStep:
             return self._replay()
 
 
-class _WithoutReadingValues(TorchFunctionMode):
+class _OnlyWhatATraceRepeats(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := getattr(func, "__name__", "")) in READS_VALUES:
             raise NotCapturable(f"it reads a tensor's value in Python, by {name.strip('_')}")
+        if name == "__set__" and func.__self__.__name__ == "data" and not _is_the_same_memory(*args):
+            raise NotCapturable("it assigns to a tensor's .data. Write into the tensor instead, as with copy_")
         return func(*args, **(kwargs or {}))
+
+
+def _is_the_same_memory(tensor: Tensor, other: Tensor) -> bool:
+    """As after `weight.data *= mask`."""
+    return (tensor.data_ptr(), tensor.shape, tensor.stride()) == (other.data_ptr(), other.shape, other.stride())
 
 
 def _traces(step: Step, module: nn.Module, fixed: Sequence[Tensor], examples: Sequence[Any]) -> list[Any]:
@@ -105,13 +117,15 @@ def _trace(
     batch, attributes, drawn = copy_of(example), Attributes(module), _pythons_random_state()
 
     def with_all_as_arguments(*_: Tensor) -> list[Tensor]:
-        with _WithoutReadingValues(), layout:
+        with _OnlyWhatATraceRepeats(), layout:
             return step(map_tensors(batch, lambda tensor: tensor))  # new containers, since a step may pop its labels
 
     try:
         graph = traced(with_all_as_arguments, [*fixed, *leaves_of(batch)])
         if not attributes.holds_the_same_objects() or any(attributes.changed_values()):
-            raise NotCapturable("it changes the module's attributes, as a counter or a torchmetrics Metric does")
+            settings, others = attributes.changes()
+            names = [*(name for _, name in settings), *others, "a counter or a torchmetrics Metric"]
+            raise NotCapturable(f"it changes the module's attributes, such as {names[0]}")
     finally:
         attributes.restore()
     if _pythons_random_state() != drawn:
@@ -172,8 +186,8 @@ def _as_cuda_graph(run: Callable[[], list[Tensor]], device: torch.device) -> Cal
 
 def check_agreement(eager: Mapping[str, Tensor], captured: Mapping[str, Tensor], tolerance: float) -> None:
     """Each entry, such as the change of all the weights, may be off by that share of its norm."""
-    if eager.keys() != captured.keys():
-        raise NotCapturable("captured, it logs other values")
+    if lacking := sorted(eager.keys() ^ captured.keys()):
+        raise NotCapturable(f"captured, it gives other results: only one of the two steps changes {lacking[0]}")
     for name, expected in eager.items():
         error, size = float((captured[name] - expected).double().norm()), float(expected.double().norm())
         if not error <= tolerance * size + 1e-9:

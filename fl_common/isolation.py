@@ -65,7 +65,7 @@ def patched(owner: object, **attributes: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        for name in attributes:
+        for name in attributes.keys() - earlier.keys():  # the others keep their places, which a snapshot compares
             own.pop(name, None)
         own.update(earlier)
 

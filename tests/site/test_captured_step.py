@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 import torchmetrics
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 from fl_common import capture
 from fl_lightning import UserError, trim_convolutions
@@ -103,7 +103,7 @@ def test_one_trace_serves_every_client_and_round(module, options, replays):
         return run(Pictures(**module), compile=flag, **options | {"methods": options.get("methods", list)()})
 
     assert_agree(with_compile(False), with_compile(True), 1e-3 if "optimiser" in module else 1e-4)
-    assert replays == [3 + 2 * (3 + 2 + 0 + 3)]  # the self-check, and the full batches of two rounds
+    assert replays == [4 + 2 * (3 + 2 + 0 + 3)]  # the self-check, and the full batches of two rounds
 
 
 def test_compiled_it_agrees_and_gives_the_same_bits_on_two_devices_and_after_a_resume():
@@ -150,13 +150,13 @@ def test_convolutions_run_channels_last_unless_the_step_could_tell(between, is_c
 def test_the_guiding_steps_are_captured_too(replays):
     eager, captured = (run(compile=flag, methods=[FedEGG(pictures(20, 9), tau=99, batch_size=8)]) for flag in (0, 1))
     assert_agree(eager, captured)
-    assert replays[1] == 2 + 2 * 2
+    assert replays[1] == 3 + 2 * 2
 
 
 def test_a_personal_model_is_trained_by_the_same_trace(replays):
     eager, captured = (run(compile=flag, methods=[Ditto()])[0].client_model(0).state_dict() for flag in (False, True))
     torch.testing.assert_close(captured, eager, atol=1e-5, rtol=1e-4)
-    assert replays == [3 + 2 * 2 * 8]
+    assert replays == [4 + 2 * 2 * 8]
 
 
 def count_on_the_module(module, *_):
@@ -167,6 +167,11 @@ def count_on_the_module(module, *_):
 def count_in_a_global(*_):
     COUNTER[0] += 1
     return 1 + 1e-9 * COUNTER[0]
+
+
+def assign_to_data(module, *_):
+    module.head.bias.data = module.head.bias.data.clamp(-9, 9)  # changes nothing that the self-check could see
+    return 1
 
 
 def log_a_metric(module, batch, _):
@@ -184,7 +189,9 @@ def log_a_metric(module, batch, _):
         (lambda _, batch, index: 2 if batch[0].max() > 99 else 1, "reads a tensor's value"),
         (lambda _, batch, index: len(set(batch[1].tolist())), "reads a tensor's value"),
         (lambda _, batch, index: batch[0][batch[1] >= 0].abs().mean(), "depends on the data"),
-        (count_on_the_module, "changes the module's attributes"),
+        (count_on_the_module, "changes the module's attributes, such as steps"),
+        (assign_to_data, "assigns to a tensor's .data"),
+        (lambda _, batch, index: F.one_hot(batch[1], 3).float().mean(), "as one_hot does"),
         (count_in_a_global, "same operators"),
         (log_a_metric, "it "),
     ],
@@ -193,6 +200,17 @@ def test_a_step_that_a_trace_would_get_wrong_runs_eagerly_and_says_why(twist, re
     captured, eager = (run(Pictures(twist=twist), compile=flag) for flag in (True, False))
     assert "runs eagerly" in caplog.text and reason in caplog.text and not captured[0].summary["captured_step"]
     assert torch.allclose(captured[1], eager[1], atol=1e-6 * (twist is count_in_a_global), rtol=0)
+
+
+def test_batchnorm_under_loaders_and_a_mask_that_is_written_in_place_are_captured(replays):
+    def mask(module, *_):
+        module.unused.weight.data *= 0.5
+        return 1
+
+    modules, loaders = [Pictures(twist=mask) for _ in range(2)], [DataLoader(own, 8) for own in CLIENTS]
+    fit(modules[0], loaders)
+    assert fit(modules[1], loaders, compile=True).summary["captured_step"]
+    torch.testing.assert_close(modules[1].state_dict(), modules[0].state_dict())
 
 
 def test_a_method_that_reads_gradients_runs_eagerly_even_under_a_served_one(replays, caplog):
@@ -211,7 +229,7 @@ def test_a_setting_that_a_callback_changes_is_followed(replays):
             module.scale = 3.0
 
     assert_agree(*(run(compile=flag, callbacks=[Anneal()]) for flag in (False, True)))
-    assert replays == [3 + 8]
+    assert replays == [4 + 8]
 
 
 def test_a_wrong_compiler_and_a_missing_one_are_noticed_and_a_resume_keeps_the_choice(monkeypatch, caplog):
@@ -221,8 +239,12 @@ def test_a_wrong_compiler_and_a_missing_one_are_noticed_and_a_resume_keeps_the_c
     def twice(graph, _):
         return lambda *tensors: [graph(*tensors), graph(*tensors)][1]
 
+    def failing_late(*_):
+        return missing
+
     eager = run()[0].summary["weights_sha256"]
-    for compiler, reason in ((twice, "gives other results"), (missing, "C++ compiler")):
+    for compiler, reason in ((twice, "gives other results"), (failing_late, "C++"), (missing, "C++ compiler")):
+        caplog.clear()
         monkeypatch.setattr(capture, "compiled_by_inductor", compiler)
         run(compile=True, rounds=1, out=compiler.__name__)
         assert reason in caplog.text
