@@ -24,7 +24,7 @@ class Clock:
     once, by the run's seed: "lognormal(median, sigma)", "uniform(low, high)", "exponential(mean)", "halfnormal(scale)".
 
     Args:
-        step_seconds: Of one optimiser step.
+        step_seconds: Of one optimiser step. By default 1, unless the trace gives speeds.
         bytes_per_second: Of a client's link, both ways. With None, messages take no time.
         availability: The chance that a client can be reached in a round. Or "chain(wake, sleep)": from one round to
             the next, a client that is off comes on with the first chance, and one that is on goes off with the second.
@@ -36,7 +36,7 @@ class Clock:
             round on. It comes before the other arguments.
     """
 
-    step_seconds: ByClient = 1.0
+    step_seconds: ByClient | None = None
     bytes_per_second: ByClient | None = None
     availability: ByClient = 1.0
     deadline: float | None = None
@@ -97,6 +97,14 @@ class Timing:
             _check_names("trace", [client], positions)
             self._changes.setdefault((name, positions[client]), []).append((first_round, _checked(name, value)))
         given = {name: getattr(clock, name) for name in ("step_seconds", "bytes_per_second", "availability")}
+        if clock.step_seconds is None:
+            given["step_seconds"] = 1.0
+            timed = {client for _, client, name, _ in trace if name == "step_seconds"}
+            if timed and (lacking := [name for name in names if name not in timed]):
+                raise UserError(
+                    f"clock.trace has no step_seconds for the client {lacking[0]!r}. Add it, or give "
+                    "clock.step_seconds for those that the trace leaves out."
+                )
         self._clients, self._chain = len(names), None
         if str(clock.availability).lstrip().startswith("chain"):
             self._chain = OnOffChain(given.pop("availability"), len(names), seed)

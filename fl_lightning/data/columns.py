@@ -86,7 +86,9 @@ def choose(table: Table, given: Mapping[str, str], kinds: Iterable[str] = IMAGE_
         if found:
             chosen[kind] = found[0]
         elif kind in ("path", "label", "text", "instruction", "answer"):
-            arrays = "".join(f" The Parquet column {name} holds arrays, which are not read." for name in table.others)
+            arrays = "".join(
+                f" The column {name} holds arrays or nested values, which are not read." for name in table.others
+            )
             raise NotAList(
                 f"{table.path} has no {kind} column among {', '.join([*table.images, *table.cells])}.{arrays} "
                 + ("Save one encoded image a row." if arrays and kind == "path" else f"Name it with --{kind}-column."),

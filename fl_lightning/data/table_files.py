@@ -87,7 +87,7 @@ def _read(file: Path, given: Mapping[str, str], kinds: Sequence[str], column_nam
         table.cells = {name: table.named(name) for name in table.cells if not name.startswith("__index_level_")}
         table.class_names = {}
     elif file.suffix.lower() in JSON_SUFFIXES:
-        table = _json_lines(file)
+        table = _json_rows(file)
     else:
         table = csv_file.read(file, given, kinds, column_names)
     if not _length(table):
@@ -95,14 +95,18 @@ def _read(file: Path, given: Mapping[str, str], kinds: Sequence[str], column_nam
     return table
 
 
-def _json_lines(file: Path) -> Table:
-    lines = {number: line for number, line in enumerate(read_text(file).split("\n"), 1) if line.strip()}
-    if next(iter(lines.values()), "").lstrip().startswith("["):
-        raise UserError(f"{file} holds JSON lists. Save it as JSON Lines, with one object on each line.")
-    rows = [parsed_json(line, f"{file}, line {number},") for number, line in lines.items()]
-    if odd := [number for number, row in zip(lines, rows, strict=True) if not isinstance(row, dict)]:
-        raise UserError(f"{file}, line {odd[0]}: each line must hold one JSON object.")
-    table = Table(file, {}, list(lines))
+def _json_rows(file: Path) -> Table:
+    """An object on each line, or one list of objects, as Alpaca's data is."""
+    text = read_text(file)
+    if text.lstrip().startswith("["):
+        rows = parsed_json(text, file)
+        places = [f"entry {number}" for number in range(1, len(rows) + 1)]
+    else:
+        lines = {f"line {number}": line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+        rows, places = [parsed_json(line, f"{file}, {place},") for place, line in lines.items()], list(lines)
+    if odd := [place for place, row in zip(places, rows, strict=True) if not isinstance(row, dict)]:
+        raise UserError(f"{file}, {odd[0]}: each row must be one JSON object.")
+    table = Table(file, {}, places=places)
     for heading in dict.fromkeys(heading for row in rows for heading in row):
         values = [row.get(heading) for row in rows]
         if any(isinstance(value, list | dict) for value in values):

@@ -58,7 +58,9 @@ def dispatch(current: CurrentRound, hooks: ServerHooks, uploads_per_step: int) -
     return found
 
 
-def exchange(current: CurrentRound, trained: Uploads, arrivals: list[Flight]) -> tuple[list[Job], Uploads]:
+def exchange(
+    current: CurrentRound, trained: Uploads, arrivals: list[Flight], weighting: str | None
+) -> tuple[list[Job], Uploads]:
     """Store the uploads that are still on their way, and return those that have arrived."""
     federation, number, timeline = current.federation, current.result.round, current.result.timeline
     store, start = federation.store, federation.model.working.start
@@ -89,7 +91,12 @@ def exchange(current: CurrentRound, trained: Uploads, arrivals: list[Flight]) ->
     current.record({"clock/seconds": timeline.seconds})
     if uploads:
         current.record({"clock/staleness": statistics.fmean(upload.staleness for upload in uploads)})
-    jobs = [Job(0, "train", upload.client, number, 0, aggregation_weight=1 / len(uploads)) for upload in uploads]
+    arrived = [upload.client for upload in uploads]
+    for_updates, for_statistics = current.plan.base_weights(arrived, weighting), current.plan.base_weights(arrived)
+    jobs = [
+        Job(0, "train", client, number, 0, aggregation_weight=for_updates[client], statistics_weight=share)
+        for client, share in for_statistics.items()
+    ]
     return jobs, Uploads(uploads, {}, trained.busy_seconds)
 
 

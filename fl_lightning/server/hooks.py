@@ -44,6 +44,7 @@ class ServerHooks:
         }
         self._rule = next((method for method in methods if uses(method, "combine_uploads")), None)
         self.has_own_rule, self.holds_uploads = self._rule is not None, any(map(holds_uploads, methods))
+        self.weighting = next((method.weighting for method in methods if method.weighting), None)
         self.concludes = any(uses(method, "conclude") for method in methods)
 
     @cached_property

@@ -44,7 +44,7 @@ def run_round(
     current.check(uploads, f"round {result.round}", is_full_cohort=len(jobs) == plan.clients_per_round)
     events.uploads_arrived()
     if stepping:
-        jobs, uploads = asynchronous.exchange(current, uploads, departures.arrivals)
+        jobs, uploads = asynchronous.exchange(current, uploads, departures.arrivals, hooks.weighting)
     elif federation.schedule.timing:
         pass_the_time(current, hooks, invited, uploads)
     current.receive(uploads)

@@ -55,8 +55,7 @@ def sample(current: CurrentRound, hooks: ServerHooks) -> tuple[Invitation, list[
     invitation = invite(current, hooks.broadcast(), invited)
     if timing:
         cohort = _in_time(current, hooks, cohort, invitation)
-    weighting = next((method.weighting for method in hooks.methods if method.weighting), None)
-    for_updates = hooks.weigh(plan.base_weights(cohort, weighting)) if cohort else {}
+    for_updates = hooks.weigh(plan.base_weights(cohort, hooks.weighting)) if cohort else {}
     if plan.has_secret_cohorts:  # no client's aggregation weight may depend on who else has come
         for_updates = dict.fromkeys(cohort, 1 / plan.clients_per_round)
     return invitation, training_jobs(current, invitation, for_updates, plan.base_weights(cohort))

@@ -87,6 +87,11 @@ def _check_asynchronous(method: Method, methods: Sequence[Method], plan: Plan, c
         raise UserError(
             f"{name} steps after {method.uploads_per_step} uploads, and only {at_work} clients are at work."
         )
+    if hook := next((hook for hook in ("weigh", "draw_cohort") if uses(method, hook)), None):
+        raise UserError(
+            f"{name}.{hook} would never run, since asynchronous rounds have no cohort. Weigh the uploads in "
+            "combine_uploads, and choose the clients in select."
+        )
     for other in methods:
         if other is not method and uses_any(other, "broadcast", "weigh", "draw_cohort", "keep_local"):
             raise UserError(

@@ -252,10 +252,10 @@ def test_other_formats_are_named():
     with pytest.raises(UserError, match=r"format \.json, which is unknown"):
         load("leaf.json")
     pq.write_table(pa.table({"image": [[[1, 2], [3, 4]]], "label": [0]}), "arrays.parquet")
-    with pytest.raises(UserError, match="Parquet column image holds arrays"):
+    with pytest.raises(UserError, match="column image holds arrays"):
         load("arrays.parquet")
     pq.write_table(pa.table({"images": [[{"bytes": b"png", "path": "a"}]] * 2, "label": [0, 1]}), "lists.parquet")
-    with pytest.raises(UserError, match="Parquet column images holds arrays"):
+    with pytest.raises(UserError, match="column images holds arrays"):
         load("lists.parquet")
 
 

@@ -151,6 +151,31 @@ def test_a_trace_and_a_function_set_each_clients_work_by_round():
     assert torch.equal(weights_after(local_steps=lambda *_: 3), weights_after(local_steps=3))
 
 
+def test_a_trace_that_leaves_out_a_clients_speed_is_refused_unless_one_is_given():
+    Path("trace.csv").write_text("client,step_seconds\nnorth,0.01\n")
+    with pytest.raises(UserError, match="no step_seconds for the client 'south'"):
+        fit(Net(), named(NAMES[:2]), clock=Clock(trace="trace.csv"))
+    trainer = fit(Net(), named(NAMES[:2]), local_steps=1, clock=Clock(step_seconds=2, trace="trace.csv"))
+    assert column(trainer, "clock/seconds") == [2, 4, 6]
+
+
+@pytest.mark.parametrize("weighting", ["size", "uniform"])
+def test_an_asynchronous_method_that_waits_for_all_is_fedavg_under_the_same_weighting(weighting):
+    class Waiting(Method):
+        uploads_per_step = 4
+
+    modules = [Net(norm=True), Net(norm=True)]
+    for module, methods in zip(modules, ([], [Waiting()]), strict=True):
+        fit(module, methods=methods, weighting=weighting)
+    torch.testing.assert_close(modules[1].state_dict(), modules[0].state_dict())
+
+
+@pytest.mark.parametrize("hook", ["weigh", "draw_cohort"])
+def test_a_hook_that_asynchronous_rounds_would_skip_is_refused(hook):
+    with pytest.raises(UserError, match=f"Own.{hook} would never run"):
+        fit(Net(), methods=[type("Own", (FedBuff,), {hook: lambda self, server, given: given})(2)])
+
+
 def by_an_event_loop(step, uploads_per_step, rounds):
     """All four clients work at once, each for one full-batch step. One that has answered waits for the server's."""
     model, waiting, buffer, version = Net(), [], [], 0
