@@ -1,8 +1,10 @@
-# sweeps/fedegg_protocol.yaml with BatchNorm's statistics frozen, on CIFAR-10 and CIFAR-100. Compare with --last 6.
+# sweeps/fedegg_protocol.yaml on CIFAR-100, with BatchNorm's statistics frozen. Compare with --last 6.
 preset: laptop
+dataset: cifar100
 model: resnet18.tv_in1k
 image_size: 32
 clients: 100
+alpha: 0.01
 dirichlet_cap: true
 rounds: 24
 clients_per_round: 10
@@ -18,6 +20,5 @@ eval_every: 2
 test_samples: 2000
 landscape: false
 seeds: [0, 1, 2]
-cases: [{dataset: cifar10, alpha: 0.1}, {dataset: cifar100, alpha: 0.01}]
-tune: {lr: [0.003, 0.01]}
+tune: {lr: [0.003, 0.01, 0.02]}
 methods: [fedavg, fedegg]
