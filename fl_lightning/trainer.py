@@ -9,9 +9,11 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule
 
 from fl_common.console import console_handler
@@ -21,20 +23,22 @@ from fl_common.plain_values import flattened
 from fl_lightning.core.clock import Clock
 from fl_lightning.core.failures import WorkerLost
 from fl_lightning.core.mapped_weights import move_into_own_memory
-from fl_lightning.core.method import Method, client_copies
+from fl_lightning.core.method import Method, client_copies, uses
 from fl_lightning.core.plan import Plan
-from fl_lightning.core.stacking import stacked
+from fl_lightning.core.stacking import refuse_simulation, stacked
 from fl_lightning.executors.local.hardware import Hardware, is_follower
 from fl_lightning.executors.local.launch import launched
 from fl_lightning.executors.local.team import Team
+from fl_lightning.executors.remote.agreement import Agreement
 from fl_lightning.executors.remote.remote_sites import RemoteSites
 from fl_lightning.run import identity, migration
+from fl_lightning.run.agreeing import agreement_of
 from fl_lightning.run.callbacks import check_callbacks
 from fl_lightning.run.fingerprints import DATA, MODEL_CODE, blueprint, fingerprints, origins_of
 from fl_lightning.run.folder import RunFolder
-from fl_lightning.run.inputs import Inputs, read_inputs
+from fl_lightning.run.inputs import Inputs, ask_for_inputs, read_inputs
 from fl_lightning.run.monitors import check_monitors_before_training
-from fl_lightning.run.options import Options
+from fl_lightning.run.options import Options, lr_factor_of
 from fl_lightning.run.results import Fitted
 from fl_lightning.run.scheduling import schedule_for
 from fl_lightning.run.serving import serve
@@ -214,12 +218,14 @@ class FederatedTrainer:
         check_module(module)
         if resume and self._out is None:
             raise UserError("resume=True needs out=, the folder of the run.")
-        if isinstance(clients, RemoteSites) and self._hardware.start != "single":
-            raise UserError("A server of remote sites is one process. Give devices=1.")
-        if isinstance(clients, RemoteSites) and (self._settings.compile or self._trim):
-            raise UserError("compile and trim need an example of the clients' data, which a server of sites has not.")
         self._fitted = None
-        inputs = read_inputs(module, self._settings, self._methods, clients, val, test, self._eval_train_fraction)
+        if isinstance(clients, RemoteSites):
+            if self._hardware.start != "single":
+                raise UserError("A server of remote sites is one process. Give devices=1.")
+            agreement, device = self.agreement(module, clients.names), torch.device(self._hardware.accelerator)
+            inputs = ask_for_inputs(module, agreement, clients, val, test, device)
+        else:
+            inputs = read_inputs(module, self._settings, self._methods, clients, val, test, self._eval_train_fraction)
         self._schedule, self._schedule_settings, self._schedule_fingerprints = schedule_for(
             inputs.plan, self._methods, self._clock, self._steps_by_client
         )
@@ -231,6 +237,22 @@ class FederatedTrainer:
         if self._trim:
             trim_for_training(module, inputs.clients.largest())
         self._take_part(module, inputs, resume, allow_changes)
+        if inputs.remote:
+            inputs.remote.finish()
+
+    def agreement(self, module: LightningModule, sites: Sequence[str]) -> Agreement:
+        """The experiment that this trainer runs with these sites, for a site to hold the coordinator to."""
+        if self._settings.compile or self._trim:
+            raise UserError("compile and trim need an example of the clients' data, which a server of sites has not.")
+        for method in self._methods:
+            if uses(method, "simulate"):
+                refuse_simulation(method, self._settings)
+        cohort = self._settings.clients_per_round or len(sites)
+        settings = replace(self._settings, names=list(sites), clients_per_round=cohort)
+        lr_factor = partial(lr_factor_of, self._lr_schedule)
+        return agreement_of(
+            module, settings, self._methods, self._config, self._eval_train_fraction, lr_factor, self._steps_by_client
+        )
 
     def client_model(self, client: str | int) -> Any:
         """After `fit`: a copy of the module with this client's own tensors, in eval mode. Give a name or a position."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from fl_common.errors import UserError
 from fl_lightning.core.method import Method
@@ -13,6 +14,7 @@ from fl_lightning.core.stacking import arranged, refuse_simulation
 from fl_lightning.data.client_data import Clients, read_clients, read_server_sets, with_training_samples
 from fl_lightning.data.datamodules import is_datamodule
 from fl_lightning.data.shard import Shard
+from fl_lightning.executors.remote.agreement import Agreement
 from fl_lightning.executors.remote.remote_sites import RemoteSites
 from fl_lightning.site.site_setup import reading_for
 
@@ -42,10 +44,6 @@ def read_inputs(
     reading = reading_for(module, settings)
     server_sets = read_server_sets(val, test, reading, clients)
     settings = replace(settings, server_sets={split: len(shard) for split, shard in server_sets.items()})
-    if isinstance(clients, RemoteSites):
-        infos, held_out = clients.describe(settings, eval_train_fraction)
-        asked, nobody = _with_clients(settings, clients.names, infos, held_out), Clients(clients.names, [], {})
-        return Inputs(asked, arranged(asked, methods, refuse_simulation), nobody, nobody, server_sets, clients)
     data = with_training_samples(read_clients(clients, reading), eval_train_fraction)
     held_out = {client: data[client].held_out_sizes for client in data.held_out}
     asked = _with_clients(settings, data.names, data.describe(), held_out)
@@ -61,6 +59,19 @@ def read_inputs(
     of_datamodules = [split for split, given in (("val", val), ("test", test)) if is_datamodule(given)]
     _check_server_sets_are_unseen(inputs, of_datamodules)
     return inputs
+
+
+def ask_for_inputs(
+    module: Any, agreement: Agreement, sites: RemoteSites, val: Any, test: Any, device: torch.device
+) -> Inputs:
+    """Where the sites keep their data. It waits until all of them have joined."""
+    server_sets = read_server_sets(val, test, reading_for(module, agreement.settings))
+    settings = replace(agreement.settings, server_sets={split: len(shard) for split, shard in server_sets.items()})
+    asked, nobody = (
+        _with_clients(settings, sites.names, *sites.describe(agreement, device)),
+        Clients(sites.names, [], {}),
+    )
+    return Inputs(asked, arranged(asked, agreement.methods, refuse_simulation), nobody, nobody, server_sets, sites)
 
 
 def _with_clients(

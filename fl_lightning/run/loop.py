@@ -12,6 +12,7 @@ from fl_lightning.core.method import Method
 from fl_lightning.executors.local.interrupts import Interrupts
 from fl_lightning.executors.local.local_executor import LocalExecutor
 from fl_lightning.executors.local.workers import Workers
+from fl_lightning.executors.remote.remote_executor import RemoteExecutor
 from fl_lightning.run import checkpoint
 from fl_lightning.run.callbacks import RoundTrainer
 from fl_lightning.run.client_models import ClientModels
@@ -156,7 +157,9 @@ class RunLoop:
             self._record(CurrentRound(self.federation, self.state, result), began, is_evaluated=evaluates)
             self._unsaved = True
             # ModelCheckpoint has deleted its last best file, which an older checkpoint would still name.
-            if self.folder and (self.folder.save_is_due or trainer.wrote_model):
+            # A real site trains a round once, so a resumed run must not lose any.
+            is_remote = isinstance(self.federation.executor, RemoteExecutor)
+            if self.folder and (self.folder.save_is_due or trainer.wrote_model or is_remote):
                 self._save()
 
     def uploads_arrived(self) -> None:

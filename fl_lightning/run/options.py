@@ -28,6 +28,10 @@ class Options:
     capture_seconds: float = 0.0
 
     def lr_factor(self, round_number: int) -> float:
-        factor = 1.0 if self.lr_schedule is None else self.lr_schedule(round_number)
-        check_range(f"lr_schedule({round_number})", factor)
-        return float(factor)
+        return lr_factor_of(self.lr_schedule, round_number)
+
+
+def lr_factor_of(lr_schedule: Callable[[int], float] | None, round_number: int) -> float:
+    factor = 1.0 if lr_schedule is None else lr_schedule(round_number)
+    check_range(f"lr_schedule({round_number})", factor)
+    return float(factor)

@@ -10,6 +10,7 @@ from fl_common.files import write_json
 from fl_common.plain_values import digest_of
 from fl_lightning.data import partition
 from fl_lightning.data.client_data import SPLITS, Clients
+from fl_lightning.executors.remote.remote_executor import RemoteExecutor
 from fl_lightning.run import run_plots
 from fl_lightning.run.client_models import ClientModels
 from fl_lightning.run.client_table import ClientTable, columns_of
@@ -111,6 +112,8 @@ class Outputs:
         if options.schedule.timing:
             names, counts = self._federation.plan.names, state.timeline.participation
             summary["participation"] = {name: counts.get(client, 0) for client, name in enumerate(names)}
+        if isinstance(executor := self._federation.executor, RemoteExecutor):
+            summary["missing"] = executor.missing
         return as_published(summary, state, self._federation.plan.publication)
 
 

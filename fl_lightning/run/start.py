@@ -20,6 +20,7 @@ from fl_lightning.site.site_setup import names_that_differ
 
 log = logging.getLogger("fl_lightning")
 CAPTURED = "whether the step is captured"
+REMOTE = "whether the sites are remote"
 
 
 class RunWorker(Worker):
@@ -51,7 +52,7 @@ def prepare_workers(worker: RunWorker, inputs: Inputs) -> dict[str, Any]:
     run(worker, Worker.prepare_data)
     if inputs.remote:
         inputs.remote.prepare(worker, inputs.asked)
-        own = worker.identity() | worker.optimiser()
+        own = worker.identity() | worker.optimiser() | {REMOTE: True}
         del own["rounds"]
         return own
     run(worker, Worker.set_up)
@@ -107,6 +108,10 @@ def check_resumable(
     # A run may have stopped to ask for local_state. If it has trained without an answer, it has reset.
     if not saved["round"] or (before["local_state"] == "keep") == (plan.local_state == "keep"):
         before = {name: value for name, value in before.items() if name != "local_state"}
+    if (REMOTE in before) != (REMOTE in now):
+        if REMOTE in before:
+            raise UserError(f"Cannot resume {out} as a simulation, since its sites hold their own states. Use deploy.")
+        raise UserError(f"Cannot resume {out} with real sites, since it is a simulation. Choose another --out.")
     if ("clock.deadline" in before) != ("clock.deadline" in now):
         raise UserError(f"Cannot resume {out}: only one of the saved run and this one has a clock. {cure}")
     if changed := differences({name: before[name] for name in before if name not in contents}, now):

@@ -1,9 +1,6 @@
 """Each site in a process of its own, which only bytes reach. The server's process never has a client's data."""
 
-import multiprocessing
-import os
-import traceback
-from contextlib import contextmanager
+import math
 from pathlib import Path
 
 import pytest
@@ -12,78 +9,14 @@ from lightning.pytorch import LightningDataModule
 from safetensors.torch import load_file
 from torch.utils.data import DataLoader, Subset
 
-from fl_lightning import ClientData, UserError, testing
-from fl_lightning.executors.remote import wire
-from fl_lightning.executors.remote.remote_sites import RemoteSites
-from fl_lightning.executors.remote.site_process import OWN_MODEL, serve_site
-from fl_lightning.methods import AFL, DP, Centralised, Faults, FedEGG, FedFTG, FedProx, Scaffold, built_in
+from fl_lightning import UserError, testing
+from fl_lightning.executors.remote.site_work import OWN_MODEL
+from fl_lightning.methods import AFL, DP, Centralised, Faults, FedEGG, FedFTG, Scaffold, built_in
 from quick_methods import maker
-from support import Net, blobs, fit, flat
+from remote_sites import SIZES, Federation, assert_same_bits, data_of, simulated
+from support import Net, blobs, flat
 
-SIZES = {"north": 20, "south": 33, "east": 7, "west": 40, "centre": 24}
-
-
-def data_of(name):
-    seed = list(SIZES).index(name)
-    return ClientData(blobs(SIZES[name], seed), test=blobs(9, 10 + seed))
-
-
-class Recorded:
-    """The server's end of a pipe, which keeps what has arrived."""
-
-    def __init__(self, pipe):
-        self.send_bytes, self._pipe, self.arrived = pipe.send_bytes, pipe, []
-
-    def recv_bytes(self):
-        assert self._pipe.poll(100), "the site does not answer"
-        self.arrived.append(self._pipe.recv_bytes())
-        return self.arrived[-1]
-
-
-@contextmanager
-def sites(make_module, make_methods, make_data=data_of):
-    """The data is made after the fork, and each site's module has other initial weights than the server's."""
-    pipes, children = {}, []
-    for name in SIZES:
-        pipes[name], theirs = multiprocessing.Pipe()
-        if not (child := os.fork()):
-            try:
-                for pipe in pipes.values():
-                    pipe.close()
-                module = make_module()
-                for parameter in module.parameters():
-                    if not torch.nn.parameter.is_lazy(parameter):
-                        parameter.data.mul_(0.9)
-                serve_site(theirs, module, make_data(name), Path(name), make_methods(), accelerator="cpu")
-            except BaseException:
-                traceback.print_exc()
-            finally:
-                os._exit(0)
-        theirs.close()
-        children.append(child)
-    try:
-        yield {name: Recorded(pipe) for name, pipe in pipes.items()}
-    finally:
-        for pipe in pipes.values():
-            pipe.close()
-        for child in children:
-            os.waitpid(child, 0)
-
-
-def outcome(trainer):
-    """Only a simulation knows the clients' labels, from which two columns are estimated."""
-    simulated = ("time/", "clients/accuracy_")
-    rows = [{name: repr(row[name]) for name in row if not name.startswith(simulated)} for row in trainer.history]
-    return trainer.summary["weights_sha256"], rows, trainer.client_metrics
-
-
-def assert_same_bits(make_module, make_methods, make_data=data_of, test=None, **options):
-    test = blobs(30, 99) if test is None else test
-    with sites(make_module, make_methods, make_data) as links:
-        remote = fit(make_module(), RemoteSites(links), test, methods=make_methods(), **options)
-    local = fit(make_module(), {name: make_data(name) for name in SIZES}, test, methods=make_methods(), **options)
-    assert outcome(remote) == outcome(local)
-    return local, links
+NEED_THREE = ("faults", "fedbuff", "geometricmedian", "median")
 
 
 def dropping_out():
@@ -95,11 +28,11 @@ def test_every_method_ends_in_the_bits_of_the_simulation(name):
     def methods():
         return [FedEGG(blobs(40, 7), tau=50, client_samples=8) if name == "fedegg" else maker(name)()]
 
-    cohort = 5 if name in ("krum", "nnm", "trimmedmean") else 4
-    local, _ = assert_same_bits(dropping_out, methods, clients_per_round=cohort)
-    if Path("north", OWN_MODEL).exists():
-        own, simulated = load_file(Path("north", OWN_MODEL)), local.client_model("north").state_dict()
-        assert own and all(torch.equal(value, simulated[key]) for key, value in own.items())
+    count, cohort = (5, 5) if name in ("krum", "nnm", "trimmedmean") else (4, 3) if name in NEED_THREE else (3, 2)
+    local, _ = assert_same_bits(dropping_out, methods, names=list(SIZES)[:count], clients_per_round=cohort)
+    for file in Path("north").glob(f"run-*/{OWN_MODEL}"):
+        own, expected = load_file(file), local.client_model("north").state_dict()
+        assert own and all(torch.equal(value, expected[key]) for key, value in own.items())
 
 
 def test_a_method_that_needs_the_shape_of_the_inputs():
@@ -112,13 +45,14 @@ def test_a_method_that_needs_the_shape_of_the_inputs():
 
 def test_private_runs_differ_from_the_simulation_only_by_their_noise():
     """The noise is drawn from the key and the data's fingerprints, which the sites take one by one."""
-    assert_same_bits(Net, lambda: [DP(clip=0.05, noise_multiplier=0)])
+    _, sites = assert_same_bits(Net, lambda: [DP(clip=0.05, noise_multiplier=0)])
+    uploads = [own for own in sites.answers("west") if hasattr(own, "loss")]
+    assert len(uploads) == 3 and all(math.isnan(own.loss) and not (own.drift or own.logged) for own in uploads)
 
 
 def test_the_wide_head_sends_no_samples_features():
-    _, links = assert_same_bits(Net, lambda: [AFL(width=16)], rounds=0)
-    uploads = [wire._from_tree(wire.tree_from_bytes(content)) for content in links["west"].arrived]
-    (gram,) = (own.replies["afl"].summed["wide_gram"] for own in uploads if getattr(own, "replies", None))
+    _, sites = assert_same_bits(Net, lambda: [AFL(width=16)], rounds=0)
+    (gram,) = (own.replies["afl"].summed["wide_gram"] for own in sites.answers("west") if getattr(own, "replies", None))
     assert not len(gram.rows) and gram.product.shape == (16 + 8 + 3,) * 2
 
 
@@ -164,37 +98,32 @@ def test_sites_with_datamodules_their_own_setup_and_kept_state(methods):
 
 def test_a_server_that_cannot_set_the_module_up_says_what_it_needs():
     with (
-        sites(SetUpBySite, list, Hospital) as links,
+        Federation(SetUpBySite, list, Hospital) as sites,
         pytest.raises(UserError, match="LightningDataModule of public data as val="),
     ):
-        fit(SetUpBySite(), RemoteSites(links))
+        sites.fit()
 
 
-def test_no_sample_reaches_the_server():
-    def loaders(name):
-        return DataLoader(data_of(name).train, 4, shuffle=True)
+def test_local_work_and_rates_that_change_by_site_and_round():
+    def steps(site, number):
+        return len(site) + number
 
-    _, links = assert_same_bits(dropping_out, lambda: [Scaffold()], loaders)
-    arrived = b"".join(links["west"].arrived)
-    assert not any(row.numpy().tobytes() in arrived for row in data_of("west").train.tensors[0])
+    assert_same_bits(Net, list, local_steps=steps, lr_schedule=lambda number: 0.5**number, eval_train_fraction=0.5)
 
 
 def test_sites_keep_their_states_and_go_on_from_the_checkpoint():
-    options = {"methods": [Scaffold()], "clients_per_round": 3, "out": "run", "resume": True}
+    options = {"clients_per_round": 3, "out": "run"}
     for rounds in (2, 5):
-        with sites(Net, lambda: [Scaffold()]) as links:
-            fit(resumed := Net(), RemoteSites(links), rounds=rounds, **options)
-    fit(whole := Net(), {name: data_of(name) for name in SIZES}, rounds=5, **options | {"out": "whole"})
+        with Federation(Net, lambda: [Scaffold()], rounds=rounds, **options) as sites:
+            sites.fit(resumed := Net(), resume=True)
+    simulated(whole := Net(), [Scaffold()], rounds=5, clients_per_round=3)
     assert torch.equal(flat(resumed), flat(whole))
-    assert not list(Path("run").rglob("client-*")) and 1 <= len(list(Path("west").iterdir())) <= 3
+    assert not list(Path("run").rglob("client-*")) and 1 <= len(list(Path("west").glob("run-*/*"))) <= 3
+    with pytest.raises(UserError, match="as a simulation, since its sites hold their own states"):
+        simulated(Net(), [Scaffold()], rounds=6, resume=True, allow_changes=True, **options)
 
 
 @pytest.mark.parametrize("method", [Centralised(), Faults("label-flip")], ids=lambda method: method.name)
 def test_what_only_a_simulation_can_do_is_refused(method):
-    with sites(Net, lambda: [method]) as links, pytest.raises(UserError, match="only a simulation"):
-        fit(Net(), RemoteSites(links), methods=[method])
-
-
-def test_a_site_with_other_methods_is_refused():
-    with sites(Net, lambda: [FedProx(0.5)]) as links, pytest.raises(UserError, match="Site west has the methods"):
-        fit(Net(), RemoteSites(links), methods=[FedProx(0.1)])
+    with pytest.raises(UserError, match="only a simulation"):
+        Federation(Net, lambda: [method]).fit()

@@ -1,74 +1,147 @@
-"""The server's side of its links to the sites, and what it asks them before round 1."""
+"""The sites as the coordinator sees them, and what it asks them before round 1."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from types import NoneType
 from typing import Any
 
 import numpy as np
+import torch
 from lightning.fabric.utilities import move_data_to_device
 
-from fl_common.errors import UserError
+from fl_common.errors import UserError, check_count, check_range
 from fl_common.steps import copy_of
-from fl_lightning.core.method import stored_arguments
 from fl_lightning.core.plan import ClientInfo, Plan
 from fl_lightning.data.shard import Shard
 from fl_lightning.executors.local.worker import Worker
-from fl_lightning.executors.remote import wire
-from fl_lightning.executors.remote.wire import Link, SiteFailure
+from fl_lightning.executors.remote.agreement import (
+    Agreement,
+    census_of,
+    other_machine_message,
+    side_by_side,
+    terms_for,
+    this_machine,
+)
+from fl_lightning.executors.remote.asking import Caller, SiteFailure, Step
+from fl_lightning.executors.remote.checks import check_description, check_findings, require
+from fl_lightning.executors.remote.links import Links
+from fl_lightning.executors.remote.requests import (
+    Describe,
+    Description,
+    Finish,
+    Introduce,
+    Introduction,
+    KeepTensors,
+    Preparation,
+    Prepare,
+)
+from fl_lightning.executors.remote.wire import Malformed
 from fl_lightning.site.site_setup import names_that_differ
+
+log = logging.getLogger("fl_lightning")
+DEADLINE_SECONDS = 600
+FAREWELL_SECONDS = 20
 
 
 class RemoteSites:
-    """Takes the place of `fit`'s clients. At the other end of each link, `serve_site` runs."""
+    """Takes the place of `fit`'s clients. At the other end of each link, `serve_site` runs.
 
-    def __init__(self, links: Mapping[str, Link]) -> None:
-        self.names, self._links = list(links), list(links.values())
+    Args:
+        names: Of the sites, in the order of the experiment's clients.
+        links: Whoever makes the connections attaches them to this, before or during the run.
+        deadline: The seconds after which a site that has not answered is asked again.
+        quorum: At the deadline, go on if so many sites have answered. By default the run waits for all.
+    """
+
+    def __init__(
+        self, names: Sequence[str], links: Links, *, deadline: float = DEADLINE_SECONDS, quorum: int | None = None
+    ) -> None:
+        check_range("deadline", deadline, exclusive=True)
+        if quorum is not None:
+            check_count("quorum", quorum)
+            check_range("quorum", quorum, 1, len(names))
+        self.names, self.deadline, self.quorum = list(names), deadline, quorum
+        self.caller = Caller(names, links)
         self.fingerprints: dict[str, str] = {}
+        self._descriptions: dict[int, Description] = {}
 
-    def ask(self, requests: Mapping[int, Mapping[str, Any]]) -> Iterator[tuple[int, Any]]:
-        """The sites work at the same time. Their answers are read one by one, so only one is held."""
-        for client, request in requests.items():
-            wire.send(self._links[client], request)
-        failures = []
-        for client in requests:
-            if isinstance(answer := wire.receive(self._links[client]), SiteFailure):
-                failures.append(answer)
-            else:
-                yield client, answer
-        if failures:
-            raise failures[0].exception()
+    def introduce(self, described: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+        """What each site says that the model takes."""
+        steps = {
+            client: Step(partial(Introduce, terms_for(name, described)), Introduction)
+            for client, name in enumerate(self.names)
+        }
+        answers = dict(self.caller.ask(steps, "before round 1", self.deadline))
+        return {name: answers[client].inputs for client, name in enumerate(self.names)}
 
     def describe(
-        self, settings: Plan, eval_train_fraction: float
+        self, agreement: Agreement, device: torch.device
     ) -> tuple[list[ClientInfo], dict[int, dict[str, int]]]:
         """Each site's training data, and the sizes of the held-out data of those that have any."""
-        request = {"kind": "describe", "settings": replace(settings, collate=None), "share": eval_train_fraction}
-        requests = {client: request | {"client": client, "name": name} for client, name in enumerate(self.names)}
-        answers = dict(self.ask(requests))
-        digest = hashlib.sha256(repr([answer["fingerprint"] for answer in answers.values()]).encode())
+        if self.quorum and (method := next((own for own in agreement.methods if own.uploads_per_step), None)):
+            raise UserError(f"{type(method).__name__} keeps its own time, and cannot do without a site. Drop quorum.")
+        machine = this_machine(device)
+        steps = {
+            client: Step(
+                partial(Describe, terms_for(name, agreement.terms), dict(agreement.code), machine),
+                Description,
+                partial(self._check_description, client, machine),
+            )
+            for client, name in enumerate(self.names)
+        }
+        answers: dict[int, Description] = self.caller.greet(steps, self.deadline)
+        digest = hashlib.sha256(repr([answer.fingerprint for answer in answers.values()]).encode())
         self.fingerprints = {"the training samples": digest.hexdigest()[:16]}
-        held_out = {client: answer["held_out"] for client, answer in answers.items() if answer["held_out"]}
-        return [answer["info"] for answer in answers.values()], held_out
+        held_out = {client: answer.held_out for client, answer in answers.items() if answer.held_out}
+        return [answer.info for answer in answers.values()], held_out
+
+    def _check_description(self, client: int, machine: Mapping[str, str], description: Description) -> None:
+        check_description(description)
+        if self._descriptions.setdefault(client, description) != description:
+            raise SiteFailure(f"{self.names[client]} has come back with other data than it began with.")
+        if message := other_machine_message(machine, description.machine, self.names[client]):
+            log.warning(message)
 
     def prepare(self, worker: Worker, asked: Plan) -> None:
         """The largest site tries the module on its data. The others, and the server's worker, take its findings."""
-        anonymous = replace(asked, collate=None, names=[str(client) for client in range(len(self.names))])
-        methods = {method.name: stored_arguments(method) for method in worker.methods}
-        request = {"kind": "prepare", "plan": anonymous, "methods": methods, "findings": None}
-        largest = int(np.argmax(asked.sizes))
-        ((_, found),) = self.ask({largest: request})
-        request |= {"findings": found["findings"], "blank_batch": found["blank_batch"]}
-        others = dict(self.ask({client: request for client in range(len(self.names)) if client != largest}))
-        own_sets = list(worker.server_sets.values())
-        worker.example_data = [stand_in(found["blank_batch"], asked.batch_size, own_sets)]
+        question, largest = Prepare(census_of(asked)), int(np.argmax(asked.sizes))
+        step = Step(lambda: question, Preparation, lambda answer: require(answer.findings, "it has no findings"))
+        answers: dict[int, Preparation] = self.caller.greet({largest: step}, self.deadline)
+        found, own_sets = answers[largest], list(worker.server_sets.values())
+        assert found.findings is not None
+        worker.example_data = [stand_in(found.blank_batch, asked.batch_size, own_sets)]
         worker.set_up()
-        worker.prepare(found["findings"])
-        if hashes := [answer["hashes"] for answer in (found, *others.values()) if answer["hashes"]]:
+        try:
+            check_findings(found.findings, worker.module)
+        except Malformed as error:
+            raise SiteFailure(f"Before round 1, {self.names[largest]}'s answer is refused: {error}.") from None
+        worker.prepare(found.findings)
+        step = Step(partial(replace, question, findings=found.findings, blank_batch=found.blank_batch), Preparation)
+        answers |= self.caller.greet(
+            {client: step for client, _ in enumerate(self.names) if client != largest}, self.deadline
+        )
+        optimiser = worker.host.prepared.optimiser_settings
+        for client, answer in answers.items():
+            if difference := side_by_side(optimiser, answer.optimiser, self.names[client]):
+                raise SiteFailure(f"The modules' optimisers differ: {difference}.")
+        if hashes := [answer.hashes for answer in answers.values() if answer.hashes]:
+            if any(not own.keys() == hashes[0].keys() <= set(worker.working.tensors.names) for own in hashes):
+                raise SiteFailure("The module's setup builds other tensors at one site than at another.")
             worker.take_site_tensors(names := names_that_differ(hashes, worker.plan))
-            dict(self.ask({client: {"kind": "site tensors", "names": names} for client in range(len(self.names))}))
-        if found["blank_example"] is not None:
-            worker.working.example = move_data_to_device(found["blank_example"], worker.device)
+            step = Step(partial(KeepTensors, names), NoneType)
+            self.caller.greet({client: step for client, _ in enumerate(self.names)}, self.deadline)
+        if found.blank_example is not None:
+            worker.working.example = move_data_to_device(found.blank_example, worker.device)
+
+    def finish(self) -> None:
+        """Tell the sites that they may stop."""
+        steps = {client: Step(Finish, NoneType) for client, _ in enumerate(self.names)}
+        told = dict(self.caller.ask(steps, "at the end", min(self.deadline, FAREWELL_SECONDS), needed=0))
+        if others := [name for client, name in enumerate(self.names) if client not in told]:
+            log.warning(f"Not known to have heard that the run has finished: {', '.join(others)}.")
 
 
 def stand_in(blank_batch: Any, samples: int, own_data: list[Shard]) -> Shard:
