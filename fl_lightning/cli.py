@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fl_lightning import recipe
+from fl_lightning.commands import deploy
 from fl_lightning.experiment import flags
 from fl_lightning.experiment.settings import PRESETS, default_project
 
@@ -85,6 +86,7 @@ def _parser() -> argparse.ArgumentParser:
         "--paths", action="store_true", help="draw the runs' paths on one loss plane; reads their data"
     )
     flags.add_trust_flag(compare)
+    deploy.add_steps(command("deploy", "run an experiment across organisations, each with its own data"))
     dashboard = command("dashboard", "build a W&B workspace that compares a project's runs")
     dashboard.add_argument("--entity", help="the W&B user or team (default: yours)")
     dashboard.add_argument("--project", default=default_project(), help="default: $WANDB_PROJECT, else fl-lightning")
@@ -101,6 +103,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         arguments.pop(1) if arguments[:1] == ["sweep"] and arguments[1:2] and not arguments[1].startswith("-") else None
     )
     takes_settings = arguments[:1] in (["train"], ["sweep"])
+    takes_settings |= arguments[:2] in (["deploy", step] for step in deploy.TAKE_SETTINGS)
     given = flags.parse(parser, arguments) if takes_settings else vars(parser.parse_args(arguments))
     with recipe.plain_errors():
         match given.pop("command"):
@@ -124,6 +127,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 from fl_lightning.report.compare import compare
 
                 compare(**given)
+            case "deploy":
+                deploy.run_deploy(given)
             case "dashboard":
                 from fl_lightning.report.dashboard import publish
 

@@ -11,9 +11,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from sklearn.metrics import roc_auc_score
+from torch.utils.data import DataLoader
 
 from fl_lightning import recipe
+from fl_lightning.data.records import Records
 
+CHEST_PAIN, RESTING_ECG = 2, 6  # the columns of categories
 PRESET = {
     "model": {"class_path": f"{__file__}:LogisticRegression"},
     "data": {"class_path": "fl_lightning.data.Tables", "init_args": {"download": "heart", "batch_size": 4}},
@@ -62,6 +65,29 @@ class LogisticRegression(L.LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), self.lr)
+
+
+class Hospital(L.LightningDataModule):
+    """One hospital's own file, with the samples that `download: heart` gives it. hospitals.yaml has all four."""
+
+    def __init__(self, file: str, batch_size: int = 4) -> None:
+        super().__init__()
+        self.file, self.batch_size = file, batch_size
+
+    def setup(self, stage: str) -> None:
+        table = np.genfromtxt(self.file, delimiter=",", usecols=[*range(10), 13])  # the others are mostly missing
+        table = table[~np.isnan(table).any(1)]
+        # The levels are fixed, since a hospital may lack one.
+        categories = [table[:, [CHEST_PAIN]] == [2, 3, 4], table[:, [RESTING_ECG]] == [1, 2]]
+        features = np.concatenate([np.delete(table[:, :-1], [CHEST_PAIN, RESTING_ECG], 1), *categories], 1)
+        labels, owners = (table[:, -1] > 0).astype(np.int64), np.full(len(table), "own")
+        self.own = Records(features, [], labels, ["healthy", "diseased"], owners, scale_by="client").by_client()["own"]
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        return DataLoader(self.own.train, self.batch_size, shuffle=True)
+
+    def test_dataloader(self) -> DataLoader[Any]:
+        return DataLoader(self.own.test, 1024)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from fl_lightning.server.state import TIME_PARTS
 from fl_lightning.trainer import FederatedTrainer
 
 
-def closing_lines(trainer: FederatedTrainer, settings: Settings, out: Path) -> list[str]:
+def closing_lines(trainer: FederatedTrainer, settings: Settings, out: Path, *, is_simulated: bool = True) -> list[str]:
     summary, lines = trainer.summary, []
     shown = partial(as_accuracy, is_share=summary["accuracy_is_share"])
     if summary["test_accuracy"] is not None:
@@ -39,7 +39,7 @@ def closing_lines(trainer: FederatedTrainer, settings: Settings, out: Path) -> l
         *([_time_line(trainer)] if summary["seconds"] else []),
         f"The run is in {out}, and its plots in {out / 'figures'}",
     ]
-    if settings.rounds and (baseline := _baseline_of(settings.method)):
+    if is_simulated and settings.rounds and (baseline := _baseline_of(settings.method)):
         config, name = shlex.quote(str(out / "config.yaml")), " --name none" * bool(settings.name)
         lines.append(
             f"For the baseline, all else equal: fl-lightning train --config {config} --method {baseline}{name}"

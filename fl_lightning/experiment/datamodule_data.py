@@ -40,9 +40,12 @@ log = logging.getLogger("fl_lightning")
 DATA_SEED = 0
 
 
-def load_datamodules(settings: Settings) -> Data:
+def load_datamodules(settings: Settings, only_site: str | None = None) -> Data:
+    """With `only_site`, no other site's DataModule is built, and no other site's file is read."""
     settings, saved = splitting.saved_partition(settings)
-    specs = _specs_of(settings)
+    specs = specs_of(settings)
+    if only_site and "" in specs:
+        specs[""]["init_args.data"] = {only_site: specs[""]["init_args.data"][only_site]}
     if _asks_the_data(settings, specs) and not reads_as_public(settings, CLASSES):
         raise UserError(
             "A private run cannot take its classes or its scaling from the data, since no epsilon covers them. Use a "
@@ -50,6 +53,8 @@ def load_datamodules(settings: Settings) -> Data:
         )
     reading, datamodules, sites = _reading(settings), [], []
     for position, (name, spec) in enumerate(specs.items()):
+        if only_site and name not in ("", only_site):
+            continue
         kind = class_at(spec["class_path"])
         with own_randomness(DATA_SEED + position):
             datamodules.append(built(f"sites.{name}" if name else "data", kind, spec))
@@ -62,7 +67,7 @@ def load_datamodules(settings: Settings) -> Data:
     return data
 
 
-def _specs_of(settings: Settings) -> dict[str, dict[str, Any]]:
+def specs_of(settings: Settings) -> dict[str, dict[str, Any]]:
     """By site; one DataModule for all has the name "". Sites of tables or texts share their classes and scale."""
     common = settings.arguments["data"]
     specs = site_specs(common, settings.arguments.get("sites", {}))

@@ -2,12 +2,16 @@
 
 import logging
 import random
+from dataclasses import replace
 from pathlib import Path
 
 from fl_common.errors import UserError, check_count
 from fl_lightning import guiding
 from fl_lightning.data import catalog
+from fl_lightning.data.built_in import Images
 from fl_lightning.data.images import ImageSet
+from fl_lightning.experiment.classes import class_at
+from fl_lightning.experiment.description import site_specs
 from fl_lightning.experiment.models import Inputs
 from fl_lightning.experiment.settings import Settings
 from fl_lightning.guiding.public import SOURCES
@@ -19,10 +23,7 @@ GENERATED_PER_CLASS = 32
 def load_guiding(settings: Settings, inputs: Inputs, out: Path) -> tuple[ImageSet, guiding.Selection | None]:
     """The guiding images, and the selection that they came from if they are part of a public set."""
     if "data" in settings.arguments:
-        raise UserError(
-            "FedEGG's guiding images cannot be made to look like a DataModule's samples. "
-            "In Python, give FedEGG a dataset of your own."
-        )
+        inputs = _as_the_sites_images(settings, inputs)
     source, few_classes, selection = settings.guide_data, len(inputs.classes) <= 10, None
     if settings.guide_images is not None:
         check_count("guide_images", settings.guide_images)
@@ -48,6 +49,18 @@ def load_guiding(settings: Settings, inputs: Inputs, out: Path) -> tuple[ImageSe
         images = catalog.load(source, settings.data, image_size=inputs.size).train
     log.info(f"Guiding task: {len(images):,} images of {len(images.classes)} classes from {source}.")
     return inputs.view_of(images), selection
+
+
+def _as_the_sites_images(settings: Settings, inputs: Inputs) -> Inputs:
+    """Of all DataModules, it is known only of `Images` how it prepares its samples."""
+    specs = site_specs(settings.arguments["data"], settings.arguments.get("sites", {})).values()
+    if not specs or any(class_at(spec["class_path"]) is not Images for spec in specs):
+        raise UserError(
+            "FedEGG's guiding images cannot be made to look like a DataModule's samples. "
+            "In Python, give FedEGG a dataset of your own."
+        )
+    half = [0.5] * inputs.offered["in_channels"]
+    return replace(inputs, mean=half, std=half)
 
 
 def _public_set(settings: Settings) -> guiding.PublicSet | None:

@@ -19,6 +19,8 @@ from fl_common.plotting import is_wandb
 from fl_lightning.core.method import Method, uses
 from fl_lightning.data.client_data import Reading, read_clients, read_server_sets, with_training_samples
 from fl_lightning.executors.local.hardware import Hardware, is_follower
+from fl_lightning.executors.remote.remote_sites import RemoteSites
+from fl_lightning.experiment.apart import ask_about_data
 from fl_lightning.experiment.closing import closing_lines, resume_command
 from fl_lightning.experiment.datasets import load_data
 from fl_lightning.experiment.guiding_data import load_guiding
@@ -66,12 +68,13 @@ def forks() -> bool:
     return sys.platform == "linux" and not num_cuda_devices()
 
 
-def run_experiment(settings: Settings) -> FederatedTrainer:
+def run_experiment(settings: Settings, sites: RemoteSites | None = None) -> FederatedTrainer:
+    """With `sites`, this process is their coordinator, and reads none of their data."""
     if is_follower():
         log.setLevel(logging.ERROR)
     methods, out = build_methods(settings), choose_out(settings)
     try:
-        return _run_in(out, settings, methods)
+        return _run_in(out, settings, methods, sites)
     finally:
         if not settings.out and not is_follower():
             with suppress(OSError):
@@ -98,7 +101,7 @@ def check_unchanged(settings: Settings) -> None:
         )
 
 
-def _run_in(out: Path, settings: Settings, methods: list[Method]) -> FederatedTrainer:
+def _run_in(out: Path, settings: Settings, methods: list[Method], sites: RemoteSites | None) -> FederatedTrainer:
     strategy = "ddp_fork" if forks() else "auto"
     # Refused now, and not after a download.
     Hardware.choose(**{name: getattr(settings, name) for name in (*HARDWARE, "precision")}, strategy=strategy)
@@ -106,7 +109,7 @@ def _run_in(out: Path, settings: Settings, methods: list[Method]) -> FederatedTr
         check_free(out, settings.resume)
     settings = replace(settings, out=str(out))
     check_private_data(settings)
-    data = load_data(settings)
+    data = ask_about_data(settings, sites) if sites else load_data(settings)
     settings, module, selection = data.settings, build_module(data.settings, data.inputs), None
     for method in methods:
         if isinstance(method, FedEGG) and not is_follower():
@@ -120,29 +123,33 @@ def _run_in(out: Path, settings: Settings, methods: list[Method]) -> FederatedTr
         else:
             callbacks.append(LossLandscape(time_share=LANDSCAPE_SHARE))
     known = fingerprints_of(data, module)
-    trainer = FederatedTrainer(
+    loggers = None if is_follower() else _loggers(settings, out, objects_under("logger", asked), known)
+    trainer = trainer_for(settings, module, methods, strategy=strategy, callbacks=callbacks, logger=loggers)
+    trainer.fingerprints = known
+    try:
+        going_on = {"resume": settings.resume, "allow_changes": settings.allow_changes}
+        trainer.fit(module, sites or data.clients, data.test, data.val, **going_on)
+    except BaseException as error:
+        if (out / CHECKPOINT).exists() and not (isinstance(error, UserError) or is_follower()):
+            how = f"give this command again, with --out {out} --resume" if sites else resume_command(settings, out)
+            print(f"\nThe run is saved. To go on: {how}", file=sys.stderr, flush=True)
+        raise
+    log.info("\n".join(closing_lines(trainer, settings, out, is_simulated=not sites)))
+    return trainer
+
+
+def trainer_for(settings: Settings, module: LightningModule, methods: list[Method], **options: Any) -> FederatedTrainer:
+    return FederatedTrainer(
         settings.rounds,
         methods=methods,
         lr_schedule=_schedule(settings),
         head=settings.head and f"network.{settings.head}" if isinstance(module, Classifier) else settings.head,
         gradient_clip_val=None if clips_by_itself(module, settings) else settings.gradient_clip_val,
         clock=clock_of(settings),
-        strategy=strategy,
-        callbacks=callbacks,
-        logger=None if is_follower() else _loggers(settings, out, objects_under("logger", asked), known),
         config=as_config(settings),
         **{name: getattr(settings, name) for name in TRAINER_SETTINGS},
+        **options,
     )
-    trainer.fingerprints = known
-    try:
-        going_on = {"resume": settings.resume, "allow_changes": settings.allow_changes}
-        trainer.fit(module, data.clients, data.test, data.val, **going_on)
-    except BaseException as error:
-        if (out / CHECKPOINT).exists() and not (isinstance(error, UserError) or is_follower()):
-            print(f"\nThe run is saved. To go on: {resume_command(settings, out)}", file=sys.stderr, flush=True)
-        raise
-    log.info("\n".join(closing_lines(trainer, settings, out)))
-    return trainer
 
 
 def _why_no_landscape(methods: list[Method]) -> str | None:

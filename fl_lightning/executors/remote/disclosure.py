@@ -109,7 +109,8 @@ def log_entry(request: Request | None, answer: Answer, content: bytes) -> dict[s
     if isinstance(question, Work):
         asked = {"asked": question.job.kind, "round": question.job.round, "attempt": question.attempt}
     sent = {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
-    return asked | sent | {"content": json.loads(json.dumps(wire.as_tree(answer.content), default=shown))}
+    text = json.dumps(wire.as_tree(answer.content), default=shown)
+    return asked | sent | {"content": json.loads(text, parse_constant=str)}
 
 
 def write_to_log(folder: Path, entry: Mapping[str, Any]) -> None:

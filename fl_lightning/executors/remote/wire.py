@@ -14,7 +14,7 @@ from fl_common.files import tree_from_bytes, tree_to_bytes
 
 T = TypeVar("T")
 MAX_MESSAGE_MB = 1024
-_CLASS = "an object of the class"
+_CLASS = "$class"
 _TENSOR_TYPES = (
     torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.bool, torch.uint8, torch.int8,
     torch.int16, torch.int32, torch.int64,

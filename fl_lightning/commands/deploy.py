@@ -1,0 +1,116 @@
+"""`fl-lightning deploy`: its command line, and the steps that it stands for."""
+
+import argparse
+import shlex
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from fl_common.errors import UserError
+from fl_lightning.experiment import flags
+
+TAKE_SETTINGS = ("serve", "join", "rehearse")
+LIMITS: dict[str, tuple[type, str]] = {
+    "deadline": (float, "the seconds after which a site that has not answered is asked again (default: 600)"),
+    "quorum": (int, "at the deadline, go on if so many sites have answered (default: wait for all)"),
+    "min_samples": (int, "do not join with fewer samples in the training data or in a held-out set (default: 10)"),
+    "max_message_mb": (float, "refuse a larger message (default: 1024)"),
+}
+
+
+def add_steps(parser: argparse.ArgumentParser) -> None:
+    steps = parser.add_subparsers(dest="step", required=True, metavar="STEP")
+
+    def step(name: str, text: str, folder: str | None, *limits: str) -> argparse.ArgumentParser:
+        epilog = "Any flag of `train` applies." if name in TAKE_SETTINGS else None
+        own = steps.add_parser(name, help=text, description=text, epilog=epilog, allow_abbrev=False)
+        if folder:
+            own.add_argument("folder", type=Path, help=folder)
+        if name in TAKE_SETTINGS:
+            own.add_argument("--config", action="append", metavar="FILE", help="the experiment, with its `sites:`")
+            flags.add_trust_flag(own)
+        for limit in limits:
+            kind, about = LIMITS[limit]
+            own.add_argument(
+                f"--{limit.replace('_', '-')}", type=kind, default=argparse.SUPPRESS, metavar="N", help=about
+            )
+        return own
+
+    step("rehearse", "run the coordinator and every site on this machine's loopback", None, *LIMITS)
+    init = step("init", "make the coordinator's kit, and one for each site", "a new folder for the kits")
+    init.add_argument("--host", required=True, help="the coordinator's name or address, as the sites dial it")
+    init.add_argument("--port", type=int, default=8002, help="the one port that the sites must reach (default: 8002)")
+    init.add_argument("--sites", nargs="+", required=True, metavar="SITE", help="their names, as under `sites:`")
+    init.add_argument("--own-keys", action="store_true", help="make no kit for the sites, which make their own keys")
+    step("request", "at a site: make its key, and a request for its certificate", "a new folder, named after the site")
+    sign = step("sign", "at the coordinator: answer a site's request", "the coordinator's kit")
+    sign.add_argument("file", type=Path, help="the request")
+    accept = step("accept", "at a site: complete its kit with the signed answer", "the folder that `request` made")
+    accept.add_argument("file", type=Path, help="the coordinator's answer")
+    accept.add_argument(
+        "--fingerprint", required=True, help="as `init` printed it; get it by another way than the file"
+    )
+    step("serve", "coordinate an experiment", "the coordinator's kit", "deadline", "quorum", "max_message_mb")
+    step("join", "take part in an experiment as one site", "the site's kit", "min_samples", "max_message_mb")
+
+
+def run_deploy(given: dict[str, Any]) -> None:
+    if not find_spec("nvflare"):
+        raise UserError('deploy needs NVFlare: pip install "fl-lightning[deploy]"')
+    from fl_lightning.deploy import kits
+
+    step, folder = given.pop("step"), given.pop("folder", Path()).expanduser()
+    if step == "init":
+        _init(folder, **given)
+    elif step == "request":
+        print(f"Send {kits.request(folder)} to the coordinator. The key stays in {folder}.")
+    elif step == "sign":
+        print(f"Send {kits.sign(kits.Kit.read(folder, of_coordinator=True), given['file'])} back to the site.")
+    elif step == "accept":
+        kit = kits.accept(folder, given["file"], given["fingerprint"])
+        print(f"{folder} is the kit of {kit.name}, which will dial {kit.host}:{kit.port}.")
+    else:
+        _run(step, folder, given)
+
+
+def _init(study: Path, host: str, port: int, sites: list[str], own_keys: bool) -> None:
+    from fl_lightning.deploy import kits
+
+    if taken := [study / name for name in sites if (study / name).exists() and not own_keys]:
+        raise UserError(f"{taken[0]} exists already. Keys are never overwritten.")
+    coordinator = kits.make_coordinator(study / kits.COORDINATOR, host, port, sites)
+    shown = shlex.quote(str(study / kits.COORDINATOR))
+    if own_keys:
+        site = sites[0]
+        print(
+            f"The coordinator's kit is {shown}. For each site:\n"
+            f"  there: fl-lightning deploy request {site}\n"
+            f"  here:  fl-lightning deploy sign {shown} {site}.request.zip\n"
+            f"  there: fl-lightning deploy accept {site} {site}.signed.zip --fingerprint {coordinator.fingerprint}\n"
+            "Tell the sites the fingerprint by another way than you send the files."
+        )
+        return
+    for site in sites:
+        kits.make_site(coordinator, study / site)
+    print(
+        f"{study} has a kit for the coordinator, and one for each of {', '.join(sites)}. All their keys were made "
+        "here. Between organisations, give --own-keys."
+    )
+
+
+def _run(step: str, folder: Path, given: dict[str, Any]) -> None:
+    from fl_lightning.deploy import kits, parties, rehearsal
+    from fl_lightning.experiment.resolve import resolve
+    from fl_lightning.experiment.settings import PRESETS
+
+    limits = parties.Limits(**{name: given.pop(name) for name in LIMITS if name in given})
+    config, trust_code = given.pop("config"), given.pop("trust_code")
+    if step == "join" and (flag := next((name for name in ("out", "resume") if name in given), None)):
+        raise UserError(f"--{flag} is the coordinator's. A site keeps its state in its kit, and goes on by itself.")
+    settings = resolve(given, PRESETS, config, trust_code=trust_code)
+    if step == "rehearse":
+        rehearsal.rehearse(settings, limits)
+    elif step == "serve":
+        parties.serve(kits.Kit.read(folder, of_coordinator=True), settings, limits)
+    else:
+        parties.join(kits.Kit.read(folder, of_coordinator=False), settings, limits)

@@ -1,0 +1,1 @@
+"""One experiment across organisations. NVFlare gives the identities and carries the bytes."""
