@@ -61,6 +61,8 @@ nav:
       - large-models.md
       - long-runs.md
       - machines.md
+      - deploy.md
+      - trust.md
       - shared-runs.md
       - callbacks.md
   - Methods:

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import traceback
+from contextlib import contextmanager
 from multiprocessing.connection import Client, Listener
 from pathlib import Path
 
@@ -119,20 +120,24 @@ class Federation:
         for line in self.lines.values():
             line.close()
 
-    def fit(self, module=None, test=None, *, resume=False, max_message_mb=1, callbacks=None, **waiting):
+    @contextmanager
+    def linked(self, max_message_mb=1):
         self._hang_up()
         self.links = Links(max_message_mb)
         for name in self.names:
             if name in self.processes:
                 self.connect(name)
-        patience = threading.Timer(60, self.links.give_up, [AssertionError("The sites do not answer.")])
+        patience = threading.Timer(100, self.links.give_up, [AssertionError("The sites do not answer.")])
         patience.start()
         try:
-            trainer = FederatedTrainer(methods=self.make_methods(), callbacks=callbacks, **self.options)
-            sites = RemoteSites(self.names, self.links, **waiting)
-            trainer.fit(module or self.make_module(), sites, test, resume=resume)
+            yield self.links
         finally:
             patience.cancel()
+
+    def fit(self, module=None, test=None, *, resume=False, max_message_mb=1, callbacks=None, **waiting):
+        trainer = FederatedTrainer(methods=self.make_methods(), callbacks=callbacks, **self.options)
+        with self.linked(max_message_mb) as links:
+            trainer.fit(module or self.make_module(), RemoteSites(self.names, links, **waiting), test, resume=resume)
         return trainer
 
     def answers(self, name):

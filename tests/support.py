@@ -109,7 +109,7 @@ def python(*arguments, check=True, **options):
     return result
 
 
-def in_a_fork(function):
+def in_a_fork(function, seconds=100):
     """For what changes the process for good. It costs no imports."""
     receiving, sending = multiprocessing.Pipe(duplex=False)
     if not (child := os.fork()):
@@ -122,7 +122,7 @@ def in_a_fork(function):
             os._exit(0)
     sending.close()
     try:
-        if not receiving.poll(100):
+        if not receiving.poll(seconds):
             os.kill(child, signal.SIGUSR1)
             time.sleep(1)
             raise AssertionError("The process hangs. Its stack is in the captured stderr.")

@@ -13,11 +13,26 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from fl_lightning.data.heart import HOSPITALS
+from fl_lightning.data.heart import HOSPITALS, read_heart
 from fl_lightning.server.current_round import CurrentRound
 from support import ROOT, rows, run_notebook
 
 USUAL = "--wandb disabled --accelerator cpu --devices 1"
+
+
+def test_a_hospital_alone_reads_the_samples_that_it_has_among_all_four():
+    rng, hospital = np.random.default_rng(0), runpy.run_path(str(ROOT / "recipes/hospitals_heart.py"))["Hospital"]
+    Path("data/heart").mkdir(parents=True)
+    for position, (file, _) in enumerate(HOSPITALS.values()):
+        table = rng.integers(0, 3, (40, 14)).astype(object)
+        table[:, 2], table[:, 11], table[0, 3] = rng.integers(1 + position % 3, 5, 40), "?", "?"
+        np.savetxt(f"data/heart/{file}", table, "%s", ",")
+    together = read_heart(Path("data")).by_client()
+    for name, (file, _) in HOSPITALS.items():
+        (alone := hospital(f"data/heart/{file}")).setup("fit")
+        for split in ("train", "test"):
+            own, expected = getattr(alone, f"{split}_dataloader")().dataset, getattr(together[name], split)
+            torch.testing.assert_close(own.tensors, expected.tensors, rtol=0, atol=0)
 
 
 def test_the_hospitals_recipe_and_its_notebook():

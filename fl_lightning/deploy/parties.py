@@ -3,7 +3,7 @@
 import logging
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Listener
@@ -13,13 +13,13 @@ from typing import Any
 from fl_common.errors import UserError, check_count, check_range
 from fl_lightning.deploy.kits import Kit
 from fl_lightning.deploy.relay_jobs import reaching_sites
-from fl_lightning.deploy.supervision import claimed, running_nvflare
+from fl_lightning.deploy.supervision import DAEMON_LOG, claimed, running_nvflare
 from fl_lightning.executors.local.interrupts import handling
 from fl_lightning.executors.remote.disclosure import MIN_SAMPLES
 from fl_lightning.executors.remote.links import Links
 from fl_lightning.executors.remote.remote_sites import DEADLINE_SECONDS, RemoteSites
 from fl_lightning.executors.remote.site_process import serve_site
-from fl_lightning.executors.remote.wire import MAX_MESSAGE_MB
+from fl_lightning.executors.remote.wire import MAX_MESSAGE_MB, Link
 from fl_lightning.experiment.apart import load_own_data, site_names
 from fl_lightning.experiment.models import build_module
 from fl_lightning.experiment.resolve import build_methods
@@ -71,16 +71,19 @@ def serve(kit: Kit, settings: Settings, limits: Limits, links: Links | None = No
 
 def join(kit: Kit, settings: Settings, limits: Limits, folder: Path | None = None) -> None:
     """The site's states and its log go into `folder`, which is by default its kit's."""
-    data, methods = load_own_data(as_one_process(settings), kit.name), build_methods(settings)
+    with ending_on_sigterm(), claimed(kit), Door(kit) as door:
+        take_part(door.opened, kit.name, settings, limits, folder or kit.folder)
+
+
+def take_part(connect: Callable[[], Link], name: str, settings: Settings, limits: Limits, folder: Path) -> None:
+    data, methods = load_own_data(as_one_process(settings), name), build_methods(settings)
     # Every weight comes from the coordinator.
     module = build_module(replace(data.settings, pretrained=False, weights=None), data.inputs)
     agreement = trainer_for(data.settings, module, methods).agreement(module, site_names(settings))
-    with ending_on_sigterm(), claimed(kit), Door(kit) as door:
-        serve_site(
-            door.opened, kit.name, module, data.clients[kit.name], agreement, folder or kit.folder,
-            inputs=data.inputs.stored(), min_samples=limits.min_samples, max_message_mb=limits.max_message_mb,
-            accelerator=settings.accelerator,
-        )  # fmt: skip
+    serve_site(
+        connect, name, module, data.clients[name], agreement, folder, inputs=data.inputs.stored(),
+        min_samples=limits.min_samples, max_message_mb=limits.max_message_mb, accelerator=settings.accelerator,
+    )  # fmt: skip
 
 
 class Door:
@@ -109,7 +112,8 @@ class Door:
         self._hang_up()
         if self._listener is None:
             self._listener = self._stack.enter_context(running_nvflare(self._kit))
-            log.info(f"Dialling the coordinator at {self._kit.host}:{self._kit.port}, until it answers.")
+            address, trouble = f"{self._kit.host}:{self._kit.port}", self._kit.folder / DAEMON_LOG
+            log.info(f"Waiting for the coordinator at {address}. Trouble in reaching it shows in {trouble}.")
         return self
 
     @property

@@ -88,7 +88,7 @@ def write_job(folder: Path, site: str) -> Path:
     meta = {"name": "relay", "deploy_map": {"app": ["server", site]}, "min_clients": 1, "mandatory_clients": [site]}
     hub = {"server": {"task_request_interval": POLL_SECONDS}, "workflows": [{"id": "hub", "path": HUB}]}
     spoke = {"executors": [{"tasks": ["*"], "executor": {"path": SPOKE}}]}
-    configs = {"config_fed_server.json": hub, "config_fed_client.json": spoke}
+    configs: dict[str, Any] = {"config_fed_server.json": hub, "config_fed_client.json": spoke}
     _write(folder, {"meta.json": meta})
     _write(folder / "app/config", {name: {"format_version": 2, **config} for name, config in configs.items()})
     return folder

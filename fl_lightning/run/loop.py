@@ -53,6 +53,9 @@ class RunLoop:
         self.outputs = Outputs(federation, options, folder, models, saved["wandb_id"] if saved else None)
         self.trainer = RoundTrainer(federation, workers, options.callbacks, options.loggers, options.eval_every)
         self.interrupts = Interrupts()
+        self._is_remote = isinstance(federation.executor, RemoteExecutor)
+        # A signal must not wait for a site, which may never answer.
+        self._to_the_rounds_end = nullcontext if self._is_remote else self.interrupts.deferred
         self._unsaved = False  # whether the state is that of a finished round that the checkpoint lacks
         self._rest_of_round = ExitStack()
 
@@ -104,7 +107,7 @@ class RunLoop:
             state.add_preparation(result, plan, time.perf_counter() - began)
         settled = state.history[:-1] if self._awaits_conclusion(state.round) else state.history
         self.outputs.tracker.catch_up(settled, state.preparation_bytes)
-        with self.interrupts.deferred():
+        with self._to_the_rounds_end():
             if has_row:
                 if plan.evaluates:
                     evaluate(current)
@@ -158,12 +161,11 @@ class RunLoop:
             self._unsaved = True
             # ModelCheckpoint has deleted its last best file, which an older checkpoint would still name.
             # A real site trains a round once, so a resumed run must not lose any.
-            is_remote = isinstance(self.federation.executor, RemoteExecutor)
-            if self.folder and (self.folder.save_is_due or trainer.wrote_model or is_remote):
+            if self.folder and (self.folder.save_is_due or trainer.wrote_model or self._is_remote):
                 self._save()
 
     def uploads_arrived(self) -> None:
-        self._rest_of_round.enter_context(self.interrupts.deferred())
+        self._rest_of_round.enter_context(self._to_the_rounds_end())
         self._unsaved, self.trainer.global_step = False, self.trainer.round
 
     def evaluation_begins(self) -> None:

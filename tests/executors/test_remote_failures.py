@@ -104,6 +104,24 @@ def test_a_killed_coordinator_resumes_to_the_same_bits_under_new_attempts():
     assert len(set(attempts)) == len(attempts) == 10
 
 
+def test_a_signal_does_not_wait_for_a_site_that_is_silent_in_an_evaluation():
+    def on_request(_, request):
+        if isinstance(request.question, Work) and (request.question.job.kind, request.question.job.round) == (
+            "evaluate",
+            2,
+        ):
+            os.kill(os.getpid(), signal.SIGTERM)
+            return False
+
+    with Federation(net, scaffold, names=["west"], out="run", **KEPT) as sites:
+        sites.on_request = on_request
+        with pytest.raises(SystemExit):
+            sites.fit()
+        sites.on_request = None
+        resumed = sites.fit(resume=True)
+    assert outcome(resumed) == outcome(simulated(net(), scaffold(), names=["west"], **KEPT))
+
+
 class WithoutSouth(Method):
     def select(self, server, clients):
         return [client for client in clients if client != 1 or server.round not in (2, 3)]

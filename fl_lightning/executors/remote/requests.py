@@ -107,7 +107,7 @@ REASONS: dict[Reason, str] = {
     "not agreed": "the job is not one that its experiment describes",
     "too often": "it has answered other jobs of this kind in this round. It must be restarted to answer more",
     "no state": "its folder no longer holds the state that it had in this run",
-    "prepared": "it was prepared for other data at the other sites. It must be restarted",
+    "prepared": "it has set its module up already, and must be restarted to do so anew",
     "failed": "its code or data has raised an error, whose text stays there",
 }
 

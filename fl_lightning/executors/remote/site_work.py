@@ -74,7 +74,7 @@ class SiteWork:
         fingerprint = sample_fingerprint([own.train, *own.held_out.values()])
         self._description = Description(own.describe(), own.held_out_sizes, fingerprint, this_machine(device))
         self._prepared_by: tuple[bytes, Preparation] | None = None  # the question, and the answer
-        self._has_model = False
+        self._module_is_new, self._has_model = True, False
         self._noticed: set[str] = set()
 
     def plan_so_far(self) -> Plan:
@@ -120,10 +120,11 @@ class SiteWork:
     def _prepare_once(self, question: Prepare) -> Preparation:
         """A resumed coordinator asks again, but a module cannot be set up twice."""
         asked = wire.encoded(question)
-        if self._prepared_by is None:
+        if self._module_is_new:
+            self._module_is_new = False
             self._prepared_by = asked, self._prepare(question)
-        elif self._prepared_by[0] != asked:
-            raise Refused("prepared", "the other sites' data is no longer what it was. Start this site again")
+        if self._prepared_by is None or self._prepared_by[0] != asked:
+            raise Refused("prepared", "setting up has failed before, or the sites' sizes have changed. Join again")
         return self._prepared_by[1]
 
     def _prepare(self, question: Prepare) -> Preparation:
