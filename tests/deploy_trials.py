@@ -27,7 +27,7 @@ import yaml
 from sklearn.datasets import load_digits
 
 from fl_lightning import cli
-from fl_lightning.deploy import kits, parties, relay_jobs, supervision, workspace  # noqa: F401  (before the forks)
+from fl_lightning.deploy import kits, reachability, rehearsal, relay_jobs, supervision, workspace  # noqa: F401
 from fl_lightning.executors.remote import disclosure
 from support import ROOT, rows, summary
 
@@ -293,12 +293,22 @@ def guards(trial):
             config.write_text(config.read_text().replace(workspace.SPOKE, "shipped.Code"))
             meta = session.monitor_job_and_return_job_meta(session.submit_job(str(job)), timeout=120)[1]
             assert "BYOC not permitted" in json.dumps(meta["job_deploy_detail"]) and not marker.exists(), meta
+            job = workspace.write_job(Path("other-class/relay").absolute(), site)
+            config = job / "app/config/config_fed_client.json"
+            config.write_text(config.read_text().replace(workspace.SPOKE, "nvflare.app_common.np.np_trainer.NPTrainer"))
+            session.submit_job(str(job))
+            warnings = Path(site, "kit", supervision.DAEMON_LOG)
+            wait_until(
+                lambda: warnings.exists() and "allow_list" in warnings.read_text(), "a refusal of the class", 120
+            )
             shown = ""
             with suppress(Exception):
                 shown = session.cat_target(site, file="local/resources.json")
             assert "class_allow_list" not in shown
             assert "class_allow_list" in session.cat_target("server", file="local/resources.json"), "the command works"
             assert [client.name for client in session.get_connected_client_list()] == [site]
+            assert "hangs up" in reachability._obstacle(other)
+            assert reachability._obstacle(kits.Kit.read(Path(site, "kit"), of_coordinator=False)) is None
             context, answer = ssl.create_default_context(cafile=kit.root_certificate), b""
             context.check_hostname = False
             with context.wrap_socket(socket.create_connection((HOST, kit.port))) as link, suppress(OSError):
@@ -309,7 +319,7 @@ def guards(trial):
     trial.start(site)
     assert fork(try_the_guards, trial.output("guards")).wait(600) == 0, trial.output("guards").read_text()
     trial.kill(site)
-    return "Refused: a job with code, reading a site's file, no certificate, and another federation's certificate."
+    return "Refused: a job with code or another class, reading a site's file, no certificate, and another federation's certificate."
 
 
 def memory(trial):

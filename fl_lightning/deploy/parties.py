@@ -6,14 +6,16 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from multiprocessing.connection import Listener
 from pathlib import Path
 from typing import Any
 
 from fl_common.errors import UserError, check_count, check_range
 from fl_lightning.deploy.kits import Kit
+from fl_lightning.deploy.reachability import explain_until_reached
 from fl_lightning.deploy.relay_jobs import reaching_sites
-from fl_lightning.deploy.supervision import DAEMON_LOG, claimed, running_nvflare
+from fl_lightning.deploy.supervision import claimed, in_a_thread, running_nvflare
 from fl_lightning.executors.local.interrupts import handling
 from fl_lightning.executors.remote.disclosure import MIN_SAMPLES
 from fl_lightning.executors.remote.links import Links
@@ -112,8 +114,8 @@ class Door:
         self._hang_up()
         if self._listener is None:
             self._listener = self._stack.enter_context(running_nvflare(self._kit))
-            address, trouble = f"{self._kit.host}:{self._kit.port}", self._kit.folder / DAEMON_LOG
-            log.info(f"Waiting for the coordinator at {address}. Trouble in reaching it shows in {trouble}.")
+            log.info(f"Waiting for the coordinator at {self._kit.host}:{self._kit.port}.")
+            self._stack.enter_context(in_a_thread(partial(explain_until_reached, self._kit)))
         return self
 
     @property
