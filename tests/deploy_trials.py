@@ -319,7 +319,7 @@ def guards(trial):
     trial.start(site)
     assert fork(try_the_guards, trial.output("guards")).wait(600) == 0, trial.output("guards").read_text()
     trial.kill(site)
-    return "Refused: a job with code or another class, reading a site's file, no certificate, and another federation's certificate."
+    return "Refused: code, another class, reading a site's file, no certificate, and another federation's."
 
 
 def memory(trial):

@@ -62,9 +62,7 @@ def test_a_restarted_site_a_broken_link_and_a_lost_request_change_nothing(caplog
         sites.on_answer, sites.on_request = on_answer, on_request
         remote = sites.fit(deadline=1)
     assert not mishaps and outcome(remote) == outcome(simulated(net(), scaffold(), names=TWO, **KEPT))
-    assert (
-        "west has been restarted, and rejoins" in caplog.text and "from north (connected). Asking again" in caplog.text
-    )
+    assert "west has been restarted, and rejoins" in caplog.text and "north has not answered in round 4" in caplog.text
     assert Path("west.log").read_text().count("Round 3 of 4") == 1, "the answer that was lost is sent again"
     assert remote.summary["missing"] == []
 

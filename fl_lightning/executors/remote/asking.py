@@ -23,7 +23,7 @@ from fl_lightning.executors.remote.requests import (
 from fl_lightning.executors.remote.wire import Malformed
 
 log = logging.getLogger("fl_lightning")
-REMINDER_SECONDS = 30
+GLANCE_SECONDS, REMINDER_SECONDS = 0.1, 30
 
 
 class SiteFailure(UserError):
@@ -40,7 +40,9 @@ class Step:
 @dataclass
 class _Call:
     steps: list[Step]  # still to be answered; the last is the one that was asked for
+    patience: float  # in seconds
     request: Request = field(init=False)
+    sent: float = 0.0  # when it last went out
 
 
 class Caller:
@@ -61,17 +63,14 @@ class Caller:
     def ask(
         self, steps: Mapping[int, Step], occasion: str, deadline: float, needed: int | None = None
     ) -> Iterator[tuple[int, Any]]:
-        """The answers as they come. At the deadline it ends if `needed` have come, and else asks the others again.
-
-        By default all are needed.
-        """
+        """The answers as they come. After the deadline it ends once `needed` have come, which by default is all."""
         needed = len(steps) if needed is None else min(needed, len(steps))
-        calls, answered = {client: _Call([step]) for client, step in steps.items()}, 0
+        calls, answered = {client: _Call([step], deadline) for client, step in steps.items()}, 0
         for client, call in calls.items():
             self._begin_step(client, call)
         due, reminder = time.monotonic() + deadline, time.monotonic() + REMINDER_SECONDS
         while calls:
-            event = self.links.next_event(min(max(due - time.monotonic(), 0), 0.2))
+            event = self.links.next_event(GLANCE_SECONDS)
             client = self.names.index(event.line.site) if event else -1
             try:
                 answer = self._take(event, client, calls.get(client)) if event else None
@@ -89,18 +88,22 @@ class Caller:
                 answered += 1
                 yield client, answer.content
             now = time.monotonic()
-            is_late = now >= due and not event
-            if answered >= needed and (is_late or all(map(self._is_gone, calls))):
+            if answered >= needed and ((now >= due and not event) or all(map(self._is_gone, calls))):
                 break
-            if is_late:
-                log.warning(f"No answer {occasion} within {deadline:g} s from {self._listed(calls)}. Asking again.")
-                for client, call in calls.items():
-                    self._send(client, call)
-                due = now + deadline
-            elif now >= reminder and calls:
+            if not event:  # else an answer may be waiting to be read
+                self._ask_again_if_late(calls, occasion, now)
+            if now >= reminder:
                 log.info(f"Waiting {occasion} for {self._listed(calls)}.")
                 reminder = now + REMINDER_SECONDS
         self._absent.update(calls)
+
+    def _ask_again_if_late(self, calls: Mapping[int, _Call], occasion: str, now: float) -> None:
+        """Each time with twice the patience, so that a slow transfer gets through in the end."""
+        for client, call in calls.items():
+            if self.links.is_connected(name := self.names[client]) and now >= call.sent + call.patience:
+                log.warning(f"{name} has not answered {occasion} within {call.patience:g} s, and is asked again.")
+                call.patience *= 2
+                self._send(client, call)
 
     def _is_gone(self, client: int) -> bool:
         """Such a site has had its deadline, and is not waited for again until it is back."""
@@ -118,6 +121,7 @@ class Caller:
     def _send(self, client: int, call: _Call) -> None:
         if self.links.is_connected(self.names[client]):
             self.links.send(self.names[client], wire.encoded(call.request))
+            call.sent = time.monotonic()
 
     def _take(self, event: Event, client: int, call: _Call | None) -> Answer | None:
         """Returns the answer that ends the call, if this is it."""
