@@ -66,7 +66,8 @@ def check_upload(upload: Upload, job: Job, working: WorkingModel, methods: Seque
     """Values that are not finite pass. They leave the site out of the round, as in a simulation."""
     require(upload.client == job.client, "it is in another site's name")
     require(not (upload.notices or upload.staleness or upload.missed), "it fills in what is not a site's to say")
-    require(0 <= upload.change_bytes < 2**53, "its size is out of range")
+    sizes = [upload.change_bytes, *(size for reply in upload.replies.values() for size in reply.compressed.values())]
+    require(all(0 <= size < 2**53 for size in sizes), "a size is out of range")
     require(upload.accepted or job.kind in ("train", "survey"), "it is marked as diverged, though nothing trained")
     if upload.change:
         require(job.kind == "train", "it holds a change of the model, though nothing trained")
