@@ -5,6 +5,7 @@ from fl_common.isolation import derive_seed
 from fl_common.probe import Probe
 from fl_common.steps import labels_of
 from fl_lightning.core.client import Client
+from fl_lightning.core.masked import LEAST_COHORT
 from fl_lightning.core.messages import GRAM_MAX_ROWS, Change, Gram, Message, Reply, Upload
 from fl_lightning.core.method import (
     ADAPTERS,
@@ -40,6 +41,7 @@ __all__ = [
     "FEATURES",
     "GLOBAL_MODEL",
     "GRAM_MAX_ROWS",
+    "LEAST_COHORT",
     "LONE_FEATURES",
     "ONE_OPTIMISER",
     "OWN_FEATURES",

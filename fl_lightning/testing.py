@@ -28,7 +28,7 @@ from fl_lightning.core.method import ADAPTERS, HOOKS, holds_uploads, uses, uses_
 from fl_lightning.data import catalog, partition
 from fl_lightning.data.client_data import ClientData
 from fl_lightning.guiding import rendered_digits
-from fl_lightning.methods import AFL, Centralised, Client, DiLoCo, FedEGG, Method, Reply, roles
+from fl_lightning.methods import AFL, Centralised, Client, DiLoCo, FedEGG, Method, Reply, SecureAggregation, roles
 from fl_lightning.site.captured_loop import why_not_served
 from fl_lightning.trainer import FederatedTrainer
 
@@ -293,6 +293,8 @@ def check_uploads(make: Make, expected: Mapping[str, int] | None = None) -> None
     sizes["models up"] = int(sum(row.get("clients/trained", 0) for row in trainer.history))
     for direction in ("down", "up"):
         due = sizes[f"models {direction}"] * (weights.nbytes + statistics) + sizes[direction]
+        if direction == "up" and isinstance(method, SecureAggregation):  # 8 bytes a weight, and 16 a statistic
+            due = sizes["models up"] * (2 * weights.nbytes + 4 * statistics)
         counted = trainer.summary["traffic"][direction]
         if _is_private(method):
             assert len({row[f"comm/bytes_{direction}"] for row in trainer.history}) == 1, "traffic shows the cohort"

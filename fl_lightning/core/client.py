@@ -78,6 +78,11 @@ class Client:
         return self._working.plan.population
 
     @property
+    def is_masked(self) -> bool:
+        """Whether the run has secure aggregation. A reply may then hold only `summed` entries."""
+        return self._working.plan.masks_uploads
+
+    @property
     def share(self) -> float:
         """This client's weight in the objective of the whole federation."""
         plan = self._working.plan

@@ -7,7 +7,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from fl_common.errors import UserError
 from fl_lightning.core.logged import Logged
+from fl_lightning.core.masked import MaskedTerm, Masking
 
 JobKind = Literal["train", "survey", "evaluate", "export"]
 Message = dict[str, Tensor]
@@ -40,6 +42,7 @@ class Job:
     local_steps: int | None = None  # where they differ by client or round
     embedded: bool = False  # whether a survey reads the features that `server.embed` asked for
     state: str | None = None  # the version of its own state that the client starts from; the executor fills it in
+    masking: Masking | None = None  # under secure aggregation
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,8 @@ class Upload:
     # In asynchronous rounds, the server adds the steps that it has taken since the job began, and their change.
     staleness: int = 0
     missed: Change | None = None
+    # Under secure aggregation, these stand for the change, the replies, the loss, the drift and the logged values.
+    masked: list[MaskedTerm] = field(default_factory=list)
 
     @property
     def nbytes(self) -> int:
@@ -134,6 +139,15 @@ class Visit:
     weight: float  # its aggregation weight
     loss: float  # its task loss over its last epoch
     sent: Message  # the `individual` part of its reply to this method
+
+
+class MaskedVisit(Visit):
+    def __init__(self, client: int, samples: int, weight: float) -> None:
+        self.client, self.samples, self.weight, self.sent = client, samples, weight, {}
+
+    @property
+    def loss(self) -> float:  # type: ignore[override]
+        raise UserError("A method reads a single client's loss, which SecureAggregation hides. Send it in `summed`.")
 
 
 @dataclass

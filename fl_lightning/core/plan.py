@@ -70,6 +70,7 @@ class Plan:
     server_sets: Mapping[str, int] = field(default_factory=dict)  # the sizes of the server's "val" and "test" data
     held_out: Mapping[int, Mapping[str, int]] = field(default_factory=dict)  # the clients', by client and split
     publication: Publication = field(default_factory=Publication)
+    masks_uploads: bool = False  # so that the server can read only their sum
 
     def with_epochs(self, epochs: int, data: Batched) -> "Plan":
         """Where the work is counted in steps, it still is, since a module's schedule may read `max_steps`."""

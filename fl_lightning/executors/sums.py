@@ -2,20 +2,20 @@
 
 import math
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any
+
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
 
+from fl_lightning.core.masked import WORDS, Coding, MaskedTerm
 from fl_lightning.core.messages import MODEL, Gram, Key
+from fl_lightning.executors.integer_coding import GRAM_SCALE, HIGH_SCALE, LOW_SCALE, NARROW_SCALE, count_values, decoded
 
 if TYPE_CHECKING:
     from fl_lightning.executors.local.team import Team
 
 CHUNK = 1 << 16  # values converted at a time, to stay in the cache
-NARROW_SCALE = 2.0**40  # float32 and below: one int64 a value
-HIGH_SCALE, LOW_SCALE = 2.0**10, 2.0**40  # float64: two int64 a value, in steps of 2^-50
-GRAM_SCALE = 2.0**15
 GRAM_BLOCK = 1024
 
 
@@ -87,6 +87,19 @@ class _GramSum:
         return self.total.div_(GRAM_SCALE**2)
 
 
+class _MaskedSum:
+    """Its integers wrap around, and mean something only once every client's term is in."""
+
+    def __init__(self, form: Form, device: torch.device) -> None:
+        self._coding = cast(Coding, form[0].removeprefix("masked "))
+        self._shape = list(form[1])
+        size = WORDS[self._coding], count_values(self._coding, self._shape)
+        self.total = torch.zeros(size, dtype=torch.int64, device=device)
+
+    def value(self) -> Tensor:
+        return decoded(self.total, self._coding, self._shape)
+
+
 class Sums:
     """One rank's named running sums of at most `terms` terms each.
 
@@ -126,6 +139,11 @@ class Sums:
                 return
             self._sum((key, shift), form).add(value, 1.0)
 
+    def add_masked(self, term: MaskedTerm) -> None:
+        assert term.words is not None
+        form = (f"masked {term.coding}", tuple(term.shape), torch.int64)
+        self._sum(((term.owner, term.name), 0), form).total += term.words.to(self.device)
+
     def _shift_for(self, value: Tensor | Gram, factor: float) -> int | None:
         values = value.rows if isinstance(value, Gram) else value
         if not values.numel():
@@ -149,8 +167,10 @@ class Sums:
             raise ValueError(f"Clients sent {key} in different shapes or types: {other[1:]} and {form[1:]}.")
         if own not in self._sums:
             self.forms[own] = form
-            is_gram = form[0] == "gram"
-            self._sums[own] = _GramSum(form, self.device) if is_gram else _FixedPointSum(form, self.device, shift)
+            if form[0] == "fixed":
+                self._sums[own] = _FixedPointSum(form, self.device, shift)
+            else:
+                self._sums[own] = (_GramSum if form[0] == "gram" else _MaskedSum)(form, self.device)
         return self._sums[own]
 
     def flush(self) -> None:
@@ -161,7 +181,7 @@ class Sums:
     def reduce(self, team: "Team", forms: Mapping[Bin, Form]) -> dict[Key, Tensor]:
         """The totals over all ranks, on rank 0. `forms` lists the sums that any rank holds."""
         sums = [self._sum(own, forms[own]) for own in sorted(forms)]
-        fixed = [running for running in sums if isinstance(running, _FixedPointSum)]
+        fixed = [running for running in sums if isinstance(running, _FixedPointSum | _MaskedSum)]
         if team.size > 1 and fixed:
             joined = torch.cat([running.total.view(-1) for running in fixed])
             team.add_up(joined)

@@ -35,6 +35,7 @@ from fl_lightning.methods.personal.finetune import FineTune
 from fl_lightning.methods.personal.localonly import LocalOnly
 from fl_lightning.methods.powerofchoice import PowerOfChoice
 from fl_lightning.methods.privacy.dp import DP
+from fl_lightning.methods.privacy.secure_aggregation import SecureAggregation
 from fl_lightning.methods.qfedavg import QFedAvg
 from fl_lightning.methods.refit import Refit
 from fl_lightning.methods.robust.faults import Faults
@@ -50,7 +51,8 @@ __all__ = [
     "FedAsync", "FedAvg", "FedAvgM", "FedBN", "FedBuff", "FedCL", "FedDC", "FedDisco", "FedDistill", "FedDyn", "FedEGG",
     "FedExLoRA", "FedFTG", "FedGen", "FedLC", "FedNTD", "FedNova", "FedPer", "FedProx", "FedRep", "FedSAM", "FedYogi",
     "FineTune", "GeometricMedian", "Krum", "LocalOnly", "Median", "Message", "Method", "PowerOfChoice", "QFedAvg",
-    "Refit", "Reply", "Scaffold", "Server", "Step", "TopK", "TrimmedMean", "Upload", "built_in",
+    "Refit", "Reply", "Scaffold", "SecureAggregation", "Server", "Step", "TopK", "TrimmedMean", "Upload",
+    "built_in",
 ]  # fmt: skip
 
 

@@ -34,6 +34,18 @@ log = logging.getLogger("fl_lightning")
 NO_LOSS = "FedEGG's gate needs the clients' loss, and a client's training_step gave none."
 
 
+def _for_a_mean(client: Client, name: str, value: float) -> Reply:
+    """Masked uploads can only be summed, and those of asynchronous rounds cannot."""
+    entry = torch.tensor(value, dtype=torch.float64)
+    return Reply(summed={name: entry}) if client.is_masked else Reply(individual={name: entry})
+
+
+def _mean_of(answers: Any, name: str) -> float:
+    if name in answers.summed:
+        return float(answers.summed[name]) / len(answers.visits)
+    return math.fsum(float(visit.sent[name]) for visit in answers.visits) / len(answers.visits)
+
+
 @dataclass
 class FedEGG(Method):
     """After aggregation, the server trains the model on a guiding task while log2(client loss / guiding loss) < tau.
@@ -111,6 +123,10 @@ class FedEGG(Method):
             raise UserError(
                 "FedEGG guides the layers before the head, and this model trains none. Unfreeze the backbone."
             )
+        if server.plan.masks_uploads and self._takes_running_loss(server.model) and self._asks_for_loss:
+            raise UserError(
+                "SecureAggregation hides the running loss that FedEGG's gate would read. Give fedegg.until."
+            )
         if self.client_loss == "trained" and self._takes_running_loss(server.model) and self._asks_for_loss:
             log.warning('Under manual optimisation, FedEGG\'s gate reads the running loss (client_loss="running").')
         if self._is_private and self.tau is not None and not self.offline:
@@ -138,12 +154,12 @@ class FedEGG(Method):
         guide.measure()
         guide.gate.tau = self.tau
         if self.tau is None and self.until is None:
-            visits = server.survey({"feature": guide.mean_feature()}).visits
-            guide.gate.tau = threshold([float(visit.sent["log_similarity"]) for visit in visits], self.rho, self.iota)
+            answers = server.survey({"feature": guide.mean_feature()})
+            guide.gate.tau = threshold([_mean_of(answers, "log_similarity")], self.rho, self.iota)
 
     def survey(self, client: Client) -> Reply:
         value = log_similarity(mean_feature(client.features(self.client_samples)), client.message["feature"])
-        return Reply(individual={"log_similarity": torch.tensor(value, dtype=torch.float64)})
+        return _for_a_mean(client, "log_similarity", value)
 
     def reply(self, client: Client) -> Reply | None:
         if not self._asks_for_loss or self._takes_running_loss(client.model):
@@ -151,7 +167,7 @@ class FedEGG(Method):
         if (loss := client.task_loss(self.client_samples)) is None:
             raise UserError(NO_LOSS)
         # An infinite loss would shut the gate for good. As NaN it has the client left out, like any that diverges.
-        return Reply(individual={"loss": torch.tensor(math.nan if math.isinf(loss) else loss, dtype=torch.float64)})
+        return _for_a_mean(client, "loss", math.nan if math.isinf(loss) else loss)
 
     def refine(self, server: Server) -> None:
         if self.offline:
@@ -170,8 +186,9 @@ class FedEGG(Method):
     def _clients_loss(self, server: Server) -> float:
         if self._is_private:
             return math.log(max(server.head.out_features, 2))
-        is_running = self._takes_running_loss(server.model)
-        losses = [visit.loss if is_running else float(visit.sent["loss"]) for visit in server.visits]
+        if not self._takes_running_loss(server.model):
+            return _mean_of(server, "loss")
+        losses = [visit.loss for visit in server.visits]
         if math.isnan(loss := math.fsum(losses) / len(losses)):
             raise UserError(NO_LOSS)
         return loss

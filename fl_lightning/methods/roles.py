@@ -13,4 +13,5 @@ PROMISES_PRIVACY = "promises privacy for another unit, and neither covers what t
 FIRST, MIXING, OPTIMISING, DISTILLING, GUIDING, LAST = -10, 10, 20, 30, 40, 100
 # An upload passes the highest first: a fault acts on the update, which is then compressed, and clipped last of all.
 PRIVACY, COMPRESSING, FAULTS = -100, -50, -40
+MASKING = 200  # it checks the plan as all the others have arranged it
 OWN_MODEL, BEFORE_CLIENT_RULES, CALIBRATING = -7, -5, -3

@@ -5,10 +5,22 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fl_common.errors import UserError
-from fl_lightning.core.messages import Answers, Change, Job, JobKind, Message, Uploads, Visit, sent_copy, size_of
+from fl_lightning.core.messages import (
+    Answers,
+    Change,
+    Job,
+    JobKind,
+    MaskedVisit,
+    Message,
+    Uploads,
+    Visit,
+    sent_copy,
+    size_of,
+)
 from fl_lightning.core.plan import Plan
 from fl_lightning.server.federation import Federation
 from fl_lightning.server.state import RoundResult, ServerState
+from fl_lightning.server.unmasking import unmasked, with_masking
 
 log = logging.getLogger("fl_lightning")
 
@@ -58,7 +70,12 @@ class CurrentRound:
         return sizes
 
     def run(self, jobs: Sequence[Job]) -> Uploads:
-        return self.federation.executor.run(self.federation.model, jobs)
+        executor, model = self.federation.executor, self.federation.model
+        if not (self.plan.masks_uploads and jobs) or jobs[0].kind == "export":  # an exported model stays at its site
+            return executor.run(model, jobs)
+        uploads, notices = unmasked(executor.run(model, with_masking(jobs, self.plan)), jobs, self.plan)
+        self.federation.notice(notices)
+        return uploads
 
     def check(self, uploads: Uploads, occasion: str, *, is_full_cohort: bool = True) -> None:
         """Name the clients that are left out. Stop if that is all of them, unless they are few or failed before."""
@@ -91,9 +108,12 @@ class CurrentRound:
     def answers_to(self, method: str, uploads: Uploads, aggregation_weights: Mapping[int, float]) -> Answers:
         if self.plan.has_secret_cohorts:
             return Answers([], uploads.sums_of(method))
-        visits, device = [], self.federation.model.working.device
+        visits, device = list[Visit](), self.federation.model.working.device
         for upload in uploads.accepted:
             client = upload.client
+            if self.plan.masks_uploads:
+                visits.append(MaskedVisit(client, self.plan.sizes[client], aggregation_weights[client]))
+                continue
             sent = {name: value.to(device) for name, value in upload.replies[method].individual.items()}
             visits.append(Visit(client, self.plan.sizes[client], aggregation_weights[client], upload.loss, sent))
         return Answers(visits, uploads.sums_of(method))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fl_common.errors import UserError
 from fl_common.isolation import derive_seed, seed_all
+from fl_lightning.core.masked import WORDS
 from fl_lightning.core.messages import Change, Message, Upload, sent_copy
 from fl_lightning.core.method import Method, holds_uploads, uses, usual_update_bytes
 from fl_lightning.core.plan import normalised
@@ -50,6 +51,8 @@ class ServerHooks:
     @cached_property
     def update_bytes(self) -> int:
         """What a client's update is expected to take."""
+        if self.current.plan.masks_uploads:
+            return 8 * len(self._working.update) * WORDS["wide" if self._working.update.itemsize == 8 else "narrow"]
         return usual_update_bytes(self.methods, self._working.update)
 
     def _call(self, method: Method, hook: str, *arguments: Any) -> Any:
@@ -111,6 +114,11 @@ class ServerHooks:
             message = self._call(method, "broadcast")
             if callable(message):
                 refuse_revealing(self.current.plan, method, "sends each client a message of its own")
+                if self.current.plan.masks_uploads:
+                    raise UserError(
+                        f"SecureAggregation and {type(method).__name__} cannot be stacked: a message to one client "
+                        "alone could single out its upload."
+                    )
                 found.by_client[method.name] = partial(self._message_for, method, message)
             else:
                 found.common[method.name] = sent_copy(message)

@@ -13,6 +13,7 @@ from fl_lightning.core.progress import mean_of_rates
 from fl_lightning.server.current_round import CurrentRound
 from fl_lightning.server.hooks import ServerHooks
 from fl_lightning.server.sampling import Invitation
+from fl_lightning.server.unmasking import pooled_metrics
 
 
 def record_time(current: CurrentRound, uploads: Uploads, seconds: float) -> None:
@@ -32,6 +33,12 @@ def record_cohort(current: CurrentRound, hooks: ServerHooks, invited: Invitation
     row |= {"clients/trained": len(accepted), "clients/left_out": len(uploads.each) - len(accepted)}
     if not accepted:
         return
+    if rates := [upload.lr for upload in accepted if upload.lr is not None]:
+        current.lr = mean_of_rates(rates)
+    if plan.masks_uploads:
+        row |= {"train/loss": math.nan, "train/lr": current.lr}
+        row |= {name: pooled.weighted for name, pooled in pooled_metrics(uploads).items()}
+        return
     logged: dict[str, dict[int, Logged]] = defaultdict(dict)
     for upload in accepted:
         for name, entry in upload.logged.items():
@@ -40,8 +47,6 @@ def record_cohort(current: CurrentRound, hooks: ServerHooks, invited: Invitation
         row[name] = _over_cohort(current, name, by_client)
     losses = [(upload.loss, plan.sizes[upload.client]) for upload in accepted if not math.isnan(upload.loss)]
     row["train/loss"] = weighted_mean(losses) if losses else math.nan
-    if rates := [upload.lr for upload in accepted if upload.lr is not None]:
-        current.lr = mean_of_rates(rates)
     row.setdefault("train/lr", current.lr)
     row["clients/drift"] = math.fsum(upload.drift for upload in accepted) / len(accepted)
 
@@ -77,6 +82,10 @@ def record_clients(current: CurrentRound, uploads: Uploads) -> None:
         current.result.client_metrics[upload.client] = {name: own.value for name, own in upload.logged.items()}
         for name, own in upload.logged.items():
             by_metric[name][upload.client] = own
+    if plan.masks_uploads:
+        current.result.client_metrics = {}
+        for name, pooled in pooled_metrics(uploads).items():
+            current.record({f"clients/{name}": pooled.mean, f"clients/{name}_weighted": pooled.weighted})
     for name, values in by_metric.items():
         split = name.partition("/")[0]
         counted = {client: own for client, own in values.items() if not math.isnan(own.value)}

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from fl_lightning.core.masked import LEAST_COHORT
 from fl_lightning.core.messages import Job, Message, Uploads, size_of
 from fl_lightning.server.current_round import CurrentRound
 from fl_lightning.server.hooks import Broadcast, ServerHooks
@@ -55,6 +56,11 @@ def sample(current: CurrentRound, hooks: ServerHooks) -> tuple[Invitation, list[
     invitation = invite(current, hooks.broadcast(), invited)
     if timing:
         cohort = _in_time(current, hooks, cohort, invitation)
+    if plan.masks_uploads and 0 < len(cohort) < LEAST_COHORT:
+        current.federation.notice(
+            [f"Nobody trains in a round that has fewer than {LEAST_COHORT} clients left to mask."]
+        )
+        cohort = []
     for_updates = hooks.weigh(plan.base_weights(cohort, hooks.weighting)) if cohort else {}
     if plan.has_secret_cohorts:  # no client's aggregation weight may depend on who else has come
         for_updates = dict.fromkeys(cohort, 1 / plan.clients_per_round)

@@ -29,6 +29,8 @@ from fl_lightning.data.client_data import Clients
 from fl_lightning.data.shard import Shard, hash_tensors
 from fl_lightning.executors.collecting import Collector
 from fl_lightning.executors.local.team import Team
+from fl_lightning.executors.masking import masked
+from fl_lightning.executors.pairwise_masks import PairSecrets
 from fl_lightning.executors.sums import Bin, Form, Sums
 from fl_lightning.site import capturing, evaluation, head_only, preparation, site_setup
 from fl_lightning.site.features import Features, features_of
@@ -174,8 +176,10 @@ class Worker:
         collector = Collector(self.methods, sum(map(len, by_rank)), self.device)
         with self.working.lent():
             for job in self._with_progress(by_rank[self.rank]):
-                upload = collector.add(job, Site(self.clients[job.client], self.host).handle(job))
-                uploads.append(upload)
+                upload = Site(self.clients[job.client], self.host).handle(job)
+                if job.masking:
+                    upload = masked(upload, job, self.working, PairSecrets.simulated(job.client, job.masking.cohort))
+                uploads.append(upload := collector.add(job, upload))
                 if upload.has_state and not upload.accepted:
                     files.path(job.client, version_after(job.id)).unlink()
                 if job.state and not self.team.is_on_first_node(self.rank):
