@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Mapping
-
 from typing import TYPE_CHECKING, Any, cast
 
 import torch

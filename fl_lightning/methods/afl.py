@@ -142,12 +142,13 @@ class AFL(Method):
         server.embed(wide)
         # A client gets the seed; the layout of the stages is part of the architecture.
         question = {"sizes": torch.tensor(wide.sizes), "seed": torch.tensor(wide.seed)} if wide else {}
-        if self._leaves_a_solution(server.plan):
+        wants_checksums = self._leaves_a_solution(server.plan) and not server.plan.masks_uploads
+        if wants_checksums:
             question["send_checksum"] = torch.zeros(0)
         answers = server.survey(question, embedded=True)
         sums = answers.summed
         self._fit_own_head(server, sums)
-        if self._leaves_a_solution(server.plan):
+        if wants_checksums:
             self.state["checksums"] = tuple(int(visit.sent["checksum"]) for visit in answers.visits)
         server.log("scale", self.state["scale"] or 1)
         if wide:
