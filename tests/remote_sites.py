@@ -155,9 +155,9 @@ def outcome(trainer):
     return trainer.summary["weights_sha256"], rows, trainer.client_metrics
 
 
-def assert_same_bits(make_module, make_methods, make_data=data_of, test=None, **options):
+def assert_same_bits(make_module, make_methods, make_data=data_of, test=None, own=None, **options):
     test = blobs(30, 99) if test is None else test
-    with Federation(make_module, make_methods, make_data, **options) as sites:
+    with Federation(make_module, make_methods, make_data, own=own, **options) as sites:
         remote = sites.fit(test=test)
     local = simulated(make_module(), make_methods(), make_data, test, **options)
     assert outcome(remote) == outcome(local)

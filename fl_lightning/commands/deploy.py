@@ -90,8 +90,7 @@ def _init(study: Path, host: str, port: int, sites: list[str], own_keys: bool) -
             "Tell the sites the fingerprint by another way than you send the files."
         )
         return
-    for site in sites:
-        kits.make_site(coordinator, study / site)
+    kits.make_sites(coordinator, study)
     print(
         f"{study} has a kit for the coordinator, and one for each of {', '.join(sites)}. All their keys were made "
         "here. Between organisations, give --own-keys."

@@ -11,6 +11,7 @@ import zipfile
 from collections.abc import Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
+from itertools import permutations
 from pathlib import Path
 from unittest import mock
 
@@ -64,6 +65,11 @@ class Kit:
         return self.startup / "rootCA.pem"
 
     @property
+    def peers(self) -> Path:
+        """A site's, with the other sites' certificates. Only secure aggregation needs them."""
+        return self.folder / "peers"
+
+    @property
     def authority(self) -> Path:
         """The coordinator's, with the key that signs certificates."""
         return self.folder / "authority"
@@ -109,8 +115,15 @@ def make_coordinator(folder: Path, host: str, port: int, sites: Sequence[str]) -
     return kit
 
 
-def make_site(coordinator: Kit, folder: Path) -> Kit:
-    """All three steps at once, for one who may know every key."""
+def make_sites(coordinator: Kit, study: Path) -> list[Kit]:
+    """All the steps at once, for one who may know every key."""
+    sites = [_make_site(coordinator, study / name) for name in coordinator.sites]
+    for site, peer in permutations(sites, 2):
+        shutil.copy(peer.certificate, site.peers / f"{peer.name}.crt")
+    return sites
+
+
+def _make_site(coordinator: Kit, folder: Path) -> Kit:
     signed = sign(coordinator, asked := request(folder))
     kit = accept(folder, signed, coordinator.fingerprint)
     asked.unlink()
@@ -153,6 +166,7 @@ def accept(folder: Path, signed: Path, fingerprint: str) -> Kit:
         shutil.rmtree(kit.startup)
         raise UserError(f"{signed} is for a connection without mutual TLS, and is refused.")
     kit.write()
+    kit.peers.mkdir()
     shutil.rmtree(folder / "request")
     return kit
 

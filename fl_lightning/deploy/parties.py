@@ -19,6 +19,7 @@ from fl_lightning.deploy.supervision import claimed, in_a_thread, running_nvflar
 from fl_lightning.executors.local.interrupts import handling
 from fl_lightning.executors.remote.disclosure import MIN_SAMPLES
 from fl_lightning.executors.remote.links import Links
+from fl_lightning.executors.remote.masking_keys import Identity
 from fl_lightning.executors.remote.remote_sites import DEADLINE_SECONDS, RemoteSites
 from fl_lightning.executors.remote.site_process import serve_site
 from fl_lightning.executors.remote.wire import MAX_MESSAGE_MB, Link
@@ -74,16 +75,23 @@ def serve(kit: Kit, settings: Settings, limits: Limits, links: Links | None = No
 def join(kit: Kit, settings: Settings, limits: Limits, folder: Path | None = None) -> None:
     """The site's states and its log go into `folder`, which is by default its kit's."""
     with ending_on_sigterm(), claimed(kit), Door(kit) as door:
-        take_part(door.opened, kit.name, settings, limits, folder or kit.folder)
+        take_part(door.opened, kit.name, settings, limits, folder or kit.folder, Identity(kit.private_key, kit.peers))
 
 
-def take_part(connect: Callable[[], Link], name: str, settings: Settings, limits: Limits, folder: Path) -> None:
+def take_part(
+    connect: Callable[[], Link],
+    name: str,
+    settings: Settings,
+    limits: Limits,
+    folder: Path,
+    identity: Identity | None = None,
+) -> None:
     data, methods = load_own_data(as_one_process(settings), name), build_methods(settings)
     # Every weight comes from the coordinator.
     module = build_module(replace(data.settings, pretrained=False, weights=None), data.inputs)
     agreement = trainer_for(data.settings, module, methods).agreement(module, site_names(settings))
     serve_site(
-        connect, name, module, data.clients[name], agreement, folder, inputs=data.inputs.stored(),
+        connect, name, module, data.clients[name], agreement, folder, inputs=data.inputs.stored(), identity=identity,
         min_samples=limits.min_samples, max_message_mb=limits.max_message_mb, accelerator=settings.accelerator,
     )  # fmt: skip
 

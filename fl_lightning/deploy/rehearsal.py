@@ -38,8 +38,8 @@ def rehearse(settings: Settings, limits: Limits) -> None:
         study = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fl_lightning-")))
         coordinator = kits.make_coordinator(study / kits.COORDINATOR, "localhost", _free_port(), names)
         sites, links = dict[str, BaseProcess](), Links(limits.max_message_mb)
-        for name in names:
-            arguments = kits.make_site(coordinator, study / name), settings, limits, homes / name, os.getpid()
+        for name, kit in zip(names, kits.make_sites(coordinator, study), strict=True):
+            arguments = kit, settings, limits, homes / name, os.getpid()
             sites[name] = multiprocessing.get_context("fork").Process(target=_be_site, args=arguments)
             sites[name].start()
             stack.callback(_end, sites[name])

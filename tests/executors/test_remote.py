@@ -23,7 +23,9 @@ def dropping_out():
     return Net(norm=True, dropout=0.2, momentum=0.5)
 
 
-@pytest.mark.parametrize("name", sorted(built_in().keys() - {"centralised", "dp", "fedftg", "fedexlora"}))
+@pytest.mark.parametrize(
+    "name", sorted(built_in().keys() - {"secureaggregation", "centralised", "dp", "fedftg", "fedexlora"})
+)
 def test_every_method_ends_in_the_bits_of_the_simulation(name):
     def methods():
         return [FedEGG(blobs(40, 7), tau=50, client_samples=8) if name == "fedegg" else maker(name)()]

@@ -7,6 +7,7 @@ from fl_lightning.core.global_model import Extras
 from fl_lightning.core.messages import Job
 from fl_lightning.core.method import uses
 from fl_lightning.data.shard import hash_tensors
+from fl_lightning.executors.masking import why_not_safe
 from fl_lightning.executors.remote.agreement import Agreement, printable
 from fl_lightning.executors.remote.checks import check_like, require
 from fl_lightning.executors.remote.requests import Refused, Work
@@ -22,6 +23,7 @@ class Admission:
         self._requires_grad = dict(prepared.working.start.requires_grad)
         self._answered: dict[tuple[str, int], set[str]] = defaultdict(set)  # hashes of jobs, by kind and round
         self._other_tensors = ""  # their hash
+        self._cohorts: dict[tuple[object, ...], list[int]] = {}  # with which it has masked, by occasion
 
     def admit(self, work: Work) -> None:
         """Take the model that comes with the job, or refuse the job."""
@@ -32,6 +34,7 @@ class Admission:
             require(version is None or re.fullmatch("job[0-9]{1,18}", version), "a state's version has the wrong form")
         require(0 <= work.job.id < 10**18, "the job's id is out of range")
         self._check_job(work.job)
+        self._check_masking(work.job)
         if work.extras:
             self._check_extras(work.extras)
         require((work.weights is None) == (work.statistics is None), "half of the model is missing")
@@ -61,6 +64,19 @@ class Admission:
             is_known = len(job.messages) == 1 and uses(methods[next(iter(job.messages))], "survey")
             _agreed(is_known, "it is a survey that none of the methods makes")
         _agreed(job.kind != "evaluate" or self._client in plan.held_out, "it asks for scores")
+
+    def _check_masking(self, job: Job) -> None:
+        plan = self._prepared.working.plan
+        if not plan.masks_uploads or job.kind == "export":
+            _agreed(job.masking is None, "it asks for masks")
+            return
+        if fault := why_not_safe(job, plan, self._agreement.methods):
+            raise Refused("not agreed", fault)
+        assert job.masking is not None
+        # The difference of two cohorts' sums would be single sites' terms. A survey may be the same in any round.
+        occasion = (job.kind, *job.messages) if job.kind == "survey" else (job.kind, job.round)
+        cohort = sorted(job.masking.cohort)
+        _agreed(self._cohorts.setdefault(occasion, cohort) == cohort, "the site has answered it in another cohort")
 
     def _check_extras(self, extras: Extras) -> None:
         others = self._prepared.working.start.others

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from fl_common.errors import UserError
 from fl_lightning.core.logged import REDUCTIONS
-from fl_lightning.core.messages import Change, Gram, Job, Upload
+from fl_lightning.core.masked import CHECK, METRICS, WORDS
+from fl_lightning.core.messages import FROZEN, MODEL, Change, Gram, Job, Upload
 from fl_lightning.core.method import Method
 from fl_lightning.core.working_model import WorkingModel
+from fl_lightning.executors.integer_coding import count_values
 from fl_lightning.executors.remote.agreement import printable
 from fl_lightning.executors.remote.requests import Description
 from fl_lightning.executors.remote.wire import Malformed
@@ -76,7 +78,11 @@ def check_upload(upload: Upload, job: Job, working: WorkingModel, methods: Seque
     require(upload.replies.keys() <= repliers, "it replies to a method that has not asked")
     if upload.accepted:
         require(upload.replies.keys() == repliers, "a method's reply is missing")
-        require(upload.change or job.kind != "train", "the change of the model is missing")
+        require(upload.change or job.masking or job.kind != "train", "the change of the model is missing")
+    if job.masking:
+        _check_masked(upload, job, working)
+    else:
+        require(not upload.masked, "it is masked")
     for _, name, value in _entries(upload):
         require(_is_a_name(name), "an entry's name is too long or not printable")
         if isinstance(value, Gram):
@@ -101,6 +107,30 @@ def _check_change(change: Change, working: WorkingModel) -> None:
     require(change.frozen.keys() <= set(working.tensors.frozen), "it changes a tensor that the sites do not share")
     for name, value in change.frozen.items():
         check_like(value, start.others[name].shape, torch.float64, f"the change of {name}")
+
+
+def _check_masked(upload: Upload, job: Job, working: WorkingModel) -> None:
+    is_plain = upload.change or upload.logged or any(_entries(upload))
+    require(not is_plain, "it is not masked")
+    start, terms = working.start, {(term.owner, term.name): term for term in upload.masked}
+    require(len(terms) == len(upload.masked) <= MOST_NAMES, "it has a term twice, or too many")
+    of_the_model = {(MODEL, "update"): start.weights, (MODEL, "statistics"): start.statistics}
+    if upload.accepted and job.kind == "train":
+        require(of_the_model.keys() <= terms.keys(), "the change of the model is missing")
+    of_the_model |= {(FROZEN, name): start.others[name] for name in working.tensors.frozen}
+    for key, term in terms.items():
+        require(_is_a_name(term.name), "a term's name is too long or not printable")
+        require(all(0 <= size < 2**53 for size in term.shape) and len(term.shape) < 20, "a shape is out of range")
+        if term.owner in (METRICS, CHECK):
+            form = ("wide", [3]) if term.owner == METRICS else ("narrow", [1])
+            require((term.coding, term.shape) == form, "a metric has the wrong form")
+        elif term.owner not in upload.replies:
+            require(job.kind == "train" and key in of_the_model, "it has a term that nobody has asked for")
+            require(term.shape == list(of_the_model[key].shape), "a change of the model has the wrong shape")
+        require(term.coding != "gram" or term.shape == term.shape[:1] * 2 != [], "a Gram matrix is not square")
+        require(term.words is not None, "a term is empty")
+        assert term.words is not None
+        check_like(term.words, [WORDS[term.coding], count_values(term.coding, term.shape)], torch.int64, "a term")
 
 
 def _check_gram(gram: Gram, is_accepted: bool) -> None:
@@ -131,8 +161,13 @@ class ReplyForms:
                 form = f"{value.dtype} of the shape {printable(tuple(value.shape))}"
             else:  # its length may depend on the site's data
                 form = f"{value.dtype} in {value.ndim} dimensions"
-            first_site, first_form = self._first.setdefault((part, name), (site, form))
-            if form != first_form:
-                raise UserError(
-                    f"The uploads are refused: {name} is {first_form} from {first_site}, and {form} from {site}."
-                )
+            self._compare(site, part, name, form)
+        for term in upload.masked:
+            self._compare(site, "masked", f"{term.owner}/{term.name}", f"{term.coding} of the shape {term.shape}")
+
+    def _compare(self, site: str, part: str, name: str, form: str) -> None:
+        first_site, first_form = self._first.setdefault((part, name), (site, form))
+        if form != first_form:
+            raise UserError(
+                f"The uploads are refused: {name} is {first_form} from {first_site}, and {form} from {site}."
+            )

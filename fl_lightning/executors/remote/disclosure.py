@@ -59,6 +59,10 @@ def what_will_leave(agreement: Agreement, plan: Plan, data: SiteData, inputs: Ma
             lines.append(f"when {type(method).__name__} asks: what its `survey` computes from the training data")
         if uses(method, "reply") and plan.rounds:
             lines.append(f"in each round: what {type(method).__name__}'s `reply` adds to the upload")
+    if plan.masks_uploads:
+        lines.append(
+            "once: a public key. With it, every change, reply, loss and score above is masked before it leaves"
+        )
     listed = "".join(f"\n  - {line}" for line in lines)
     return f"This will leave {data.name}, and nothing else:{listed}\nEach message is logged in {folder / SENT_LOG}."
 

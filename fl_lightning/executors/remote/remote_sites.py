@@ -107,7 +107,10 @@ class RemoteSites:
 
     def prepare(self, worker: Worker, asked: Plan) -> None:
         """The largest site tries the module on its data. The others, and the server's worker, take its findings."""
-        question, largest = Prepare(census_of(asked)), int(np.argmax(asked.sizes))
+        if self.quorum and worker.plan.masks_uploads:
+            raise UserError("Under SecureAggregation the masks cancel only if every site answers. Drop quorum.")
+        keys = [own.masking_key for _, own in sorted(self._descriptions.items()) if own.masking_key]
+        question, largest = Prepare(census_of(asked), masking_keys=keys), int(np.argmax(asked.sizes))
         step = Step(lambda: question, Preparation, lambda answer: require(answer.findings, "it has no findings"))
         answers: dict[int, Preparation] = self.caller.greet({largest: step}, self.deadline)
         found, own_sets = answers[largest], list(worker.server_sets.values())

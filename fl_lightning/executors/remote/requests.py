@@ -33,11 +33,20 @@ class Describe:
 
 
 @dataclass
+class SignedKey:
+    """A site's public key for secure aggregation, signed with its certificate's key. Both are in hexadecimal."""
+
+    public: str
+    signature: str
+
+
+@dataclass
 class Description:
     info: ClientInfo
     held_out: dict[str, int]
     fingerprint: str  # of the samples, so that a resumed run notices if they have changed
     machine: dict[str, str] = field(compare=False)
+    masking_key: SignedKey | None = None
 
 
 @dataclass
@@ -56,6 +65,7 @@ class Prepare:
     census: Census
     findings: Findings | None = None  # None at the largest site, which tries the module on its data
     blank_batch: Any = None
+    masking_keys: list[SignedKey] = field(default_factory=list)
 
 
 @dataclass
@@ -99,7 +109,9 @@ class NotReady:
     """The site has been restarted since the coordinator prepared it."""
 
 
-Reason = Literal["differs", "malformed", "too large", "not agreed", "too often", "no state", "prepared", "failed"]
+Reason = Literal[
+    "differs", "malformed", "too large", "not agreed", "too often", "no state", "prepared", "keys", "failed"
+]
 REASONS: dict[Reason, str] = {
     "differs": "its experiment differs from the coordinator's",
     "malformed": "the request is malformed",
@@ -108,6 +120,7 @@ REASONS: dict[Reason, str] = {
     "too often": "it has answered other jobs of this kind in this round. It must be restarted to answer more",
     "no state": "its folder no longer holds the state that it had in this run",
     "prepared": "it has set its module up already, and must be restarted to do so anew",
+    "keys": "another site's masking key does not fit the certificate that it has of that site",
     "failed": "its code or data has raised an error, whose text stays there",
 }
 

@@ -15,6 +15,7 @@ from fl_lightning.executors.local.launch import launched
 from fl_lightning.executors.remote import disclosure, wire
 from fl_lightning.executors.remote.agreement import Agreement
 from fl_lightning.executors.remote.checks import require
+from fl_lightning.executors.remote.masking_keys import Identity
 from fl_lightning.executors.remote.requests import (
     PROTOCOL_VERSION,
     Answer,
@@ -44,6 +45,7 @@ def serve_site(
     folder: Path,
     *,
     inputs: Mapping[str, Any] | None = None,
+    identity: Identity | None = None,
     min_samples: int = disclosure.MIN_SAMPLES,
     max_message_mb: float = MAX_MESSAGE_MB,
     accelerator: str = "auto",
@@ -51,7 +53,8 @@ def serve_site(
     """Be the site `name` in the experiment that `agreement` describes, until the coordinator has finished it.
 
     `connect` is called once the site has shown what will leave it, and again whenever its link has broken. `inputs`
-    tells a coordinator that asks what the model takes. The site's states and its log stay in `folder`.
+    tells a coordinator that asks what the model takes. Secure aggregation needs an `identity`. The site's states and
+    its log stay in `folder`.
     """
     check_module(module)
     check_choice("site", name, agreement.settings.names)
@@ -60,7 +63,7 @@ def serve_site(
         team = stack.enter_context(launched(hardware, do_nothing))
         stack.enter_context(without_lightnings_advice())
         stack.enter_context(preparation.borrowed(module))
-        work = SiteWork(name, module, data, agreement, folder, inputs or {}, team.device)
+        work = SiteWork(name, module, data, agreement, folder, inputs or {}, team.device, identity)
         disclosure.check_enough_samples(work.data, min_samples)
         log.info(disclosure.what_will_leave(agreement, work.plan_so_far(), work.data, inputs or {}, folder))
         folder.mkdir(parents=True, exist_ok=True)

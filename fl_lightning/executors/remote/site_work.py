@@ -16,6 +16,8 @@ from fl_lightning.core.method import client_copies
 from fl_lightning.core.plan import Plan
 from fl_lightning.data.client_data import read_site, with_training_sample
 from fl_lightning.data.data_fingerprints import sample_fingerprint
+from fl_lightning.executors.masking import masked
+from fl_lightning.executors.pairwise_masks import PairSecrets
 from fl_lightning.executors.remote import disclosure, wire
 from fl_lightning.executors.remote.admission import Admission
 from fl_lightning.executors.remote.agreement import (
@@ -28,6 +30,7 @@ from fl_lightning.executors.remote.agreement import (
     this_machine,
 )
 from fl_lightning.executors.remote.checks import check_findings, require
+from fl_lightning.executors.remote.masking_keys import Identity, MaskingKeys
 from fl_lightning.executors.remote.remote_sites import stand_in
 from fl_lightning.executors.remote.requests import (
     Describe,
@@ -56,6 +59,7 @@ OWN_MODEL = "own_model.safetensors"  # the tensors of the site's model that are 
 class SiteWork:
     _host: Host
     _admission: Admission
+    _secrets: PairSecrets
 
     def __init__(
         self,
@@ -66,6 +70,7 @@ class SiteWork:
         folder: Path,
         inputs: Mapping[str, Any],
         device: torch.device,
+        identity: Identity | None,
     ) -> None:
         self._module, self._agreement, self._folder, self._inputs = module, agreement, folder, inputs
         self._client, self._device = list(agreement.settings.names).index(name), device
@@ -76,6 +81,10 @@ class SiteWork:
         self._prepared_by: tuple[bytes, Preparation] | None = None  # the question, and the answer
         self._module_is_new, self._has_model = True, False
         self._noticed: set[str] = set()
+        self._keys: MaskingKeys | None = None
+        if self.plan_so_far().masks_uploads:
+            self._keys = MaskingKeys(name, agreement.settings.names, identity, folder)
+            self._description.masking_key = self._keys.signed
 
     def plan_so_far(self) -> Plan:
         """As if all the sites were like this one. The methods have arranged it, and may have made it private."""
@@ -130,6 +139,8 @@ class SiteWork:
     def _prepare(self, question: Prepare) -> Preparation:
         data, module, own, findings = self.data, self._module, self._description, question.findings
         require(len(question.census.clients) == len(self._agreement.settings.names), "it counts other sites")
+        if self._keys:
+            self._secrets = self._keys.shared_with(question.masking_keys)
         plan = self._agreement.plan_at(self._client, own.info, own.held_out, question.census)
         examples = data.train or stand_in(question.blank_batch, plan.batch_size, list(data.held_out.values()))
         trial, copies = preparation.trial_data(plan, examples, {}), client_copies(self._agreement.methods)
@@ -178,6 +189,11 @@ class SiteWork:
             tensors = files.load(job.client, version_after(job.id))[EXPORTED] if upload.has_state else {}
             save_tensors(files.folder / OWN_MODEL, tensors, durable=True, format="pt")
             log.info(f"The site's own tensors are in {files.folder / OWN_MODEL}.")
+        if job.masking:
+            if job.kind == "evaluate":  # nobody else learns them
+                scores = ", ".join(f"{name} {own.value:.4g}" for name, own in upload.logged.items())
+                log.info(f"The site's own scores after round {job.round}: {scores}.")
+            upload = masked(upload, job, working, self._secrets)
         for notice in upload.notices:
             if notice not in self._noticed:
                 self._noticed.add(notice)
