@@ -190,7 +190,7 @@ class Trial:
         simulated = self.simulate()
         real, expected = (summary(out)["weights_sha256"] for out in (self.out, simulated))
         assert real == expected, f"{real} is not the simulation's {expected}"
-        scores = [Path(out, "clients.csv").read_text() for out in (self.out, simulated)]
+        scores = [[file.read_text() for file in out.glob("clients.csv")] for out in (self.out, simulated)]
         assert scores[0] == scores[1], "the sites' scores are not the simulation's"
         seconds = [
             statistics.median(float(row["time/round_seconds"]) for row in rows(out)) for out in (self.out, simulated)
@@ -269,8 +269,8 @@ def guards(trial):
     """The coordinator's own NVFlare allows everything here, so that it is the site that must refuse."""
     site, stranger = trial.sites[:2]
     kit = kits.Kit.read("coordinator/kit", of_coordinator=True)
-    other = kits.make_site(
-        kits.make_coordinator(Path("other/coordinator"), HOST, kit.port, [stranger]), Path("other", stranger)
+    (other, *_) = kits.make_sites(
+        kits.make_coordinator(Path("other/coordinator"), HOST, kit.port, [stranger]), Path("other")
     )
     shutil.copy(kit.root_certificate, other.root_certificate)
     marker = Path(site, "the-code-ran").absolute()
@@ -343,8 +343,11 @@ def memory(trial):
 
 def trials(hospitals):
     two = hospitals | {"sites": dict(list(hospitals["sites"].items())[:2]), "method": "scaffold"}
+    four = {site: {"dataset": f"{site}.npz"} for site in SITES}
     return {
         **{method: (same_bits, hospitals | {"method": method}) for method in ("fedavg", "scaffold", "ditto")},
+        "secure": (same_bits, hospitals | {"method": "scaffold+secureaggregation"}),
+        "secure-afl": (same_bits, on_images(method="afl+secureaggregation", afl={"classifier": "ridge"}, sites=four)),
         "fedegg": (same_bits, on_images(method="fedegg", guide_data="fonts", fedegg={"tau": 50, "steps": 3})),
         "fedcl": (same_bits, on_images(method="fedcl", fedcl={"phase_rounds": 2, "generator_steps": 5})),
         "afl": (same_bits, on_images(method="afl", afl={"width": 256})),

@@ -146,5 +146,5 @@ def test_a_misshapen_term_and_a_quorum_are_refused(sites):
 
 def test_a_site_does_not_begin_without_the_others_certificates(sites):
     shutil.move("peers/east.crt", "east.crt")
-    with pytest.raises(UserError, match="certificate of east .* not through the coordinator"):
+    with pytest.raises(UserError, match=r"certificate of east .* not through the coordinator"):
         MaskingKeys("north", NAMES, sites["own"]["north"]["site"]["identity"], Path("north"))

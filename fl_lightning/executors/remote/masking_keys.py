@@ -1,7 +1,7 @@
 """A site's key for secure aggregation, and how it makes sure of the other sites'.
 
-The coordinator passes these keys on, and signs all certificates. So a key counts only if it is signed by the holder of a
-certificate that the site has got by another way.
+The coordinator passes these keys on, and signs all certificates. So a key counts only if it is signed by the holder of
+a certificate that the site has got by another way.
 """
 
 from collections.abc import Sequence

@@ -90,6 +90,7 @@ class SiteWork:
         """As if all the sites were like this one. The methods have arranged it, and may have made it private."""
         own, settings = self._description, self._agreement.settings
         alike = replace(settings, clients=[replace(own.info, samples=1)] * len(settings.names))
+        alike = replace(alike, held_out=dict.fromkeys(range(len(settings.names)), own.held_out) if own.held_out else {})
         return self._agreement.plan_at(self._client, own.info, own.held_out, census_of(alike))
 
     def answer(self, question: Question) -> Any:
