@@ -17,7 +17,7 @@ from fl_lightning.data.seeded_loaders import describe
 from fl_lightning.data.shard import Shard
 
 # The fields of a plan that are no settings.
-NO_SETTINGS = ("clients", "server_sets", "held_out", "names", "collate", "has_traffic", "publication")
+NO_SETTINGS = ("clients", "server_sets", "held_out", "names", "collate", "has_traffic", "publication", "masks_uploads")
 
 
 # Settings that a resumed run may change, since they leave its weights alone.
