@@ -38,7 +38,7 @@ def combine(current: CurrentRound, hooks: ServerHooks, jobs: Sequence[Job], uplo
     if is_short:
         change.update /= math.fsum(job.aggregation_weight for job in kept) or 1.0
         for part in (change.statistics, *change.frozen.values()):
-            part /= math.fsum(job.statistics_weight for job in kept)
+            part /= math.fsum(job.statistics_weight for job in kept) or 1.0
     return change
 
 
@@ -50,7 +50,9 @@ def _mean(uploads: Sequence[Upload], jobs: Sequence[Job]) -> Change:
     for upload in uploads:
         assert upload.change is not None
         mean.update = mean.update + for_updates[upload.client] * upload.change.update
-        mean.statistics = mean.statistics + for_statistics[upload.client] * upload.change.statistics
+        # Buffers move towards the client's values. A stale change, added as it is, could make a variance negative.
+        statistics = upload.change.statistics - (upload.missed.statistics if upload.missed else 0)
+        mean.statistics = mean.statistics + for_statistics[upload.client] * statistics
         for name, part in upload.change.frozen.items():
             mean.frozen[name] = mean.frozen.get(name, 0) + for_statistics[upload.client] * part
     return mean

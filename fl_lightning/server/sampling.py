@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from fl_lightning.core.masked import LEAST_COHORT
+from fl_lightning.core.masked import LEAST_COHORT, WORDS
 from fl_lightning.core.messages import Job, Message, Uploads, size_of
 from fl_lightning.server.current_round import CurrentRound
 from fl_lightning.server.hooks import Broadcast, ServerHooks
@@ -43,9 +43,12 @@ def expected_seconds(current: CurrentRound, hooks: ServerHooks, client: int, byt
 
 
 def expected_upload(current: CurrentRound, hooks: ServerHooks) -> int:
-    working = current.federation.model.working
-    model_bytes = hooks.update_bytes + working.start.statistics.nbytes
-    return model_bytes + current.result.timeline.reply_bytes
+    buffers = current.federation.model.working.tensors.statistics.tensors
+    if current.plan.masks_uploads:
+        buffer_bytes = 8 * WORDS["wide"] * sum(buffer.numel() for buffer in buffers)
+    else:
+        buffer_bytes = sum(buffer.nbytes for buffer in buffers)
+    return hooks.update_bytes + buffer_bytes + current.result.timeline.reply_bytes
 
 
 def sample(current: CurrentRound, hooks: ServerHooks) -> tuple[Invitation, list[Job]]:
@@ -64,7 +67,10 @@ def sample(current: CurrentRound, hooks: ServerHooks) -> tuple[Invitation, list[
     for_updates = hooks.weigh(plan.base_weights(cohort, hooks.weighting)) if cohort else {}
     if plan.has_secret_cohorts:  # no client's aggregation weight may depend on who else has come
         for_updates = dict.fromkeys(cohort, 1 / plan.clients_per_round)
-    return invitation, training_jobs(current, invitation, for_updates, plan.base_weights(cohort))
+    # A client that a method gives no weight must not reach the model through its buffers either.
+    counted = [client for client in cohort if for_updates[client]]
+    for_statistics = dict.fromkeys(cohort, 0.0) | plan.base_weights(counted)
+    return invitation, training_jobs(current, invitation, for_updates, for_statistics)
 
 
 def training_jobs(

@@ -63,7 +63,10 @@ def check_schedule(schedule: Schedule, plan: Plan, methods: Sequence[Method]) ->
     if is_regrouped and (schedule.timing or schedule.local_steps):
         raise UserError("A clock, and local_steps by client, need the clients as they are. These are pooled or alone.")
     if schedule.local_steps and plan.local_state == "keep":
-        raise UserError('local_state="keep" needs one number for local_steps, since a fit must know its length.')
+        raise UserError(
+            'Give one number for local_steps. Under local_state="keep", which a method may also set, a client\'s fit '
+            "goes on from round to round, and must know its length from the start."
+        )
     if schedule.timing is None:
         return
     if private := plan.publication.private_method:

@@ -159,6 +159,35 @@ def test_a_trace_that_leaves_out_a_clients_speed_is_refused_unless_one_is_given(
     assert column(trainer, "clock/seconds") == [2, 4, 6]
 
 
+def test_the_default_asynchronous_mean_moves_buffers_to_the_clients_values():
+    class OneByOne(Method):
+        uploads_per_step = 1
+
+    # With these arguments, FedAsync takes each arriving client's model as it is.
+    modules = [Net(norm=True), Net(norm=True)]
+    for module, method in zip(modules, (FedAsync(alpha=1, power=0), OneByOne()), strict=True):
+        fit(module, named(), methods=[method], rounds=4, lr_schedule=lambda _: 1e-12)
+    torch.testing.assert_close(list(modules[1].buffers()), list(modules[0].buffers()))
+
+
+def test_a_client_whose_upload_with_its_buffers_just_fits_the_deadline_counts():
+    module = Net(norm=True)
+    each_way = sum(own.nbytes for own in module.state_dict().values() if own.is_floating_point())
+    clock = Clock(step_seconds=1, bytes_per_second=each_way, deadline=3.001)
+    assert column(fit(module, named(), local_steps=1, clock=clock), "clock/late") == [0, 0, 0]
+
+
+def test_a_client_without_weight_does_not_reach_the_buffers():
+    class OnlyTheFirst(Method):
+        def weigh(self, server, weights):
+            return {client: float(client == 0) for client in weights}
+
+    weighed, alone = Net(norm=True), Net(norm=True)
+    fit(weighed, named(), methods=[OnlyTheFirst()])
+    fit(alone, named(NAMES[:1]))
+    torch.testing.assert_close(weighed.state_dict(), alone.state_dict())
+
+
 @pytest.mark.parametrize("weighting", ["size", "uniform"])
 def test_an_asynchronous_method_that_waits_for_all_is_fedavg_under_the_same_weighting(weighting):
     class Waiting(Method):
