@@ -16,7 +16,7 @@ from fl_common.attributes import Attributes
 from fl_common.channels_last import ChannelsLast, is_channels_last
 from fl_common.isolation import Values, own_randomness
 from fl_common.steps import copy_of, map_tensors
-from fl_common.torch_internals import compiled_by_inductor, copy_each, traced
+from fl_common.torch_internals import compiled_by_inductor, copy_each, gradient_hooks, traced
 from fl_common.update_fusion import take_out_matrix_updates
 
 Step = Callable[[Any], list[Tensor]]  # from a batch; it changes the fixed tensors in place
@@ -56,6 +56,8 @@ class CapturedStep:
         """There are two `examples`, of one form."""
         if None in leaves_of(form := form_of(examples[0])):
             raise NotCapturable("its batches hold more than dense tensors")
+        if any(gradient_hooks(parameter)[1] for parameter in module.parameters()):
+            raise NotCapturable("a parameter has a hook from register_post_accumulate_grad_hook")
         self._form, self._batch = form, leaves_of(copy_of(examples[0]))
         fixed = [*module.parameters(), *module.buffers(), *others]
         before = Values(tensor for tensor in fixed if tensor.requires_grad or not isinstance(tensor, nn.Parameter))
@@ -124,7 +126,8 @@ def _trace(
         graph = traced(with_all_as_arguments, [*fixed, *leaves_of(batch)])
         if not attributes.holds_the_same_objects() or any(attributes.changed_values()):
             settings, others = attributes.changes()
-            names = [*(name for _, name in settings), *others, "a counter or a torchmetrics Metric"]
+            in_place = [f"{path}/{name}".strip("/") for _, path, name in attributes.changed_values()[0]]
+            names = [*(name for _, name in settings), *others, *in_place, "a counter or a torchmetrics Metric"]
             raise NotCapturable(f"it changes the module's attributes, such as {names[0]}")
     finally:
         attributes.restore()

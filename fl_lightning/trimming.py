@@ -1,18 +1,26 @@
 """Removing the taps of convolutions that only ever meet padding."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
+from torch.overrides import TorchFunctionMode
 
+from fl_common.capture import leaves_of
 from fl_common.isolation import evaluating, own_randomness
 from fl_common.torch_internals import ConvertsItsState, padding_of
 
 CONVOLUTIONS: dict[type, Any] = {nn.Conv1d: F.conv1d, nn.Conv2d: F.conv2d, nn.Conv3d: F.conv3d}
+# Optimisers that treat each weight by itself, and so take the same steps on a part of a kernel.
+ELEMENTWISE = (
+    optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.Adagrad, optim.Adadelta,
+    optim.RMSprop, optim.Rprop, optim.ASGD,
+)  # fmt: skip
+SAME_AFTER_TRIMMING = ("device", "dtype", "is_cuda", "is_cpu", "requires_grad")
 _TWO_BY_TWO = [
     torch.kron(matrix := torch.tensor(rows, dtype=torch.float32), matrix)
     for rows in ([[1, 0], [1, 1], [0, 1]], [[1, -1, 0], [0, 1, 0], [0, -1, 1]], [[0, 1, 1], [1, 1, 0]])
@@ -30,29 +38,59 @@ def trim_convolutions(model: nn.Module, *example: Any) -> int:
     """Shrink, in place, the kernels that overhang their input when the model runs on `example`.
 
     Outputs and gradients stay the same up to rounding, and `state_dict` keeps the full kernels. The dropped taps no
-    longer train, so weight decay leaves them as they are. Call it before making an optimiser. Returns the number of
-    weights dropped.
+    longer train, so weight decay leaves them as they are. A kernel that `forward` also reads in another way stays
+    whole; any other code, such as a hook, finds only the kept taps in `weight`. Call it before making an optimiser.
+    Returns the number of weights dropped.
     """
-    return trim_for(model, lambda: model(*example))
+
+    def run(watch: AbstractContextManager[Any]) -> None:
+        with evaluating(model), watch:
+            model(*example)
+
+    return trim_for(model, run)
 
 
-def trim_for(model: nn.Module, run: Callable[[], Any]) -> int:
-    """By the inputs that its layers get in `run`."""
-    sizes: dict[Any, set[tuple[int, ...]]] = defaultdict(set)
+class _WeightUses(TorchFunctionMode):
+    """Counts the operations that read each parameter's values or shape."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: Counter[int] = Counter()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        attribute = func.__self__.__name__ if getattr(func, "__name__", "") == "__get__" else None
+        if attribute not in SAME_AFTER_TRIMMING:
+            self.counts.update(id(own) for own in leaves_of([args, kwargs]) if isinstance(own, nn.Parameter))
+        return func(*args, **(kwargs or {}))
+
+
+def trim_for(model: nn.Module, run: Callable[[AbstractContextManager[Any]], None]) -> int:
+    """By the inputs that its layers get in `run`, which uses the model within the context that it is given.
+
+    A kernel that anything but its convolution reads there, such as a penalty on its norm, stays whole.
+    """
+    uses = _WeightUses()
+    sizes: dict[Any, list[tuple[int, ...]]] = defaultdict(list)  # of each call
     owners = [id(parameter) for layer in model.modules() for parameter in layer.parameters(recurse=False)]
 
     def record(layer: Any, inputs: tuple[Tensor, ...]) -> None:
-        sizes[layer].add(tuple(inputs[0].shape[-len(layer.kernel_size) :]))
+        sizes[layer].append(tuple(inputs[0].shape[-len(layer.kernel_size) :]))
 
-    with ExitStack() as stack, torch.no_grad(), evaluating(model), own_randomness(0):
+    with ExitStack() as stack, torch.no_grad(), own_randomness(0):
         for layer in model.modules():
-            is_plain = (
-                type(layer) in CONVOLUTIONS and layer.padding_mode == "zeros" and isinstance(layer.weight, nn.Parameter)
-            )
-            if is_plain and owners.count(id(layer.weight)) == 1:
+            is_ordinary = type(layer) in CONVOLUTIONS and layer.padding_mode == "zeros"
+            if is_ordinary and owners.count(id(getattr(layer, "weight", None))) == 1:
                 stack.enter_context(layer.register_forward_pre_hook(record))
-        run()
-    return sum(_trim(layer, *seen) for layer, seen in sizes.items() if len(seen) == 1)
+        run(uses)
+    return sum(
+        _trim(layer, seen[0])
+        for layer, seen in sizes.items()
+        if len(set(seen)) == 1 and uses.counts[id(layer.weight)] == len(seen)
+    )
+
+
+def has_dropped_weights(model: nn.Module) -> bool:
+    return any(isinstance(layer, _Trimmed) and vars(layer)["_full"] is not None for layer in model.modules())
 
 
 def _trim(layer: Any, size: tuple[int, ...]) -> int:

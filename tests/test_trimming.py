@@ -63,3 +63,22 @@ def test_tied_kernels_and_other_paddings_are_left_alone():
     )
     model[1].weight = model[0].weight
     assert trim_convolutions(model, torch.zeros(1, 2, 1, 1)) == 0
+
+
+def test_a_kernel_that_forward_reads_in_another_way_stays_whole():
+    class Scaled(nn.Sequential):
+        def forward(self, images):
+            return super().forward(images.to(self[1].weight.dtype)) / self[0].weight.norm()
+
+    model, images = Scaled(nn.Conv2d(2, 2, 3, padding=1), nn.Conv2d(2, 2, 3, padding=1)), torch.randn(3, 2, 1, 1)
+    expected = model(images)
+    assert trim_convolutions(model, images) == 2 * 2 * 8  # of the second layer
+    torch.testing.assert_close(model(images), expected)
+
+
+def test_a_layer_that_keeps_its_kernel_under_another_name_is_left_alone():
+    layer = nn.Conv2d(2, 2, 3, padding=1)
+    layer.raw = layer.weight
+    del layer.weight
+    layer.register_forward_pre_hook(lambda own, _: setattr(own, "weight", 2 * own.raw))
+    assert trim_convolutions(layer, torch.zeros(1, 2, 1, 1)) == 0

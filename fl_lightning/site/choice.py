@@ -22,6 +22,7 @@ from fl_lightning.data.several_loaders import SeveralLoaders
 from fl_lightning.data.shard import Shard
 from fl_lightning.site.optimisers import innermost
 from fl_lightning.site.solo_trainer import lightning_of
+from fl_lightning.trimming import ELEMENTWISE, has_dropped_weights
 
 # What a plain module may define of all that a LightningModule has. Any other hook takes the Trainer.
 PLAIN_HOOKS = ("forward", "training_step", "configure_optimizers", "prepare_data", "freeze", "unfreeze")
@@ -61,6 +62,12 @@ def check_optimisers(module: nn.Module, trainer: Any) -> None:
             raise UserError(
                 f"{type(module).__name__}'s optimiser trains a tensor of shape {tuple(strays[0].shape)} that is none "
                 "of its parameters, and so cannot be averaged. Register it, as an nn.Parameter or in an nn.ModuleList."
+            )
+        others = [type(inner).__name__ for inner in innermost(optimizer) if type(inner) not in ELEMENTWISE]
+        if others and has_dropped_weights(module):
+            raise UserError(
+                f"{others[0]} may scale a step by a whole kernel's shape or norm, which trimming has changed. Train "
+                "without trim=True and trim_convolutions (--no-trim), or with an optimiser such as torch's SGD or Adam."
             )
 
 

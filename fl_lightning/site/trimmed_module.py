@@ -1,15 +1,18 @@
 """`trim=True`: trimming a LightningModule by what its training step does with the clients' samples."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from fl_common.attributes import restoring_attributes
 from fl_common.errors import UserError
-from fl_common.isolation import own_randomness, unobserved
+from fl_common.isolation import Values, modes_of, own_randomness, restore_modes, unobserved
 from fl_common.steps import TRANSFER_HOOKS, overrides, step_loss
 from fl_lightning.data.shard import Shard
+from fl_lightning.site.site_setup import put_in_training_mode
 from fl_lightning.trimming import trim_for
 
 
@@ -18,12 +21,23 @@ def trim_for_training(module: Any, shards: Sequence[Shard]) -> None:
     cure = "Call trim_convolutions(network, example) before fit, in place of trim=True."
     if any(shard.transfer_hooks for shard in shards) or any(overrides(module, hook) for hook in TRANSFER_HOOKS):
         raise UserError(f"A transfer hook may change the size of the inputs. {cure}")
-    device: torch.device = next(module.parameters()).device
+    tensors = [*module.parameters(), *module.buffers()]
+    if any(map(is_lazy, tensors)):
+        raise UserError(f"The module has lazy layers, which get their shapes only in the fit. {cure}")
+    device: torch.device = tensors[0].device
 
-    def run_steps() -> None:
-        for shard in shards:
-            with own_randomness(0, device), restoring_attributes(module), unobserved(module):
-                step_loss(module, shard.batch([0, -1], device))
+    def run_steps(watch: AbstractContextManager[Any]) -> None:
+        modes, values = modes_of(module), Values(tensors)
+        put_in_training_mode(module)  # a step may read the kernels only then
+        try:
+            for shard in shards:
+                with own_randomness(0, device):
+                    batch = shard.batch([0, -1], device)
+                with own_randomness(0, device), restoring_attributes(module), unobserved(module), watch:
+                    step_loss(module, batch)
+        finally:
+            values.restore()
+            restore_modes(modes)
 
     try:
         trim_for(module, run_steps)

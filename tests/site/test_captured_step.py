@@ -257,12 +257,36 @@ def test_a_wrong_compiler_and_a_missing_one_are_noticed_and_a_resume_keeps_the_c
 
 
 def test_trim_is_trim_convolutions_on_the_clients_samples(replays):
-    def overhanging():
-        module = Pictures()
-        module.body[3] = nn.Sequential(nn.MaxPool2d(6), nn.Conv2d(8, 72, 3, padding=1))
-        return module
-
     by_hand = overhanging()
     assert trim_convolutions(by_hand, torch.zeros(2, 1, 8, 8)) == 8 * 72 * 8
     assert torch.equal(run(overhanging(), trim=True)[1], run(by_hand)[1])
     assert_agree(run(overhanging()), run(overhanging(), trim=True, compile=True))
+
+
+def overhanging(**options):
+    module = Pictures(**options)
+    module.body[3] = nn.Sequential(nn.MaxPool2d(6), nn.Conv2d(8, 72, 3, padding=1))
+    return module
+
+
+def test_trim_leaves_whole_a_kernel_whose_norm_the_training_step_reads():
+    def penalty(module, *_):
+        return module.body[3][1].weight.norm() if module.training else 1
+
+    assert torch.equal(run(overhanging(twist=penalty), trim=True)[1], run(overhanging(twist=penalty))[1])
+
+
+def test_trim_refuses_an_optimiser_that_reads_whole_kernels():
+    with pytest.raises(UserError, match="Adafactor may scale a step"):
+        run(overhanging(optimiser=torch.optim.Adafactor), trim=True)
+
+
+def test_a_hook_on_accumulated_gradients_runs_eagerly(replays, caplog):
+    module = Pictures()
+
+    def clip_what_the_self_check_never_meets(parameter):
+        parameter.grad.clamp_(-99, 99)
+
+    module.head.bias.register_post_accumulate_grad_hook(clip_what_the_self_check_never_meets)
+    assert not run(module, compile=True)[0].summary["captured_step"]
+    assert "register_post_accumulate_grad_hook" in caplog.text
