@@ -5,7 +5,7 @@ use_directory_urls: false  # so that the pages open from disk
 strict: true
 validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn}
 exclude_docs: /_site/
-watch: [README.md, fl_lightning, fl_common, callbacks]
+watch: [README.md]
 hooks: [docs/_site/home.py]
 
 theme:
@@ -18,83 +18,52 @@ markdown_extensions:
   - pymdownx.superfences
   - toc: {permalink: true, toc_depth: 3}
 
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [., callbacks]
-          options:
-            allow_inspection: false  # read the source; never import it
-            preload_modules: [fl_common]  # UserError is defined there
-            extensions: [docs/_site/comments.py]
-            members: false  # a page names the members that are public
-            heading_level: 2
-            merge_init_into_class: true
-            separate_signature: true
-            line_length: 88
-            show_signature_annotations: true
-            show_attribute_values: false
-            show_bases: false
-            show_if_no_docstring: true
-            show_root_full_path: false
-            show_root_heading: true
-            show_source: false
-            docstring_options: {warn_unknown_params: false, warn_missing_types: false}  # as in "lam, tau: ..."
-            docstring_section_style: list
-
 nav:
-  - Start:
-      - Overview: index.md
-      - tutorial.md
-      - terms.md
+  - Overview: index.md
   - Guides:
-      - running.md
-      - projects.md
-      - data.md
-      - comparing.md
-      - trainer.md
-      - modules.md
-      - clients.md
-      - writing-a-method.md
-      - clock.md
-      - large-models.md
-      - long-runs.md
-      - machines.md
-      - deploy.md
-      - trust.md
-      - shared-runs.md
-      - callbacks.md
-  - Methods:
-      - All methods: methods.md
-      - fedegg.md
-      - fedcl.md
-      - afl.md
-      - refit.md
-      - personalisation.md
-      - privacy.md
-      - robustness.md
-      - compression.md
-  - Results:
-      - reproduced.md
-      - speed.md
+      - guides/start.md
+      - guides/your-project.md
+      - guides/sweep-and-compare.md
+      - guides/write-a-method.md
+      - guides/privacy.md
+      - guides/deploy.md
+  - Methods: methods.md
+  - Results: results.md
   - Reference:
-      - Python:
+      - reference/index.md
+      - Arguments:
+          - api/commands.md
           - api/trainer.md
+          - api/methods.md
           - api/method.md
           - api/client.md
           - api/server.md
-          - api/methods.md
           - api/data.md
           - api/callbacks.md
           - api/tools.md
-      - Files and rules:
+      - An experiment:
+          - reference/terms.md
+          - reference/settings.md
+          - reference/data.md
+          - reference/modules.md
+          - reference/clients.md
           - reference/outputs.md
-          - reference/data-formats.md
-          - reference/module-rules.md
           - reference/sweeps.md
-          - reference/compare.md
-          - reference/guiding-data.md
-          - reference/fedegg-presets.md
-      - reference/performance.md
-      - architecture.md
+      - Running it:
+          - reference/devices.md
+          - reference/resume.md
+          - reference/speed.md
+      - Methods:
+          - reference/stacking.md
+          - reference/fedegg.md
+          - reference/fedcl.md
+          - reference/afl.md
+          - reference/clock.md
+          - reference/robustness-and-compression.md
+      - Privacy and real sites:
+          - reference/privacy.md
+          - reference/secure-aggregation.md
+          - reference/deployment.md
+          - reference/trust.md
+      - reference/callbacks.md
+      - reference/architecture.md

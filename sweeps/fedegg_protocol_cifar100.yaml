@@ -20,5 +20,5 @@ eval_every: 2
 test_samples: 2000
 landscape: false
 seeds: [0, 1, 2]
-tune: {lr: [0.003, 0.01, 0.02]}
+lr: 0.01  # for both methods, the best of 0.003, 0.01 and 0.02 on held-out training data
 methods: [fedavg, fedegg]

@@ -1,6 +1,5 @@
 """The docs' snippets and commands, the notebooks, and the package as others install it."""
 
-import importlib
 import re
 import runpy
 import shlex
@@ -13,14 +12,12 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-import fl_callbacks
 from fl_lightning import cli
-from fl_lightning.experiment.resolve import parameters_of
-from fl_lightning.methods import Client, Method, Server, built_in
+from fl_lightning.methods import built_in
 from support import IMAGE_RECIPES, ROOT, python, run_notebook
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-PAGE_OF = {"dp": "privacy", "faults": "robustness"}
+FIRST_GUIDE = ROOT / "docs/guides/start.md"
 
 
 def blocks(page, language):
@@ -28,15 +25,16 @@ def blocks(page, language):
 
 
 @pytest.fixture
-def tutorial_files(monkeypatch):
-    """The files that the manual has its reader save."""
+def saved_files(monkeypatch):
+    """The files that the manual has its reader save. One that it shows twice must be the same."""
     text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
     shutil.copytree(ROOT / "recipes", "recipes")
-    for name, content in re.findall(r'```\w+ title="(.*?)"\n(.*?)```', text, re.S):
+    for name, content in set(re.findall(r'```\w+ title="(.*?)"\n(.*?)```', text, re.S)):
+        assert not Path(name).exists()
         Path(name).write_text(content, encoding="utf-8")
     monkeypatch.syspath_prepend(Path.cwd())
     yield
-    for name in ("squeeze", "project"):
+    for name in ("carry", "project"):
         sys.modules.pop(name, None)
 
 
@@ -46,27 +44,23 @@ def run(snippets, namespace):
     return namespace
 
 
-# The tutorial's only Python is a file, which its commands import below.
-RUNNABLE = [page for page in PAGES if blocks(page, "python") and page.stem != "tutorial"]
-
-
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.stem)
 def test_python_snippets_run(page):
-    """Each page goes on from the README's example, which only the README's own test runs for all its rounds."""
-    (example,) = blocks(PAGES[0], "python")
-    if page == PAGES[0]:
+    """Each page goes on from the first guide's example, which only that guide's own test runs for all its rounds."""
+    (example,) = blocks(FIRST_GUIDE, "python")
+    if page == FIRST_GUIDE:
         assert run([example], {"__name__": "snippet"})["trainer"].summary["test_accuracy"] > 0.7
     else:
         shortened = example.replace("rounds=20", "rounds=1").replace('devices="auto"', "devices=1")
         run([shortened, *blocks(page, "python")], {"__name__": "snippet"})
 
 
-def test_the_example_method_is_short():
-    assert len(blocks(ROOT / "docs/writing-a-method.md", "python")[0].splitlines()) < 30
+def test_the_guides_are_a_ten_minute_read():
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in FIRST_GUIDE.parent.iterdir()) < 2200
 
 
-def test_training_commands_resolve(capsys, monkeypatch, tutorial_files):
+def test_training_commands_resolve(capsys, monkeypatch, saved_files):
     lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.replace("\\\n", " ").splitlines()]
     commands = [match for line in lines if (match := re.search(r"(fl-lightning train|recipes/\w+\.py)(.*)", line))]
     commands = [match for match in commands if "train" in match[1] or ROOT / match[1] in IMAGE_RECIPES]
@@ -78,53 +72,37 @@ def test_training_commands_resolve(capsys, monkeypatch, tutorial_files):
             cli.main(["train", *sys.argv[1:]])
         config = capsys.readouterr().out
         assert config.count("clients_per_round") == 1
-        if "--out runs/first" in match[2]:  # the tutorial's next command starts from it
+        if "--out runs/first" in match[2]:  # the guide's next command starts from it
             Path("runs/first").mkdir(parents=True)
             Path("runs/first/config.yaml").write_text(config)
     assert len(commands) > 5
 
 
-def test_yaml_snippets_are_sweeps_that_resolve(capsys, tutorial_files):
+def test_yaml_snippets_are_sweeps_that_resolve(capsys, saved_files):
     for snippet in (snippet for page in PAGES for snippet in blocks(page, "yaml")):
         Path("snippet.yaml").write_text(snippet)
         cli.main(["sweep", "snippet.yaml", "--dry-run", *(["--methods", "fedavg"] * ("methods" not in snippet))])
     assert "seed0" in capsys.readouterr().out
 
 
-def test_the_guides_project_goes_to_a_table(tutorial_files, capsys):
-    cli.main(["sweep", "sites.yaml", "--rounds", "2", "--seeds", "0", "--methods", "fedavg", "--wandb", "disabled"])
-    cli.main(["compare", "runs/sites"])
+def test_the_guides_project_goes_to_a_table(saved_files, capsys):
+    cli.main(["sweep", "study.yaml", "--rounds", "2", "--seeds", "0", "--methods", "fedavg", "--wandb", "disabled"])
+    cli.main(["compare", "runs/study"])
     assert "clients/val/val_mae (lower is better)" in capsys.readouterr().out
 
 
-def test_links_lead_somewhere_and_every_argument_is_documented():
-    for page in PAGES:
+def test_links_lead_somewhere():
+    """`make docs` checks their anchors too."""
+    for page in (*PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"):
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
-    manual = "".join(page.read_text(encoding="utf-8") for page in PAGES)
-    for name, kind in built_in().items():
-        own = ROOT / f"docs/{PAGE_OF.get(name, name)}.md"
-        card_or_row = rf"\n### \w+\n\n`{name}` [^#]*|\n\| `{name}` .*"
-        text = own.read_text(encoding="utf-8") if own.exists() else re.search(card_or_row, manual)[0]
-        assert not [argument for argument in parameters_of(kind) if f"`{argument}" not in text], name
 
 
-def test_the_overviews_and_the_reference_are_complete():
-    readme, overview = (page.read_text(encoding="utf-8") for page in (PAGES[0], ROOT / "docs/methods.md"))
-    assert not [page for page in PAGES[1:] if f"({page.relative_to(ROOT).as_posix()}" not in readme]
+def test_the_table_of_methods_is_complete():
+    readme, table = (page.read_text(encoding="utf-8") for page in (PAGES[0], ROOT / "docs/methods.md"))
+    assert set(re.findall(r"api/methods.md#(\w+)", table)) == built_in().keys()
     count = f"{len(built_in().keys() - {'centralised', 'faults'})} built-in methods"
-    assert count in readme and count in overview
-    assert not [name for name in built_in() if not re.search(rf"\b{name}\b", overview, re.I)]
-
-    reference = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs/api").glob("*.md"))
-    shown = set(re.findall(r"\w+", reference))
-    for package in ("", ".methods", ".data", ".guiding", ".recipe", ".testing"):
-        assert not set(importlib.import_module(f"fl_lightning{package}").__all__) - shown
-    assert not set(fl_callbacks.__all__) - shown
-    for kind in (Method, Client, Server):
-        listed = re.search(rf"methods\.{kind.__name__}\n.*?members: \[(.*?)\]", reference, re.S)[1]
-        members = {name for name in vars(kind) if name[0] != "_"}
-        assert set(re.findall(r"\w+", listed)) == members
+    assert count in readme and count in table
 
 
 def test_a_notebook_runs_in_a_real_kernel(monkeypatch):

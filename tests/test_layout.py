@@ -1,4 +1,4 @@
-"""What docs/architecture.md says of the code, beyond the layers that `make lint` checks."""
+"""What docs/reference/architecture.md says of the code, beyond the layers that `make lint` checks."""
 
 import re
 
