@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs benchmark gpu-check test-lowest
+.PHONY: demo test lint reference docs benchmark gpu-check test-lowest
 
 demo: $(VENV)/.installed
 	$(BIN)/fl-lightning demo
@@ -15,6 +15,10 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+# Writes docs/api/ from the code. A test fails until this has been run after a change.
+reference: $(VENV)/.installed-dev
+	$(BIN)/python docs/_site/reference.py
 
 # In an environment of its own, which needs no torch.
 docs: .venv-docs/.installed
