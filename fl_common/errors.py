@@ -11,12 +11,16 @@ class UserError(ValueError):
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:
+    """Raise a `UserError` about the argument `name` unless `value` is a whole number of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise UserError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
 def check_range(name: str, value: object, low: float = 0, high: float = math.inf, *, exclusive: bool = False) -> None:
-    """Require a finite number from `low` to `high`; `exclusive` rules out `low` itself."""
+    """Raise a `UserError` about the argument `name` unless `value` is a finite number from `low` to `high`.
+
+    `exclusive` rules out `low` itself.
+    """
     if (
         isinstance(value, Real)
         and math.isfinite(value)
@@ -30,6 +34,7 @@ def check_range(name: str, value: object, low: float = 0, high: float = math.inf
 
 
 def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
+    """Raise a `UserError` about the argument `name` unless `value` is one of the `choices`."""
     options = list(choices)
     if value not in options:
         raise UserError(
@@ -38,5 +43,6 @@ def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
 
 
 def suggestion(word: str, options: Iterable[str]) -> str:
+    """Return " Did you mean ...?" with the one of the `options` that is nearest to `word`, or "" if none is near."""
     nearest = difflib.get_close_matches(word, list(options), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""

@@ -22,6 +22,7 @@ LARGE_BYTES = 1 << 17
 
 
 def derive_seed(*parts: object) -> int:
+    """Return a seed that depends only on the `parts`, such as the run's seed, a round and a purpose."""
     return int.from_bytes(hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=7).digest())
 
 

@@ -83,6 +83,7 @@ def are_labels(targets: Tensor | None) -> bool:
 
 
 def labels_of(batch: Any) -> Tensor:
+    """Return the integer class labels of a `batch`, or raise a `UserError` if it has none."""
     targets = targets_of(batch)
     if targets is None or not are_labels(targets):
         raise UserError(

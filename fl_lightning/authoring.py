@@ -1,4 +1,25 @@
-"""All of the engine that a method may import. The built-in methods import nothing else of it."""
+"""`fl_lightning.authoring` holds all that a method may import from the trainer's internals.
+
+The built-in methods import no other part of them.
+
+Attributes:
+    CLASSIFIER: For `needs`: logits that are the output of one Linear layer (the head).
+    PLAIN_HEAD: For `needs`: a head without weight normalisation, pruning or tied weights.
+    FEATURES: For `needs`: a Linear layer whose input (the features) can be read.
+    OWN_FEATURES: For `needs`: features without mixup, so the step must mix only `if self.training`, or `forward` must
+        take the inputs of (input, label) batches.
+    LONE_FEATURES: For `needs`: features that in eval mode depend on no other sample in any way.
+    COPY: For `needs`: a module that `deepcopy` can copy, so one without a lock or a closure over its layers.
+    ADAPTERS: For `needs`: layers with PEFT's LoRA adapters.
+    ONE_OPTIMISER: For `needs`: exactly one optimiser.
+    AUTOMATIC_OPTIMISATION: For `needs`: automatic optimisation, without Opacus.
+    SHARED_WEIGHTS: For `needs`: some weights that are not local to the clients.
+    SHARED_HEAD: For `needs`: a head that is not local to the clients.
+    GLOBAL_MODEL: For `needs`: a global model, with no local tensors.
+    GRAM_MAX_ROWS: The most rows, over all clients, whose `Gram` can be summed exactly.
+    LEAST_COHORT: The fewest clients whose sum secure aggregation reveals.
+    SCORES: `plan.publication.allows("fact", SCORES)` says whether scores on the clients' data may be published.
+"""
 
 from fl_common.errors import UserError, check_choice, check_count, check_range, suggestion
 from fl_common.isolation import derive_seed

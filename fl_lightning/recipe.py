@@ -1,4 +1,4 @@
-"""The entry point of recipes."""
+"""A recipe is a script that holds an experiment's settings. These functions give it a command line."""
 
 import argparse
 import sys
@@ -25,13 +25,20 @@ def main(
     spellings: Mapping[str, str] | None = None,
     argv: Sequence[str] | None = None,
 ) -> None:
-    """Read the command line and run the experiment.
+    """Read the flags of `fl-lightning train` from the command line, and run the experiment.
 
-    `paper` and `laptop` are the settings of the two presets; `by_dataset` holds what changes in both with the dataset.
-    `spellings` gives flags of the recipe's own, each with the flag that it stands for.
+    If the presets differ, the default is "paper" on a machine with a GPU, and "laptop" otherwise.
+
+    Args:
+        description: The text at the top of `--help`.
+        paper: The settings of `--preset paper`, by name.
+        laptop: The settings of `--preset laptop`, by name.
+        by_dataset: Settings that change in both presets with the dataset, by the dataset's name.
+        spellings: Further flags, each with the flag that it stands for.
+        argv: The arguments to read in place of the command line's.
     """
     parser = argparse.ArgumentParser(
-        description=description, epilog=flags.EPILOG, usage="%(prog)s [flags]", allow_abbrev=False
+        description=description, epilog=flags.EPILOG, usage="%(prog)s [flags]", allow_abbrev=False, add_help=False
     )
     flags.add_flags(parser)
     words = (word.partition("=") for word in (sys.argv[1:] if argv is None else argv))
@@ -43,16 +50,24 @@ def main(
 def sweep(
     description: str | None, preset: Mapping[str, Any], columns: Sequence[str] = (), argv: Sequence[str] | None = None
 ) -> None:
-    """Read the command line, run the sweep that `preset` holds as a sweep file would, and compare its runs.
+    """Read the command line, run a sweep, and compare its runs. Each client's scores go into results.csv.
 
-    The table also shows `columns`. The clients' own scores go into results.csv.
+    Args:
+        description: The text at the top of `--help`.
+        preset: What a sweep file would hold. It must have `seeds`, `tune` and `out`.
+        columns: Further columns of metrics.csv to show in the table.
+        argv: The arguments to read in place of the command line's.
     """
     parser = argparse.ArgumentParser(description=description, epilog="Any flag of `train` applies.", allow_abbrev=False)
     unset: dict[str, Any] = {"default": argparse.SUPPRESS}
-    parser.add_argument("--methods", nargs="+", metavar="METHOD", help="in place of the recipe's", **unset)
-    parser.add_argument("--repeats", type=int, default=len(preset["seeds"]), help="seeds to run, from --seed on")
+    parser.add_argument(
+        "--methods", nargs="+", metavar="METHOD", help="the methods to run, in place of the recipe's", **unset
+    )
+    parser.add_argument(
+        "--repeats", type=int, default=len(preset["seeds"]), help="how many seeds to run, from --seed on"
+    )
     parser.add_argument("--seed", type=int, default=preset["seeds"][0], help="the first seed")
-    parser.add_argument("--out", help="the folder for the runs; a sweep in it goes on (default: a new one under runs/)")
+    parser.add_argument("--out", help="the folder for the runs, or of a sweep to resume (default: a new one in runs/)")
     parser.add_argument("--dry-run", action="store_true", help="check and list the runs, and stop")
     for name, values in preset["tune"].items():
         parser.add_argument(f"--{name.replace('_', '-')}", nargs="+", default=values, help="the values to try")

@@ -1,10 +1,11 @@
-"""The checks that every method must pass, for your own methods too.
+"""The checks that every built-in method passes. Run them on your methods too:
 
     @pytest.mark.parametrize("check", fl_lightning.testing.CHECKS)
     def test_my_method(check):
         check(MyMethod)
 
-Each takes a function that makes the method, and raises AssertionError if it falls short.
+Each check takes a function that makes the method, trains a small model on CPU workers, and raises AssertionError if the
+method fails. For a method that needs adapters, the model has one.
 """
 
 import copy
@@ -70,7 +71,7 @@ def _digits() -> Any:
 
 @cache
 def guiding_data() -> Any:
-    """Guiding data that fits the checks' model, for a method that needs some."""
+    """Return guiding data that fits the checks' model, for a method that needs some."""
     return rendered_digits(per_class=8)
 
 
@@ -148,13 +149,14 @@ def _outcome(trainer: FederatedTrainer) -> Any:
 
 
 def check_learns(make: Make) -> None:
+    """The method reaches an accuracy above 70% on handwritten digits."""
     rounds = 60 if make().uploads_per_step == 1 else 12  # a round of one upload is a fifth of a cohort's
     accuracy = _figure(_fit([make()], rounds=rounds, eval_every=rounds)[0].history[-1], "accuracy")
     assert accuracy > 0.7, f"only {accuracy:.0%} of digits are right after {rounds} rounds"
 
 
 def check_same_bits_on_two_devices(make: Make) -> None:
-    """Half of the clients sit out each round and the rest change ranks, so state kept on `self` shows here."""
+    """One worker and two give bit-identical results. This finds client state that is kept on `self`."""
     one, two = (_fit([make()], rounds=5, devices=devices)[0] for devices in (1, 2))
     assert _outcome(one) == _outcome(two), (
         "two devices give other results than one; keep what a client must remember in client.state"
@@ -172,6 +174,7 @@ class _Preempt(Callback):
 
 
 def check_resumes(make: Make) -> None:
+    """A run that is interrupted and resumed ends as one that was not. This finds state outside `self.state`."""
     with tempfile.TemporaryDirectory() as out:
         with suppress(_Preempted):
             _fit([make()], out=out, callbacks=[_Preempt()], devices=2)
@@ -181,6 +184,7 @@ def check_resumes(make: Make) -> None:
 
 
 def check_stacks_with_fedegg(make: Make) -> None:
+    """Stacked with FedEGG, the method is unchanged while the gate is shut, and learns while it is open."""
     if isinstance(make(), FedEGG):
         return check_stacks_after_afl(make)
     if "first.weight" in _local_names(make()):
@@ -196,6 +200,7 @@ def check_stacks_with_fedegg(make: Make) -> None:
 
 
 def check_stacks_after_afl(make: Make) -> None:
+    """The method trains on from AFL's head without losing its accuracy."""
     method = make()
     if _is_private(method):
         return  # the warm start would break the guarantee, and is refused
@@ -207,6 +212,7 @@ def check_stacks_after_afl(make: Make) -> None:
 
 
 def check_awkward_model_and_tiny_clients(make: Make) -> None:
+    """The method copes with frozen, tied and unused parameters, and with clients of 0, 1 or 2 samples."""
     images, labels = _digits().train.batch(torch.arange(100).numpy(), torch.device("cpu"), training=False)
     sizes = [0, 1, 2, BATCH_SIZE - 1, BATCH_SIZE + 1, 65]
     clients = [TensorDataset(x, y) for x, y in zip(images.split(sizes), labels.split(sizes), strict=True)]
@@ -278,9 +284,13 @@ def _metered(method: Method) -> Counter[str]:
 
 
 def check_uploads(make: Make, expected: Mapping[str, int] | None = None) -> None:
-    """Traffic is the model plus the messages. `expected` pins the bytes of each "method/entry" sent beside the model.
+    """The counted traffic equals the size of the models and the method's messages.
 
     The checks' model has 3,574 trainable parameters, 32 features and 10 classes. An adapter adds 128 parameters.
+
+    Args:
+        make: A function that makes the method, such as its class.
+        expected: If given, the bytes that a client must upload besides the model, by "method/entry".
     """
     method = make()
     sizes = _metered(method)
@@ -304,7 +314,7 @@ def check_uploads(make: Make, expected: Mapping[str, int] | None = None) -> None
 
 
 def check_captured_step(make: Make) -> None:
-    """With compile=True, a method gives its eager result: within rounding, or by running eagerly."""
+    """The method gives the same result with `compile=True` as without, up to rounding."""
     if _is_private(make()):  # each run has noise of its own
         return
     # Inductor takes half a minute for each network. The traced step, which it and a CUDA graph begin from, does not.

@@ -57,49 +57,64 @@ log.setLevel(logging.INFO)
 
 
 class FederatedTrainer:
-    """Trains a LightningModule by federated learning, to bit-identical weights on any number of devices.
+    """Trains a LightningModule by federated learning.
+
+    In each round, the server sends the global model to a sample of the clients (the cohort), they train it on their
+    data, and the server aggregates their updates. Clients are simulated by parallel worker processes. Given one kind of
+    processor and one version of torch, the weights are bit-identical for any number of workers.
 
     Args:
-        rounds: Rounds of local training and aggregation.
-        clients_per_round: The size of a round's cohort; all clients by default.
-        local_epochs: Passes over its data that a client makes in a round; 1 by default.
-        local_steps: Optimiser steps that a client takes in a round (Lightning's `max_steps`), instead of epochs; or
-            a function from the client's name and the round to that number.
-        local_state: With "keep", each client's fit goes on from round to round, with its own optimisers, schedulers and
-            counters. With "reset", each round is a fresh fit. By default it is "reset", unless that visibly defeats
-            the module; then the run asks for one of the two.
-        batch_size: The clients' batch size, where they bring no DataLoader.
-        eval_batch_size: The same for evaluation and features; by default it follows from the size of the inputs.
-        collate_fn: Makes a batch of a list of samples, for every dataset that comes without a DataLoader.
-        accumulate_grad_batches: Batches whose gradients make one step, as in Lightning's Trainer.
+        rounds: The number of rounds.
+        clients_per_round: The size of the cohort. By default all clients train in each round.
+        local_epochs: The passes that a client makes over its data in a round. The default is 1.
+        local_steps: The optimiser steps that a client takes in a round, instead of epochs. It may be a function from
+            the client's name and the round to that number.
+        local_state: With "reset", each round is a new fit, with new optimisers and schedulers, and `current_epoch` and
+            `global_step` start at 0. With "keep", each client's fit goes on from round to round. By default it is
+            "reset", but the run stops and asks you to choose if a reset would lose something: a learning rate that is
+            still rising, a changed integer buffer or extra state, or an Opacus accountant.
+        batch_size: The batch size of clients that have no DataLoader.
+        eval_batch_size: The batch size for evaluation and for computing features. By default it follows from the size
+            of the inputs.
+        collate_fn: Makes a batch from a list of samples, for every dataset that has no DataLoader.
+        accumulate_grad_batches: The batches whose gradients make one step, as in Lightning's Trainer.
         gradient_clip_val: Clips the norm of the module's gradients, before any method corrects them.
-        methods: Methods to stack; none is FedAvg.
-        lr_schedule: From the round, counted from 1, to a multiplier of the module's own learning rates.
-        weighting: A client's weight in the mean: its "size", or "uniform".
-        batchnorm: Whether running statistics are updated by clients and then "average"d, or "frozen".
-        client_dropout: The chance that a sampled client fails to answer.
-        clock: Gives the clients speeds and the rounds a deadline, in virtual time.
-        head: The name of the model's last layer; by default the `Linear` that gives the logits. Personal methods keep
-            it local, and its input counts as the features.
+        methods: The methods to stack, in any order. Without any, the run is FedAvg.
+        lr_schedule: A function from the round, counted from 1, to a factor for the module's learning rates.
+        weighting: How clients count in the mean: by their "size", or "uniform".
+        batchnorm: With "average", clients update the running statistics and the server averages them. With "frozen",
+            they never change.
+        client_dropout: The probability that a sampled client fails to answer.
+        clock: A `Clock`, which simulates the clients' speeds, their availability and a deadline.
+        head: The name of the model's last layer, whose input is called the features. By default it is the Linear layer
+            that gives the logits.
         eval_every: Evaluate after every so many rounds, and after the last.
-        eval_train_fraction: Also score on this share of each client's training data, as `clients/train/...`.
+        eval_train_fraction: Also score this share of each client's training data, as `clients/train/...`.
         accelerator: "auto", "cpu" or "gpu".
-        devices: GPUs on each node, or else CPU workers; all by default.
-        workers_per_device: Processes that share a device.
-        num_nodes: Machines, under torchrun or SLURM.
-        compile: Capture the training step once, and run it without Python: compiled on a CPU, as a CUDA graph on a GPU.
-        trim: Shrink the convolutions that overhang the clients' inputs, as `trim_convolutions` does.
+        devices: The number of GPUs on each node, or of CPU workers. By default it is all GPUs, or else all cores.
+        workers_per_device: The worker processes that share a device. A machine takes at most 64 workers, or two for
+            each core if that is more.
+        num_nodes: The number of machines, under torchrun or SLURM.
+        compile: Whether to capture the training step once and replay it without Python: compiled on a CPU, or as a CUDA
+            graph on a GPU. If a step cannot be captured, the run says why and trains as usual.
+        trim: Whether to shrink convolution kernels that are larger than their input, as `trim_convolutions` does.
         precision: "32-true" or "bf16-mixed".
-        strategy: "ddp" reruns the script for each worker, "ddp_fork" forks; "auto" forks in notebooks and tests.
-        seed: Seeds cohorts, shuffling and all randomness in clients and on the server, but not the initial weights.
+        strategy: How workers start. "ddp" runs the script again for each, and "ddp_fork" forks. "auto" forks in
+            notebooks and tests.
+        seed: Seeds the cohorts, shuffling, and all randomness in clients and on the server. It does not seed the
+            initial weights, for which rank 0's are used.
         out: The run's folder. Without one, nothing is written and the run cannot be resumed.
-        callbacks: Lightning callbacks, which run on the server and see a round as an epoch.
-        logger: A Lightning logger, or several.
-        config: Further settings to store in config.yaml, to log, and to compare on resume.
-        enable_progress_bar: Whether to show the rounds' progress.
+        callbacks: Lightning callbacks. They run on the server and see a round as an epoch. One that needs a batch's
+            hooks or an optimiser is refused; return it from the module's `configure_callbacks` to run it in each
+            client.
+        logger: A Lightning logger, or a list of them.
+        config: Further settings to store in config.yaml, to log, and to compare when the run is resumed.
+        enable_progress_bar: Whether to show the progress of the rounds.
 
-    After `fit`, `history` holds the rows of metrics.csv, `summary` the content of summary.json, and `client_metrics`
-    each client's last row of clients.csv, by name.
+    Attributes:
+        history: After `fit`, the rows of metrics.csv, as a list of dicts.
+        summary: After `fit`, the content of summary.json.
+        client_metrics: After `fit`, each client's last row of clients.csv, by the client's name.
     """
 
     def __init__(
@@ -193,7 +208,7 @@ class FederatedTrainer:
 
     @property
     def is_global_zero(self) -> bool:
-        """Whether this process is rank 0. A script runs once for each worker, so print and save under this."""
+        """Whether this process is rank 0. A script runs once for each worker, so print and save only on rank 0."""
         return not is_follower()
 
     def fit(
@@ -206,14 +221,17 @@ class FederatedTrainer:
         resume: bool = False,
         allow_changes: bool = False,
     ) -> None:
-        """Train `module`. Afterwards it holds the global weights, on every rank.
+        """Train the module. Afterwards it holds the global weights, in every worker.
 
-        `clients` is a list, or a dict by name, of Datasets, DataLoaders, LightningDataModules or `ClientData`.
-        `test` and `val` are the server's, on which the global model is scored. Each is a Dataset, a DataLoader, a list
-        or dict of them, or a LightningDataModule.
-
-        With `resume`, go on from the checkpoint in `out`, or start afresh if there is none. Changed data or code is
-        refused, unless `allow_changes` is given.
+        Args:
+            module: The LightningModule.
+            clients: A list, or a dict by name, with a Dataset, a DataLoader, a LightningDataModule or a `ClientData`
+                for each client.
+            test: The server's test data, on which the global model is scored as `test/...`. It is a Dataset, a
+                DataLoader, a list or dict of them, or a LightningDataModule.
+            val: The server's validation data, in the same forms. It is scored as `val/...`.
+            resume: Whether to go on from the checkpoint in `out`. If there is none, the run starts from the beginning.
+            allow_changes: Whether to resume although the data or the code has changed.
         """
         check_module(module)
         if resume and self._out is None:
@@ -255,7 +273,10 @@ class FederatedTrainer:
         )
 
     def client_model(self, client: str | int) -> Any:
-        """After `fit`: a copy of the module with this client's own tensors, in eval mode. Give a name or a position."""
+        """After `fit`, return a copy of the module with one client's personal tensors, in eval mode.
+
+        `client` is the client's name or position.
+        """
         if self._fitted is None:
             raise UserError("client_model needs a fit that has finished.")
         return self._fitted.client_model(client)

@@ -27,11 +27,14 @@ def use_channels_last(model: nn.Module) -> None:
 
 
 def trim_convolutions(model: nn.Module, *example: Any) -> int:
-    """Shrink, in place, the kernels that overhang their input when the model runs on `example`.
+    """Shrink, in place, the convolution kernels that are larger than their input. Return the number of weights dropped.
 
-    Outputs and gradients stay the same up to rounding, and `state_dict` keeps the full kernels. The dropped taps no
-    longer train, so weight decay leaves them as they are. Call it before making an optimiser. Returns the number of
-    weights dropped.
+    The dropped weights only ever meet padding, so outputs and gradients stay the same up to rounding. `state_dict`
+    keeps the full kernels, but weight decay no longer reaches the dropped weights. Call it before making an optimiser.
+
+    Args:
+        model: The model to change.
+        example: The arguments with which to call the model, to find the size of each layer's input.
     """
     return trim_for(model, lambda: model(*example))
 

@@ -129,9 +129,6 @@ def test_anchors_are_unique_and_links_reach_them(reference):
             assert anchor in anchors_of(target or page)
 
 
-
-
-
 @pytest.mark.parametrize("recipe", [None, *IMAGE_RECIPES], ids=lambda file: file.stem if file else "train")
 def test_help_lists_the_common_flags_first(recipe, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["recipe", "--help"])

@@ -1,4 +1,8 @@
-"""Lightning callbacks that work in a stock `Trainer`, and the mathematics they share with fl_lightning."""
+"""`fl_callbacks` holds callbacks for Lightning's usual Trainer, on one device or under DDP, with no federation.
+
+All of them resume from a checkpoint. All but `ProximalTerm` need the training data as one DataLoader over a map-style
+dataset. `LossLandscape` also works in a `FederatedTrainer`; for the others, use the corresponding method there.
+"""
 
 from typing import TYPE_CHECKING
 

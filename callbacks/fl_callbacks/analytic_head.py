@@ -14,10 +14,19 @@ from fl_common.training_data import TrainingData, gather
 
 
 class AnalyticHead(Callback):
-    """Fits the head by least squares on the training set's features, `when` "before" or "after" training.
+    """Fits the head by least squares on the training set's features, as AFL does.
 
-    `ridge` is a share of the features' mean eigenvalue: by default 0.01 before training, and none after it. With
-    `fit_scale`, the solution is scaled for the lowest cross-entropy.
+    The module's logits must be the output of one Linear layer.
+
+    Args:
+        when: Whether to fit "before" or "after" training.
+        fit_scale: Whether to scale the head by the factor with the lowest cross-entropy.
+        head: The name of the head. By default it is the Linear layer that gives the logits.
+        ridge: The ridge penalty, as a share of the features' mean eigenvalue. By default it is 0.01 before training,
+            and 0 after it.
+
+    Attributes:
+        scale: The factor that was used, once the head is fitted.
     """
 
     federated_counterpart = "fl_lightning.methods.AFL"

@@ -15,9 +15,20 @@ from fl_common.training_data import TrainingData, gather
 
 
 class DifficultyMonitor(Callback):
-    """Scores every training sample after an epoch and fits a Gaussian mixture to the scores.
+    """After an epoch, scores each training sample's difficulty as FedCL does, and fits a Gaussian mixture to the
+    scores.
 
-    `mixture` holds the rows weight, mean and variance; `hardest` lists (dataset index, score), hardest first.
+    It logs `difficulty/...`. The module's logits must be the output of one Linear layer.
+
+    Args:
+        components: The components of the mixture.
+        top_k: The number of samples in `hardest`.
+        every_n_epochs: Score after every so many epochs.
+        head: The name of the head. By default it is the Linear layer that gives the logits.
+
+    Attributes:
+        mixture: A tensor with the components' weights, means and variances as its rows, easiest first.
+        hardest: A list of (index in the dataset, score), hardest first.
     """
 
     federated_counterpart = "fl_lightning.methods.FedCL"

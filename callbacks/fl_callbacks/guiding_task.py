@@ -18,9 +18,23 @@ SIMILARITY_SAMPLES = 2048
 
 
 class GuidingTask(Callback):
-    """After each epoch, trains the model on `dataset` if log2(training loss / guiding loss) is below `tau`.
+    """After each epoch, trains the model on FedEGG's guiding task if log2(training loss / guiding loss) is below `tau`.
 
-    Without `tau`, the threshold is `rho * log2(cosine of the two sets' mean features) + iota`.
+    It logs `guiding/...`.
+
+    Args:
+        dataset: The guiding data, in the format of the training data. Its classes need not be the same.
+        tau: A fixed threshold. By default it is rho * s + iota, where s is log2 of the cosine similarity between the
+            two datasets' mean features.
+        rho: The scale of the computed threshold.
+        iota: The offset of the computed threshold.
+        beta: The weight of the past in the running mean of the training loss.
+        epochs: The passes over the guiding data each time.
+        steps: The batches each time, instead of `epochs`.
+        batch_size: The batch size of guiding.
+        head: The name of the layer whose input is the features. By default it is the Linear layer that gives the
+            logits.
+        seed: Seeds the guiding task's head and its shuffling.
     """
 
     federated_counterpart = "fl_lightning.methods.FedEGG"

@@ -42,10 +42,29 @@ def measure_grid(measure: Measure, plane: Plane, a: list[float], b: list[float],
 
 
 class LossLandscape(Callback):
-    """When training ends, draws the loss around the model and on the plane of its path, and measures sharpness.
+    """When training ends, draws the loss around the model and along its training path, and measures sharpness.
 
-    The grid has `resolution` points a side, reaches `span` from the centre and uses `samples` training samples.
-    With `time_share`, it shrinks until it takes at most that share of the training time.
+    It measures `training_step` in eval mode, so it needs automatic optimisation. The first plot spans two random
+    directions whose filters have the norms of the model's (Li et al., 2018). The second spans the two main directions
+    of about ten snapshots. That path is a projection, and all points use the final BatchNorm statistics, so its
+    contours are not the losses that training saw.
+
+    The plots go to figures/ and to the loggers, and their grids to landscape/. Weights, buffers and random state are
+    restored afterwards.
+
+    Args:
+        resolution: The points on each side of a grid.
+        samples: The training samples on which the loss is measured.
+        span: How far the first grid reaches from the model.
+        path: Whether to keep snapshots and draw the second plot.
+        time_share: Shrink the grids until they take at most this share of the training time, down to about 5 points a
+            side and 64 samples. Sharpness always uses all `samples`.
+        dirpath: The folder for the results. By default it is the trainer's log folder.
+        seed: Seeds the random directions.
+
+    Attributes:
+        sharpness: After training, the mean rise of the loss at eight points on a circle of radius 0.1 in the first
+            plane.
     """
 
     def __init__(

@@ -10,7 +10,11 @@ from fl_common.errors import check_range
 
 
 class ProximalTerm(Callback):
-    """Holds the weights near those that training started from, with strength `mu`."""
+    """Adds FedProx's term mu * (w - w0) to the gradients, where w0 holds the weights at the start of training.
+
+    Args:
+        mu: The strength of the term.
+    """
 
     federated_counterpart = "fl_lightning.methods.FedProx"
 

@@ -17,11 +17,14 @@ import fl_callbacks
 import fl_lightning
 from fl_callbacks import analytic
 from fl_lightning import authoring, cli, data, guiding, methods, recipe, testing
-from fl_lightning.core import messages, privacy_rules
+from fl_lightning.core import messages
+from fl_lightning.core.clock import Clock, Timing
 from fl_lightning.core.method import HOOKS
-from fl_lightning.core.stacking import stacked
+from fl_lightning.core.plan import ClientInfo, Plan
+from fl_lightning.core.stacking import arranged, stacked
 from fl_lightning.experiment import flags, layers, trainer_keys
 from fl_lightning.experiment.settings import PRESETS, TYPES, Settings
+from fl_lightning.server.schedule import Schedule, asynchronous_method, check_schedule
 
 FOLDER = Path(__file__).resolve().parents[1] / "api"
 NOTICE = "<!-- Written by `make reference`. Edit the docstrings or docs/_site/reference.py, not this file. -->"
@@ -285,10 +288,16 @@ def server_page() -> Page:
 
 def is_refused(*pair: methods.Method) -> bool:
     """By the rules that need neither a model nor data."""
+
+    def simulate(method: methods.Method, plan: Plan) -> Plan:
+        return dataclasses.replace(plan, clients=plan.clients[:1]) if isinstance(method, methods.Centralised) else plan
+
+    names = list("abcdefghij")
     try:
         stack = stacked(pair)
-        if any(isinstance(method, methods.DP) for method in stack):
-            privacy_rules.check_plan(authoring.Plan((), 1, 1, publication=authoring.Publication("DP")), stack)
+        plan = arranged(Plan([ClientInfo(100)] * len(names), 1, len(names), names=names), stack, simulate)
+        if asynchronous_method(stack):
+            check_schedule(Schedule(timing=Timing(Clock(), names, 0)), plan, stack)
     except fl_lightning.UserError:
         return True
     return False
@@ -315,7 +324,8 @@ def methods_page() -> Page:
     page = Page("Built-in methods", description_of("methods", methods))
     families = {family: names.split() for family, names in FAMILIES.items()}
     page.add(table(["Family", "Methods"], [(name, ", ".join(map(link, names))) for name, names in families.items()]))
-    required: dict[str, dict[str, Any]] = {"FedEGG": {"dataset": None}, "DP": {"noise_multiplier": 1.0}}
+    # FedEGG's gate is refused in a private run, as its docstring says, but FedEGG itself is not.
+    required: dict[str, dict[str, Any]] = {"FedEGG": {"dataset": None, "until": 1}, "DP": {"noise_multiplier": 1.0}}
     built = {name: getattr(methods, name)(**required.get(name, {})) for names in families.values() for name in names}
     for family, names in families.items():
         page.heading(2, family)
@@ -433,7 +443,10 @@ def commands_page() -> Page:
         *((code(key), f"The same as `{flags.flag_of(name)}`.") for key, name in layers.SHORT_NAMES.items()),
         ("`trainer.callbacks`, `trainer.logger`", "Run on the server, and see a round as an epoch."),
         (f"{ignored}, `trainer.strategy: ddp`", "Ignored, since they do not change the result."),
-        *((code(f"trainer.{key}"), f"Refused. Give {instead} instead.") for key, instead in trainer_keys.INSTEAD.items()),
+        *(
+            (code(f"trainer.{key}"), f"Refused. Give {instead} instead.")
+            for key, instead in trainer_keys.INSTEAD.items()
+        ),
         ("`ckpt_path`, and any other `trainer` key that is not at its default", "Refused. Unset it with `null`."),
     ]
     page.add(table(["Key in a `--config` file", "Meaning"], rows))

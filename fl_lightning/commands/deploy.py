@@ -11,10 +11,13 @@ from fl_lightning.experiment import flags
 
 TAKE_SETTINGS = ("serve", "join", "rehearse")
 LIMITS: dict[str, tuple[type, str]] = {
-    "deadline": (float, "the seconds after which a site that has not answered is asked again (default: 600)"),
-    "quorum": (int, "at the deadline, go on if so many sites have answered (default: wait for all)"),
-    "min_samples": (int, "do not join with fewer samples in the training data or in a held-out set (default: 10)"),
-    "max_message_mb": (float, "refuse a larger message (default: 1024)"),
+    "deadline": (
+        float,
+        "the seconds after which a silent site is asked again, with twice the time; it loses no work (default: 600)",
+    ),
+    "quorum": (int, "at the deadline, go on if this many sites have answered (default: wait for all)"),
+    "min_samples": (int, "refuse to join if the training data or a held-out set has fewer samples (default: 10)"),
+    "max_message_mb": (float, "refuse a message of more than this many megabytes (default: 1024)"),
 }
 
 
@@ -27,7 +30,9 @@ def add_steps(parser: argparse.ArgumentParser) -> None:
         if folder:
             own.add_argument("folder", type=Path, help=folder)
         if name in TAKE_SETTINGS:
-            own.add_argument("--config", action="append", metavar="FILE", help="the experiment, with its `sites:`")
+            own.add_argument(
+                "--config", action="append", metavar="FILE", help="the experiment's YAML file, with its `sites:`"
+            )
             flags.add_trust_flag(own)
         for limit in limits:
             kind, about = LIMITS[limit]
@@ -36,19 +41,29 @@ def add_steps(parser: argparse.ArgumentParser) -> None:
             )
         return own
 
-    step("rehearse", "run the coordinator and every site on this machine's loopback", None, *LIMITS)
-    init = step("init", "make the coordinator's kit, and one for each site", "a new folder for the kits")
-    init.add_argument("--host", required=True, help="the coordinator's name or address, as the sites dial it")
+    step("rehearse", "run the coordinator and every site on this machine, as a trial", None, *LIMITS)
+    init = step(
+        "init",
+        "make a kit (a folder with keys and certificates) for the coordinator and for each site",
+        "a new folder for the kits",
+    )
+    init.add_argument("--host", required=True, help="the host name or address at which sites reach the coordinator")
     init.add_argument("--port", type=int, default=8002, help="the one port that the sites must reach (default: 8002)")
-    init.add_argument("--sites", nargs="+", required=True, metavar="SITE", help="their names, as under `sites:`")
-    init.add_argument("--own-keys", action="store_true", help="make no kit for the sites, which make their own keys")
-    step("request", "at a site: make its key, and a request for its certificate", "a new folder, named after the site")
-    sign = step("sign", "at the coordinator: answer a site's request", "the coordinator's kit")
-    sign.add_argument("file", type=Path, help="the request")
-    accept = step("accept", "at a site: complete its kit with the signed answer", "the folder that `request` made")
-    accept.add_argument("file", type=Path, help="the coordinator's answer")
+    init.add_argument("--sites", nargs="+", required=True, metavar="SITE", help="the sites' names, as under `sites:`")
+    init.add_argument(
+        "--own-keys",
+        action="store_true",
+        help="make only the coordinator's kit; each site then makes its key with `request`",
+    )
+    step("request", "at a site, make its key and a request for its certificate", "a new folder, named after the site")
+    sign = step("sign", "at the coordinator, sign a site's request", "the coordinator's kit")
+    sign.add_argument("file", type=Path, help="the file that `request` made")
+    accept = step("accept", "at a site, complete its kit with the signed answer", "the folder that `request` made")
+    accept.add_argument("file", type=Path, help="the file that `sign` made")
     accept.add_argument(
-        "--fingerprint", required=True, help="as `init` printed it; get it by another way than the file"
+        "--fingerprint",
+        required=True,
+        help="the fingerprint that `init` printed; get it through another channel than the file",
     )
     step("serve", "coordinate an experiment", "the coordinator's kit", "deadline", "quorum", "max_message_mb")
     step("join", "take part in an experiment as one site", "the site's kit", "min_samples", "max_message_mb")
@@ -68,7 +83,7 @@ def run_deploy(given: dict[str, Any]) -> None:
         print(f"Send {kits.sign(kits.Kit.read(folder, of_coordinator=True), given['file'])} back to the site.")
     elif step == "accept":
         kit = kits.accept(folder, given["file"], given["fingerprint"])
-        print(f"{folder} is the kit of {kit.name}, which will dial {kit.host}:{kit.port}.")
+        print(f"{folder} is the kit of {kit.name}, which will connect to {kit.host}:{kit.port}.")
     else:
         _run(step, folder, given)
 
@@ -87,13 +102,13 @@ def _init(study: Path, host: str, port: int, sites: list[str], own_keys: bool) -
             f"  there: fl-lightning deploy request {site}\n"
             f"  here:  fl-lightning deploy sign {shown} {site}.request.zip\n"
             f"  there: fl-lightning deploy accept {site} {site}.signed.zip --fingerprint {coordinator.fingerprint}\n"
-            "Tell the sites the fingerprint by another way than you send the files."
+            "Send the sites the fingerprint through another channel than the files."
         )
         return
     kits.make_sites(coordinator, study)
     print(
         f"{study} has a kit for the coordinator, and one for each of {', '.join(sites)}. All their keys were made "
-        "here. Between organisations, give --own-keys."
+        "on this machine. If each site should make its key itself, use --own-keys."
     )
 
 
@@ -105,7 +120,9 @@ def _run(step: str, folder: Path, given: dict[str, Any]) -> None:
     limits = parties.Limits(**{name: given.pop(name) for name in LIMITS if name in given})
     config, trust_code = given.pop("config"), given.pop("trust_code")
     if step == "join" and (flag := next((name for name in ("out", "resume") if name in given), None)):
-        raise UserError(f"--{flag} is the coordinator's. A site keeps its state in its kit, and goes on by itself.")
+        raise UserError(
+            f"--{flag} is only for `deploy serve`. A site keeps its state in its kit, and resumes by itself."
+        )
     settings = resolve(given, PRESETS, config, trust_code=trust_code)
     if step == "rehearse":
         rehearsal.rehearse(settings, limits)

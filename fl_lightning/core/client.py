@@ -28,17 +28,20 @@ LONE_BLOCK = 256
 
 
 class Client:
-    """One client in one round, as a method's client hooks see it. Flat vectors run over the trainable parameters.
+    """One client in one round: the `client` that a method's hooks receive.
+
+    A flat vector holds all the trainable parameters that clients share, one after another.
 
     Attributes:
-        id (int): The client's position among all clients.
-        round (int): The round, counted from 1; 0 before the first.
-        samples (int): The number of its training samples.
-        batch_size (int): Its batch size in local training.
-        model (LightningModule): The module that it trains.
-        device (torch.device): Where the model is.
-        message (Message): What the method's `broadcast` sent, or the question of a survey.
-        state (dict): The method's own dict for this client. It follows the client to any worker, and is checkpointed.
+        id: The client's position among all clients.
+        round: The round, counted from 1. It is 0 before the first.
+        samples: The number of its training samples.
+        batch_size: Its batch size in local training.
+        model: The LightningModule that it trains.
+        device: The device that the model is on.
+        message: What the method's `broadcast` sent, or the message of a survey.
+        state: A dict in which this method keeps what this client must remember. It follows the client to any worker,
+            and is checkpointed.
     """
 
     def __init__(
@@ -64,12 +67,12 @@ class Client:
 
     @cached_property
     def generator(self) -> torch.Generator:
-        """A CPU random stream of the method's own, which leaves dropout and augmentation as they would be."""
+        """A CPU generator for the method's random numbers. Drawing from it does not affect dropout or augmentation."""
         return torch.Generator().manual_seed(derive_seed(self._working.plan.seed, self.round, self.id, self._method))
 
     @property
     def head(self) -> nn.Linear:
-        """The `Linear` layer whose input is the features."""
+        """The model's last Linear layer, whose input is the features."""
         return self._working.probe.head
 
     @property
@@ -84,24 +87,24 @@ class Client:
 
     @property
     def share(self) -> float:
-        """This client's weight in the objective of the whole federation."""
+        """This client's weight among all clients, under the trainer's `weighting`. All shares add up to 1."""
         plan = self._working.plan
         return plan.weight_of(self.id) / plan.total_weight if plan.weighting == "size" else 1 / plan.population
 
     def weights(self) -> Tensor:
-        """The trainable parameters as they are now, as one vector."""
+        """Return the trainable parameters as they are now, as a flat vector."""
         return self._working.tensors.weights.read()
 
     def by_name(self, vector: Tensor) -> dict[str, Tensor]:
-        """The parts of a flat vector, such as an update, as views in the shapes of their parameters."""
+        """Return the parts of a flat `vector` by parameter name, as views in the parameters' shapes."""
         return self._working.tensors.by_name(vector)
 
     def statistics(self) -> Tensor:
-        """The float buffers, such as BatchNorm's, as one vector."""
+        """Return the float buffers, such as BatchNorm's statistics, as one vector."""
         return self._working.tensors.read_statistics()
 
     def label_counts(self) -> Tensor:
-        """The number of its training samples in each class."""
+        """Return the number of the client's training samples in each class."""
         working, shard = self._working, self._shard
         if not working.transfer_hooks_for(shard):
             return shard.labels().bincount(minlength=self.head.out_features)
@@ -110,7 +113,10 @@ class Client:
         return torch.cat(labels).bincount(minlength=self.head.out_features)
 
     def features(self, samples: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
-        """The head's inputs and the labels, batch by batch, in eval mode: of all its data, or of a fixed sample."""
+        """Yield the head's inputs and the labels of the training data, batch by batch, in eval mode.
+
+        With `samples`, only a fixed sample of that size is read.
+        """
         order = spread(self.samples, samples)
         if self._embedded is not None:
             yield from self._embedded.batches(4096, self.device, order)
@@ -122,8 +128,11 @@ class Client:
             yield features, labels_of(batch)
 
     def lone_features(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """As `features`, but unless they were embedded, each sample is read and run alone, from the same seed.
-        Padding and random transforms then do not tie it to the other samples."""
+        """As `features`, but each sample is read and run alone, from the same seed.
+
+        Padding and random transforms then cannot tie a sample to the others. Features that `server.embed` has computed
+        are yielded as they are.
+        """
         if self._embedded is not None:
             yield from self.features()
             return
@@ -138,8 +147,11 @@ class Client:
             yield torch.cat(features), torch.cat(labels)
 
     def task_loss(self, samples: int | None = None) -> float | None:
-        """The loss of `training_step` at the present weights, on all its data or on a fixed sample; None if the step
-        gives none. It is taken in eval mode if the step runs there. It logs nothing, and leaves the model as it is."""
+        """Return the mean loss of `training_step` at the present weights, or None if the step returns no loss.
+
+        With `samples`, only a fixed sample of that size is read. The step runs in eval mode if it can. Nothing is
+        logged, and the model does not change.
+        """
         working, order, losses = self._working, spread(self.samples, samples), []
         size = self.batch_size  # as in training, since a loss may be a sum, or compare the samples of a batch
         with ExitStack() as stack:
@@ -159,21 +171,25 @@ class Client:
         return weighted_mean([(float(loss), count) for loss, count in losses]) if losses else None
 
     def frozen_model(self, weights: Tensor | None = None, statistics: Tensor | None = None) -> Probe:
-        """A copy in eval mode of the model as received, or with the values given. It has `features` and `logits`."""
+        """Return a copy of the model in eval mode, as a `Probe`, which has `features(batch)` and `logits(batch)`.
+
+        It has the values that the client received, unless both `weights` and `statistics` are given.
+        """
         working = self._working
         if weights is None or statistics is None:
             return working.twin("received", working.start.weights, working.start.statistics)
         return working.twin(self._method, weights, statistics)
 
     def snapshot(self) -> dict[str, Tensor]:
-        """The model's tensors by name, for `load`. A frozen base is left out."""
+        """Return a copy of the model's tensors by name, for `load`. Frozen base weights are left out."""
         return self._working.start.snapshot(self._working.tensors.names)
 
     def load(self, snapshot: Mapping[str, Tensor]) -> None:
+        """Restore the model's tensors from a `snapshot`."""
         self._working.start.write_with(snapshot)
 
     def freeze(self, names: Collection[str]) -> None:
-        """In `prepare`: these parameters and buffers stay unchanged in this round's local training."""
+        """In `prepare`, keep the parameters and buffers with these `names` fixed in this round's local training."""
         self._progress.freeze([self._working.tensors[name] for name in names])
 
     def train(
@@ -184,10 +200,15 @@ class Client:
         methods: Sequence[Any] = (),
         lr_factor: float = 1.0,
     ) -> None:
-        """In `prepare` or `personalise`: train the model as it stands, by default for as long as a round does.
+        """In `prepare` or `personalise`, train the model from its present weights, with a new optimiser.
 
-        `only` names the tensors that may change. Of the methods, only the client hooks of those given act. It has a
-        new optimiser, logs nothing, and leaves the round's own training the random numbers that it would have had.
+        Nothing is logged, and the round's local training gets the same random numbers as it would without this call.
+
+        Args:
+            epochs: The passes over the client's data. By default it trains for as long as in a round.
+            only: The names of the tensors that may change. By default all may.
+            methods: The methods whose client hooks act on this training. Those of the run do not.
+            lr_factor: Multiplies the round's learning rate.
         """
         if self._train is None:
             raise UserError(f"{self._method} calls client.train, which works only in prepare and personalise.")
@@ -204,7 +225,7 @@ class Client:
 
     @torch.no_grad()
     def add_to_gradients(self, vector: Tensor) -> None:
-        """In `adjust_gradients`: add a flat vector to the gradients. A parameter without a gradient is skipped."""
+        """In `adjust_gradients`, add a flat `vector` to the gradients. A parameter without a gradient is skipped."""
         if self._progress.additions is not None:
             self._progress.additions.append(vector)
             return
@@ -214,15 +235,17 @@ class Client:
                     gradient += part
 
     def pull_to_start(self, strength: float) -> None:
-        """The proximal term: add `strength * (w - x)` to the gradients, where x is the model as received."""
+        """In `adjust_gradients`, add the proximal term `strength * (w - x)`, where x is the model as received."""
         if self._progress.additions is None:
             with self._progress.adding():
                 add_proximal_gradient(*self._being_stepped(self._working.start.weight_views), strength)
         self._progress.pull += strength
 
     def recompute_gradients(self) -> Tensor | None:
-        """In `adjust_gradients`: run the step's forward and backward pass again at the present weights, and return
-        its loss. The new gradients replace the old. It logs nothing, and BatchNorm's statistics stay as they are."""
+        """In `adjust_gradients`, run the forward and backward pass again at the present weights, and return the loss.
+
+        The new gradients replace the old. Nothing is logged, and BatchNorm's statistics do not change.
+        """
         if self._progress.recompute_gradients is None or self._progress.stepping is None:
             raise UserError(
                 f"{self._method} runs the step again, which works only in adjust_gradients, under automatic "
@@ -235,7 +258,10 @@ class Client:
         self._progress.tracks_gradients = True
 
     def mean_gradient(self) -> Tensor:
-        """The mean corrected gradient of local training, in `reply`. Under SGD it is derived from the update."""
+        """In `reply`, return the mean gradient of local training with all corrections, as a flat vector.
+
+        Call `track_gradients` in `prepare` first. Under SGD, the result is derived from the update.
+        """
         progress, layout = self._progress, self._working.tensors.weights
         summed = progress.gradient_sum
         if summed is None and not all(record.is_sgd for record in progress.optimisers):
@@ -253,13 +279,16 @@ class Client:
 
     @property
     def update(self) -> Tensor:
-        """The client update: the trained weights minus those received. For `reply`; the next client overwrites it."""
+        """In `reply`, the trained weights minus those that were received. Copy it to keep it, since it is reused."""
         return self._working.update
 
     @contextmanager
     def as_sent(self) -> Iterator[None]:
-        """In `reply`: inside this block, the weights and `update` are as the server gets them, after faults and
-        compression. Copy what you keep. The reply's `from_model` entries must then all be read inside it."""
+        """In `reply`, a context in which the weights and `update` are as the server gets them.
+
+        That is after faults and compression. Copy what you keep. If you use it, read all of the reply's `from_model`
+        entries inside it.
+        """
         progress, weights = self._progress, self._working.tensors.weights
         progress.read_as_sent.add(self._method)
         if progress.sent_update is None:
@@ -273,8 +302,10 @@ class Client:
             yield
 
     def compress(self, vector: Tensor) -> tuple[Tensor, int]:
-        """In `reply`: what the stack's compressor leaves of a flat vector, and its bytes, for `Reply.compressed`.
-        Without a compressor, it is the vector itself."""
+        """In `reply`, compress a flat `vector` as the update was. Return it, and its bytes for `Reply.compressed`.
+
+        If the stack has no compressor, the vector is returned as it is.
+        """
         return self._progress.compress(vector) if self._progress.compress else (vector, vector.nbytes)
 
     @property
@@ -283,7 +314,7 @@ class Client:
         return max((record.steps for record in self._progress.optimisers), default=0)
 
     def effective_steps(self, *, with_pull: bool = False) -> float:
-        """The summed weight of all gradients in the update: more than `steps` under momentum.
+        """Return the total weight of all gradients in the update. Under momentum, this is more than `steps`.
 
         `with_pull` allows for the proximal term of `pull_to_start`, which lowers it.
         """

@@ -18,22 +18,29 @@ ARGUMENTS = {"lognormal": "median, sigma", "uniform": "low, high", "exponential"
 
 @dataclass(frozen=True)
 class Clock:
-    """A local training takes `steps * step_seconds + (bytes down + bytes up) / bytes_per_second` of virtual time.
+    """Simulates time, from counted steps and bytes, so that a run has the same times on any machine.
 
-    Each of the first three is a number, a dict by the client's name, or a distribution from which each client draws
-    once, by the run's seed: "lognormal(median, sigma)", "uniform(low, high)", "exponential(mean)", "halfnormal(scale)".
+    A client's round takes `steps * step_seconds + (bytes down + bytes up) / bytes_per_second`. Evaluation, the server's
+    work and a method's further passes take no time. A private run cannot have a clock.
+
+    Each of the first three arguments is a number, a dict by the client's name, or a distribution from which each client
+    draws once, by the run's seed: "lognormal(median, sigma)", "uniform(low, high)", "exponential(mean)" or
+    "halfnormal(scale)".
 
     Args:
-        step_seconds: Of one optimiser step. By default 1, unless the trace gives speeds.
-        bytes_per_second: Of a client's link, both ways. With None, messages take no time.
-        availability: The chance that a client can be reached in a round. Or "chain(wake, sleep)": from one round to
-            the next, a client that is off comes on with the first chance, and one that is on goes off with the second.
-        deadline: The seconds after which a round closes without the clients that are late.
-        over_selection: So many times `clients_per_round` are invited, and the round closes when enough have answered.
-        quorum: A round in which fewer clients answer in time is abandoned, and the model stays as it was.
+        step_seconds: The time of one optimiser step. By default it is 1, unless `trace` gives it.
+        bytes_per_second: The speed of a client's link, in both directions. With None, messages take no time.
+        availability: The probability that a client can be reached in a round. With "chain(wake, sleep)", a client that
+            is off comes on in the next round with the first probability, and one that is on goes off with the second.
+        deadline: The seconds after which a round closes. A late client does not train and keeps its state, but its
+            traffic counts.
+        over_selection: This multiple of `clients_per_round` is invited, and the round closes when `clients_per_round`
+            have answered.
+        quorum: If fewer clients answer in time, the round is abandoned. It costs its time and traffic, and the model
+            does not change.
         jitter: A distribution whose draw multiplies a client's time, anew in each round.
-        trace: A table with the column client, and any of the first three. With a column round, a row holds from that
-            round on. It comes before the other arguments.
+        trace: The path of a table with the column `client`, and columns for any of the first three arguments, which it
+            overrides. With a column `round`, a row holds from that round on.
     """
 
     step_seconds: ByClient | None = None

@@ -47,10 +47,15 @@ class Job:
 
 @dataclass(frozen=True)
 class Gram:
-    """Stands for rows' @ rows, for values in [-1, 1]. They are rounded to 16 bits, which makes float64 sums exact."""
+    """An entry of `Reply.summed` that stands for the matrix rows' @ rows, and is summed exactly.
+
+    Args:
+        rows: A matrix of values from -1 to 1. They are rounded to 16 bits, which makes their float64 sums exact.
+        product: The product itself. A real site fills this in, so that the rows do not leave it.
+    """
 
     rows: Tensor
-    product: Tensor | None = None  # in place of the rows, where those must not leave the site
+    product: Tensor | None = None
 
     @property
     def nbytes(self) -> int:
@@ -59,14 +64,25 @@ class Gram:
 
 @dataclass
 class Reply:
-    """What a client uploads for one method, beside its model."""
+    """What a client sends to one method on the server, besides its update.
 
-    summed: dict[str, Tensor | Gram] = field(default_factory=dict)  # the server sees only the sum over clients
-    individual: Message = field(default_factory=dict)  # the server sees each client's
-    from_model: tuple[str, ...] = ()  # entries that can be read off the uploaded model, and so cost no traffic
-    update_scale: float = 1.0  # multiplies the client's update in the mean
-    compressed: dict[str, int] = field(default_factory=dict)  # the bytes of the entries that `client.compress` gave
-    precise: tuple[str, ...] = ()  # float64 entries of `summed` whose small values keep all digits beside large ones
+    Args:
+        summed: Tensors by name, of which the server sees only the sums over the clients, in `server.summed`.
+        individual: Tensors by name that the server sees for each client, in `server.visits[i].sent`. Secure aggregation
+            refuses them.
+        from_model: The names of entries that can be read off the uploaded model, and so cost no traffic.
+        update_scale: Multiplies the client's update in the mean.
+        compressed: The bytes of each entry that `client.compress` has compressed, by name.
+        precise: The names of float64 entries of `summed` whose small values must keep all their digits beside large
+            ones.
+    """
+
+    summed: dict[str, Tensor | Gram] = field(default_factory=dict)
+    individual: Message = field(default_factory=dict)
+    from_model: tuple[str, ...] = ()
+    update_scale: float = 1.0
+    compressed: dict[str, int] = field(default_factory=dict)
+    precise: tuple[str, ...] = ()
 
     def sizes(self) -> dict[str, int]:
         entries = {**self.summed, **self.individual}
@@ -76,20 +92,35 @@ class Reply:
 
 @dataclass
 class Change:
-    """A change of the model: a client's, or the cohort's."""
+    """A change of the model, by one client or by the whole cohort.
 
-    update: Tensor = field(default_factory=lambda: torch.zeros(0))  # of the weights, as a flat vector
-    statistics: Tensor = field(default_factory=lambda: torch.zeros(0))  # of the float buffers
-    frozen: Message = field(default_factory=dict)  # of the frozen parameters that the module moved, by name
+    Args:
+        update: The change of the trainable parameters, as a flat vector.
+        statistics: The change of the float buffers, as one vector.
+        frozen: The changes of frozen parameters that the module has moved, such as an EMA teacher's, by name.
+    """
+
+    update: Tensor = field(default_factory=lambda: torch.zeros(0))
+    statistics: Tensor = field(default_factory=lambda: torch.zeros(0))
+    frozen: Message = field(default_factory=dict)
 
 
 @dataclass
 class Upload:
-    """Everything that leaves a client."""
+    """Everything that one client sends in a round.
+
+    Attributes:
+        client: The client's id.
+        change: Its `Change` of the model.
+        change_bytes: The traffic that is counted for the change.
+        loss: Its mean training loss over its last epoch.
+        staleness: In asynchronous rounds, the steps that the server has taken since the client began.
+        missed: In asynchronous rounds, the `Change` of the global model over those steps.
+    """
 
     client: int
     change: Change | None = None  # None in a survey, and once it has gone into the sum
-    change_bytes: int = 0  # a transform that compresses it sets the true size
+    change_bytes: int = 0
     replies: dict[str, Reply] = field(default_factory=dict)  # by method
     reply_bytes: dict[str, int] = field(default_factory=dict)  # of each "method/entry", counted as it leaves
     loss: float = math.nan
@@ -100,7 +131,6 @@ class Upload:
     has_state: bool | None = None  # whether the client now has a state; None if its old one stands
     notices: list[str] = field(default_factory=list)  # for the user, once a run
     accuracy_is_share: bool = True  # as in Evaluation
-    # In asynchronous rounds, the server adds the steps that it has taken since the job began, and their change.
     staleness: int = 0
     missed: Change | None = None
     # Under secure aggregation, these stand for the change, the replies, the loss, the drift and the logged values.
@@ -132,13 +162,21 @@ MODEL, FROZEN = "the model", "frozen parameters"  # owners of totals, which no m
 
 @dataclass
 class Visit:
-    """A client that has answered."""
+    """The record of one client's answer, in `server.visits` or in a survey's `Answers`.
+
+    Attributes:
+        client: The client's id.
+        samples: The number of its training samples.
+        weight: Its weight in the mean.
+        loss: Its mean training loss over its last epoch. Secure aggregation hides it.
+        sent: The `individual` entries of its reply to this method.
+    """
 
     client: int
     samples: int
-    weight: float  # its aggregation weight
-    loss: float  # its task loss over its last epoch
-    sent: Message  # the `individual` part of its reply to this method
+    weight: float
+    loss: float
+    sent: Message
 
 
 class MaskedVisit(Visit):
@@ -147,10 +185,19 @@ class MaskedVisit(Visit):
 
     @property
     def loss(self) -> float:  # type: ignore[override]
-        raise UserError("A method reads a single client's loss, which SecureAggregation hides. Send it in `summed`.")
+        raise UserError(
+            "A method reads one client's loss, which secure aggregation hides. Send the loss in Reply.summed instead."
+        )
 
 
 @dataclass
 class Answers:
-    visits: list[Visit]  # by client id
+    """What `server.survey` returns.
+
+    Attributes:
+        visits: A `Visit` for each client, in order of their ids.
+        summed: The `summed` entries of the replies, added up over the clients.
+    """
+
+    visits: list[Visit]
     summed: Message

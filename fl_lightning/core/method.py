@@ -24,47 +24,74 @@ if TYPE_CHECKING:
 
 PLAIN_AVERAGING = "fedavg"  # the name of a run without methods
 
-# What a method may name in `needs`.
-CLASSIFIER = "classifier"  # the module's logits are the output of one Linear layer, the head
-PLAIN_HEAD = "plain head"  # that layer computes with the weights that are written into it, and shares them with none
-OWN_FEATURES = "own features"  # a sample's features are not mixed with other samples'
-LONE_FEATURES = "lone features"  # nor do they depend on its batch, or on earlier ones, in any other way
-FEATURES = "features"  # it runs a Linear layer, whose input can be read
-COPY = "copy"  # it can be copied, for `frozen_model`
-ADAPTERS = "adapters"  # it has layers with PEFT's LoRA adapters
+# What a method may name in `needs`. The docstring of `fl_lightning.authoring` explains each.
+CLASSIFIER = "classifier"
+PLAIN_HEAD = "plain head"
+OWN_FEATURES = "own features"
+LONE_FEATURES = "lone features"
+FEATURES = "features"
+COPY = "copy"
+ADAPTERS = "adapters"
 ONE_OPTIMISER = "one optimiser"
-SHARED_WEIGHTS = "shared weights"  # not all of them are local
+SHARED_WEIGHTS = "shared weights"
 SHARED_HEAD = "shared head"
-GLOBAL_MODEL = "global model"  # no tensor is local
-AUTOMATIC_OPTIMISATION = "automatic optimisation"  # with an optimiser that takes the loss's gradient as it is
+GLOBAL_MODEL = "global model"
+AUTOMATIC_OPTIMISATION = "automatic optimisation"
 
 
 @dataclass(frozen=True)
 class Display:
-    """How reports show a method."""
+    """How reports show a method.
 
-    name: str = ""  # where its paper's spelling is not the class's
-    panels: Mapping[str, Sequence[str]] = field(default_factory=dict)  # for the dashboard: columns, by title
-    plots: Sequence[str] = ()  # that it writes into figures/, without .png
+    Args:
+        name: The name in tables, if the paper spells it differently from the class.
+        panels: The method's panels in the W&B dashboard, as lists of columns by title.
+        plots: The names of the plots that the method writes into figures/, without .png.
+    """
+
+    name: str = ""
+    panels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    plots: Sequence[str] = ()
 
 
 class Method:
-    """A federated method: a class whose hooks are all optional.
+    """The base class of federated methods. Import it from `fl_lightning.methods`, and override any of its hooks.
 
-    Server hooks run on rank 0 and keep what must survive a restart in `self.state`, which is checkpointed.
-    Client hooks run on copies that have no `state`, on any rank, and keep theirs in `client.state`.
+    Server hooks run on rank 0, and keep in `self.state` whatever must survive a restart. Client hooks run on copies of
+    the method in any worker, and keep what a client must remember in `client.state`. Whatever they store on `self` must
+    be set again in each `prepare`.
+
+    Two mistakes are refused: a public function that looks like a hook but that nothing calls, and a tensor that is
+    returned by a hook that must work in place.
+
+    Attributes:
+        name: The name for `--method` and in metrics. By default it is the class's name in lower case.
+        paper: The citation that `fl-lightning methods` shows.
+        order: Stacked methods run from the lowest order to the highest. The default is 0; the built-in compressors have
+            -50, and the server optimisers 20. Two methods of the same order are refused if it matters which runs first.
+            Adding to the loss, `add_to_gradients` and `pull_to_start` need no order.
+        commutes_with: The names of methods of the same order that may run either before or after this one.
+        needs: What the method needs of the module, as constants of `fl_lightning.authoring` such as `CLASSIFIER`. A
+            module that lacks one is refused before training.
+        roles: Jobs that only one method in a stack may do. Two methods that share an entry are refused together.
+        weighting: "uniform" if the mean of the updates must ignore the clients' sizes.
+        secrets: The names of arguments that are never stored or logged.
+        suits_privacy: Whether the method's replies, its clients' state and its logged values reveal nothing private.
+            Otherwise a private run refuses or withholds them.
+        only_adds_to_gradients: Whether `adjust_gradients` only calls `add_to_gradients` and `pull_to_start`, and reads
+            no weights or gradients. The training step can then still be captured under `compile=True`.
+        display: A `Display`, which says how reports show the method.
     """
 
-    name: ClassVar[str] = ""  # for --method and in metrics; the class's name in lower case unless set
+    name: ClassVar[str] = ""
     paper: ClassVar[str] = ""
-    order: ClassVar[int] = 0  # stacked methods run by it, however they were listed
-    commutes_with: ClassVar[tuple[str, ...]] = ()  # methods of the same order, where either may run first
-    needs: ClassVar[tuple[str, ...]] = ()  # of the module; one that falls short is refused before training
-    roles: ClassVar[tuple[str, ...]] = ()  # what it does that no method stacked with it may also do
-    weighting: ClassVar[str | None] = None  # "uniform" if the mean of the updates must ignore client sizes
-    secrets: ClassVar[tuple[str, ...]] = ()  # arguments that are never stored or logged
-    suits_privacy: ClassVar[bool] = False  # its replies, its clients' state and what it logs reveal nothing private
-    # Its `adjust_gradients` reads no weights or gradients, so a captured step can take what it adds as an input.
+    order: ClassVar[int] = 0
+    commutes_with: ClassVar[tuple[str, ...]] = ()
+    needs: ClassVar[tuple[str, ...]] = ()
+    roles: ClassVar[tuple[str, ...]] = ()
+    weighting: ClassVar[str | None] = None
+    secrets: ClassVar[tuple[str, ...]] = ()
+    suits_privacy: ClassVar[bool] = False
     only_adds_to_gradients: ClassVar[bool] = False
     display: ClassVar[Display] = Display()
 
@@ -73,7 +100,10 @@ class Method:
 
     @property
     def state(self) -> dict[str, Any]:
-        """Tensors, numbers, lists, dicts, and objects with `state_dict`, such as modules and optimisers."""
+        """The server's state for this method, as a dict that is checkpointed.
+
+        It may hold tensors, numbers, lists, dicts, and objects with a `state_dict`, such as modules and optimisers.
+        """
         if "_state" not in self.__dict__:
             raise RuntimeError(f"{type(self).__name__}.state belongs to the server. In client hooks, use client.state.")
         state: dict[str, Any] = self.__dict__["_state"]
@@ -81,108 +111,165 @@ class Method:
 
     @property
     def uploads_per_step(self) -> int:
-        """Above 0 the rounds are asynchronous: the server steps as soon as so many uploads have arrived."""
+        """Override this with a number above 0 to make rounds asynchronous.
+
+        The server then steps as soon as so many uploads have arrived, and each has a `staleness`. It takes their mean,
+        unless the method has `combine_uploads`.
+        """
         return 0
 
     @property
     def idle_hooks(self) -> Collection[str]:
-        """Those that do nothing with these arguments. Naming them spares the run what they cost."""
+        """Override this to name the hooks that do nothing under the present arguments, so that the run skips them."""
         return ()
 
     def conflict_with(self, other: "Method") -> str | None:
-        """Why the two cannot be stacked, if they cannot."""
+        """When the stack is built, return the reason why this method cannot be stacked with `other`, or None."""
         return None
 
     def arrange(self, plan: Plan) -> Plan:
-        """Before any process starts: check the plan, or return a changed one."""
+        """Before any worker starts, check the run's `plan`, and return it or a changed copy."""
         return plan
 
     def simulate(self, plan: Plan, clients: "Clients") -> "Clients":
-        """After `arrange`: the clients' data as the simulation shall have it. Real sites refuse such a method."""
+        """After `arrange` has made the `plan`, return a changed copy of `clients`, which holds all clients' data.
+
+        Only a simulation can do this, so real sites refuse a method with this hook.
+        """
         raise NotImplementedError
 
     def keep_local(self, model: nn.Module, head: nn.Module | None) -> Iterable[str]:
-        """On every worker: the names of the parameters and buffers that each client keeps for itself."""
+        """In every worker, return the names of the parameters and buffers of `model` that never leave a client.
+
+        `head` is the model's last layer, or None if that is not known.
+        """
         return ()
 
     def setup(self, server: Server) -> None:
-        """Build `self.state`. On resume, the checkpoint is loaded over it."""
+        """On the server, build `self.state`. When a run is resumed, the checkpoint is then loaded over it."""
 
     def start(self, server: Server) -> None:
-        """Once before round 1, and not again on resume: survey the clients, or change the model."""
+        """On the server, before round 1, survey the clients or change the model. It is not run again on resume."""
+
+    def survey(self, client: Client) -> Reply:
+        """On a client, answer `server.survey` with a `Reply`, without training.
+
+        It may change `client.state`. Changes to the model are undone.
+        """
+        raise NotImplementedError(f"{type(self).__name__} calls server.survey, so it needs a survey hook.")
 
     def select(self, server: Server, clients: list[int]) -> list[int]:
-        """Those of the clients that may be sampled in this round."""
+        """On the server, return those of the ids in `clients` that may be sampled in this round.
+
+        It must not change `self.state`, since an interrupted round runs it again.
+        """
         return clients
 
     def draw_cohort(self, server: Server, clients: list[int]) -> list[int]:
-        """The round's cohort by another rule than a uniform draw from the seed."""
+        """On the server, return the round's cohort from the ids in `clients`, in place of a uniform draw."""
         raise NotImplementedError
-
-    def weigh(self, server: Server, weights: dict[int, float]) -> dict[int, float]:
-        """The cohort's weights in the mean. They are normalised afterwards."""
-        return weights
 
     def broadcast(self, server: Server) -> Message | Callable[[int], Message]:
-        """What goes down beside the model; or a function that gives each client's own message from its id. Like
-        `select` and `weigh`, it must not change `self.state`."""
+        """On the server, return a dict of tensors to send with the model. It arrives as `client.message`.
+
+        To send each client something else, return a function from the client's id to such a dict. Like `select`, it
+        must not change `self.state`.
+        """
         return {}
 
-    def revise_uploads(self, server: Server, uploads: list[Upload]) -> None:
-        """Change the clients' changes in place before they are combined. The server then holds them all."""
+    def weigh(self, server: Server, weights: dict[int, float]) -> dict[int, float]:
+        """On the server, return the cohort's weights in the mean, given the usual `weights` by client id.
 
-    def combine_uploads(self, server: Server, uploads: list[Upload]) -> Change | Tensor:
-        """The cohort's update by another rule than the mean; or, to rule on the buffers too, its whole change. The
-        server then holds every client's."""
-        raise NotImplementedError
-
-    def aggregate(self, server: Server) -> None:
-        """Correct `server.update`, the mean of the clients' updates, before it is applied."""
-
-    def refine(self, server: Server) -> None:
-        """Train on the server, once the update is applied."""
-
-    def finish(self, server: Server) -> None:
-        """After the last round: write plots or files."""
-
-    def conclude(self, server: Server) -> None:
-        """Last of all: change the model that the run ends with. It is evaluated, but not checkpointed, so a run that
-        is resumed with more rounds goes on as if it had never ended."""
-
-    def survey(self, client: Client) -> Reply:
-        """Answer `server.survey` without training."""
-        raise NotImplementedError(f"{type(self).__name__} calls server.survey, so it needs a survey hook.")
+        They are normalised afterwards. Like `select`, it must not change `self.state`.
+        """
+        return weights
 
     def prepare(self, client: Client) -> None:
-        """Before local training."""
+        """On a client, prepare for local training."""
 
     def loss(self, client: Client, step: Step) -> Tensor | None:
-        """A term to add to the step's loss."""
+        """On a client, return a term to add to the loss of this training `step`, or None.
+
+        A method with this hook needs automatic optimisation.
+        """
         return None
 
     def adjust_gradients(self, client: Client) -> None:
-        """Between the backward pass and the optimiser's step."""
-
-    def reply(self, client: Client) -> Reply | None:
-        """After local training and the transforms: what goes up beside the model."""
-        return None
+        """On a client, change the gradients between the backward pass and each optimiser's step."""
 
     def transform_upload(self, client: Client, upload: Upload) -> None:
-        """Change `upload.change` in place. The lowest `order` runs last here, as it runs first on arrival."""
+        """On a client, after local training, change `upload.change` in place, and set `upload.change_bytes` to match.
+
+        In this hook and in `compress`, the method with the highest `order` runs first.
+        """
 
     def compress(self, vector: Tensor, memory: dict[str, Any], generator: torch.Generator) -> tuple[Tensor, int]:
-        """What arrives of a flat vector, and the bytes that are sent for it. `memory` is the client's state when the
-        vector is its update, and else an empty dict."""
+        """On a client, compress a flat vector. Return the vector as it arrives, and the number of bytes that are sent.
+
+        Args:
+            vector: The client's update, or a vector that another method has passed to `client.compress`.
+            memory: For an update, the client's state, which lasts from round to round, as error feedback needs. For any
+                other vector it is an empty dict.
+            generator: The source of random numbers.
+        """
         return vector, vector.nbytes
 
+    def reply(self, client: Client) -> Reply | None:
+        """On a client, last of all in its round, return a `Reply` to send with the update, or None.
+
+        Faults and compression would miss an update that travels in a reply, so they refuse a reply as large as the
+        model. There are three exceptions:
+
+        - An entry that can be read off the uploaded model: read it inside `client.as_sent()`, and name it in
+          `from_model`. Compression and `transform_upload` reach it, but a method with `revise_uploads` refuses it.
+        - Another vector, such as a control variate: pass it through `client.compress`, and give its bytes in
+          `compressed`. Compression reaches it, and faults refuse it.
+        - An entry that must be exact: name it in `from_model`, or have a `broadcast` that it answers. Compression
+          leaves it alone and counts it in full, and faults refuse it.
+        """
+        return None
+
+    def revise_uploads(self, server: Server, uploads: list[Upload]) -> None:
+        """On the server, change the cohort's `uploads` in place before they are combined.
+
+        With this hook or `combine_uploads`, the server holds every upload of the cohort in memory.
+        """
+
+    def combine_uploads(self, server: Server, uploads: list[Upload]) -> Change | Tensor:
+        """On the server, return the update that is made of the cohort's `uploads`, in place of their mean.
+
+        A flat vector decides only the weights. Return a `Change` to decide the buffers too.
+        """
+        raise NotImplementedError
+
+    def aggregate(self, server: Server) -> None:
+        """On the server, change `server.update` in place, before it is added to the global model."""
+
+    def refine(self, server: Server) -> None:
+        """On the server, train `server.model`, after the round's update has been added to it."""
+
     def personalise(self, client: Client) -> None:
-        """Make `client.model` the client's own, to be scored or saved. Changes to `client.state` are not kept."""
+        """On a client, turn `client.model` into its personal model, which is then scored or saved.
+
+        Changes to `client.state` are not kept.
+        """
+
+    def finish(self, server: Server) -> None:
+        """On the server, after the last round, write plots or files into `server.folder`."""
+
+    def conclude(self, server: Server) -> None:
+        """On the server, last of all, change the model that the run ends with.
+
+        That model is evaluated and saved, but not checkpointed. A run that is resumed with more rounds thus goes on as
+        if it had never ended.
+        """
 
 
 HOOKS = tuple(name for name, member in vars(Method).items() if inspect.isfunction(member) and name[0] != "_")
 
 
 def uses(method: Method, hook: str) -> bool:
+    """Whether `method` overrides the hook whose name is `hook`, and does not list it in `idle_hooks`."""
     is_written = hook in vars(method) or getattr(type(method), hook) is not getattr(Method, hook)
     return is_written and hook not in method.idle_hooks
 

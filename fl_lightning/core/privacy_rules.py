@@ -62,6 +62,10 @@ def forbids_memory(plan: Plan) -> bool:
 
 
 def refuse_memory(plan: Plan, cause: str) -> None:
+    """Raise a `UserError` that ends in `cause` if the run of this `plan` is private and samples its clients.
+
+    Call it in `arrange` if clients remember earlier rounds, since sampling would then not hide them.
+    """
     if forbids_memory(plan):
         private = plan.publication.private_method
         raise UserError(

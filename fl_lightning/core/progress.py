@@ -14,12 +14,19 @@ from fl_common.errors import UserError
 
 @dataclass
 class Step:
-    """One training step, as a method's `loss` hook sees it."""
+    """One training step, as a method's `loss` hook sees it.
+
+    Attributes:
+        batch: The batch.
+        loss: The loss that `training_step` returned.
+        features: The head's input.
+        logits: The head's output.
+    """
 
     batch: Any
-    loss: Tensor  # what `training_step` returned
-    features: Tensor  # the head's input
-    logits: Tensor  # the head's output
+    loss: Tensor
+    features: Tensor
+    logits: Tensor
 
 
 def mean_of_rates(rates: Sequence[float]) -> float:

@@ -24,14 +24,16 @@ if TYPE_CHECKING:
 
 
 class Server:
-    """The server, as a method's server hooks see it. Flat vectors run over the trainable parameters.
+    """The `server` that a method's hooks receive.
+
+    A flat vector holds all the trainable parameters that clients share, one after another.
 
     Attributes:
-        model (LightningModule): The global model.
-        device (torch.device): Where the model is.
-        clients (list[int]): The ids of the clients that have data.
-        sizes (list[int]): Each client's number of training samples, by id.
-        plan (Plan): The run's settings, such as `rounds`, `clients_per_round`, `local_epochs` and `seed`.
+        model: The global model, which is a LightningModule.
+        device: The device that the model is on.
+        clients: The ids of the clients that have data.
+        sizes: Each client's number of training samples, as a list by id.
+        plan: The run's `Plan`, with settings such as `rounds`, `clients_per_round`, `local_epochs` and `seed`.
     """
 
     def __init__(
@@ -50,17 +52,17 @@ class Server:
 
     @property
     def visits(self) -> list[Visit]:
-        """In `aggregate` and `refine`: a record for each client that answered in this round, by client id."""
+        """In `aggregate` and `refine`, a `Visit` for each client that answered in this round, in order of their ids."""
         return self._answers.visits
 
     @property
     def summed(self) -> Message:
-        """In `aggregate` and `refine`: the `summed` entries of this round's replies, added up over the clients."""
+        """In `aggregate` and `refine`, the `summed` entries of this round's replies, added up over the clients."""
         return self._answers.summed
 
     @property
     def round(self) -> int:
-        """Counted from 1; 0 before the first."""
+        """The round, counted from 1. It is 0 before the first."""
         return self._current().result.round
 
     @property
@@ -70,7 +72,9 @@ class Server:
 
     @property
     def update(self) -> Tensor:
-        """In `aggregate`: the aggregated client update, about to be added to the weights. Change it in place."""
+        """In `aggregate`, the aggregated update as a flat vector, before it is added to the weights. Change it in
+        place.
+        """
         self._current().update_reads += 1
         return self._current().change.update
 
@@ -80,37 +84,40 @@ class Server:
 
     @property
     def statistics_update(self) -> Tensor:
-        """In `aggregate`: the aggregated change of the float buffers, such as BatchNorm's statistics."""
+        """In `aggregate`, the aggregated change of the float buffers, such as BatchNorm's statistics."""
         return self._current().change.statistics
 
     @property
     def probe(self) -> Probe:
-        """Reads `features` and `logits` off the global model."""
+        """A `Probe` of the global model, which has `features(batch)` and `logits(batch)`."""
         return self._working.probe
 
     @property
     def head(self) -> nn.Linear:
-        """The global model's `Linear` layer whose input is the features."""
+        """The global model's last Linear layer, whose input is the features."""
         return self.probe.head
 
     @property
     def example(self) -> Any:
-        """A batch in the clients' format, for its shapes. Its tensors hold zeros."""
+        """A batch of zeros in the clients' format, from which to read shapes."""
         return map_tensors(self._working.example, torch.zeros_like)
 
     @property
     def left_out(self) -> frozenset[int]:
-        """The clients whose last upload held NaN or overflowed."""
+        """The ids of the clients whose last upload was left out because it held NaN or overflowed."""
         return frozenset(self._current().result.left_out)
 
     @property
     def local_names(self) -> list[str]:
-        """The tensors that clients keep for themselves."""
+        """The names of the tensors that never leave a client."""
         return self._working.tensors.local
 
     def secret(self, key: int | str | None, noise_multiplier: float) -> "Secret":
-        """Randomness that the seed does not give away: from the key, or else from the operating system. Ask for it in
-        `setup`. A resumed run draws the same; a run with other settings, data or noise draws anew."""
+        """In `setup`, return a `Secret`: random numbers that cannot be derived from the run's seed.
+
+        They come from `key`, or from the operating system if that is None. A resumed run draws the same numbers. A run
+        with other settings, other data or another `noise_multiplier` draws new ones.
+        """
         return self._federation.secrets.of(self._method, key, noise_multiplier)
 
     @property
@@ -125,23 +132,23 @@ class Server:
 
     @property
     def folder(self) -> Path | None:
-        """The run's folder. PNG files in its figures/ go to the loggers."""
+        """The run's folder, or None if it has none. PNG files in its figures/ go to the loggers."""
         return self._federation.out
 
     def weights(self) -> Tensor:
-        """The global model's trainable parameters, as one vector."""
+        """Return the global model's trainable parameters, as a flat vector."""
         return self._working.tensors.weights.read()
 
     def by_name(self, vector: Tensor) -> dict[str, Tensor]:
-        """The parts of a flat vector, such as an update, as views in the shapes of their parameters."""
+        """Return the parts of a flat `vector` by parameter name, as views in the parameters' shapes."""
         return self._working.tensors.by_name(vector)
 
     def statistics(self) -> Tensor:
-        """The global model's float buffers, such as BatchNorm's, as one vector."""
+        """Return the global model's float buffers, such as BatchNorm's statistics, as one vector."""
         return self._working.tensors.read_statistics()
 
     def base_weights(self, clients: Iterable[int]) -> dict[int, float]:
-        """The clients' weights under the trainer's `weighting`, adding up to 1."""
+        """Return the weights of the ids in `clients` under the trainer's `weighting`. They add up to 1."""
         return self.plan.base_weights(clients)
 
     def stop(self) -> None:
@@ -149,11 +156,11 @@ class Server:
         self._current().result.should_stop = True
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """A context for forward passes in the run's precision."""
+        """Return a context in which forward passes have the run's precision."""
         return self._working.autocast()
 
     def batches(self, dataset: Any, size: int) -> Callable[[Sequence[int]], Iterator[Any]]:
-        """A function from indices to batches of a dataset of the server's own."""
+        """Return a function that takes indices into a `dataset` on the server, and yields batches of this `size`."""
         read = self._federation.own_work.batches(dataset, size)
 
         def counted(order: Sequence[int]) -> Iterator[Any]:
@@ -168,19 +175,22 @@ class Server:
             self._current().result.costs.samples[where] += samples
 
     def frozen_model(self, weights: Tensor, statistics: Tensor) -> Probe:
-        """A new copy of the model with these values, in eval mode."""
+        """Return a new copy of the model with these flat `weights` and `statistics`, in eval mode, as a `Probe`."""
         working = self._working
         twin = working.copied()
         working.tensors.on(twin.module).write(weights, statistics)
         return twin
 
     def log(self, name: str, value: float, *, prefix: str | None = None) -> None:
-        """Add `<prefix>/<name>` to this round's row. By default the prefix is the method's name."""
+        """Add `value` to this round's metrics, in the column `prefix/name`.
+
+        By default `prefix` is the method's name, so that `name` alone is enough.
+        """
         column = f"{prefix or self._method}/{name}"
         self._current().result.metrics |= self._published("column", {column: float(value)})
 
     def summarise(self, **entries: float | None) -> None:
-        """In `finish`: add entries to summary.json."""
+        """In `finish`, add the keyword arguments `entries` to summary.json."""
         self._current().result.summary |= self._published("summary", entries)
 
     def _published(self, kind: Kind, values: dict[str, Any]) -> dict[str, Any]:
@@ -194,20 +204,29 @@ class Server:
     def survey(
         self, message: Message | None = None, *, clients: Iterable[int] | None = None, embedded: bool = False
     ) -> Answers:
-        """Put a question to these clients, or to all. With `embedded`, `client.features()` reads what `embed` made."""
+        """Run the method's `survey` hook on clients, without training, and return their `Answers`.
+
+        Args:
+            message: A dict of tensors, which arrives as `client.message`.
+            clients: The ids of the clients to ask. By default it is all that have data.
+            embedded: Whether `client.features()` reads the features that `embed` has computed.
+        """
         asked = self.clients if clients is None else sorted(set(map(int, clients)))
         if strays := set(asked) - set(self.clients):
             raise UserError(f"{self._method} surveys the client {min(strays)}, which has no data.")
         return self._current().survey(self._method, message or {}, asked, embedded=embedded)
 
     def evaluate(self) -> dict[str, float]:
-        """The metrics of the global model as it is now, on the server's data; none if there is no such model."""
+        """Return the present global model's metrics on the server's data. They are empty if there is no global model."""
         with self._current().result.costs.timed("evaluation"):
             return dict(self._federation.own_work.evaluate(self.round, self.row).metrics)
 
     def share(self, dataset: Any, samples: int) -> Callable[[], list[tuple[Tensor, Tensor]]]:
-        """Hand a fixed sample of a dataset of the server's own to the workers. The function that is returned has them
-        compute its features with the model as it is then, and gives these with the labels, batch by batch."""
+        """Give the workers a fixed sample of a `dataset` on the server, so that they can compute its features together.
+
+        `samples` is the size of the sample. The returned function gives the features under the current model, with
+        their labels, batch by batch.
+        """
         own_work = self._federation.own_work
         own_work.share(self._method, dataset, samples)
 
@@ -219,19 +238,24 @@ class Server:
         return features
 
     def embed(self, wide: WideHead | None = None) -> None:
-        """Have the features of all data computed in one pass, or read from the cache."""
+        """Compute the features of all data in one pass, or read them from the cache, for `survey(embedded=True)`.
+
+        If `wide` is a `WideHead`, they include the outputs of its stages.
+        """
         with self._current().result.costs.timed("clients"):
             self._federation.model.embed_with(wide)
             self._federation.own_work.embed()
 
     def evaluate_with(self, wide: WideHead) -> None:
-        """From now on, evaluate with this head in place of the model's own."""
+        """From now on, evaluate with the `WideHead` given as `wide`, in place of the model's head."""
         self._federation.model.predict_with(wide)
 
     def keep(self, key: str, value: Any) -> None:
-        """Store a value on disk, under the checkpoint's care: for state that grows with the number of clients."""
+        """Store a `value` on disk under a `key`, as part of the checkpoint. Use it for state that grows with the
+        clients.
+        """
         self._federation.store.put(f"{self._method}-{key}", self.round, value)
 
     def recall(self, key: str) -> Any:
-        """The value that `keep` stored under this key, on the server's device."""
+        """Return the value that `keep` stored under this `key`, on the server's device."""
         return move_data_to_device(self._federation.store.get(f"{self._method}-{key}"), self.device)

@@ -25,7 +25,21 @@ def listed(names: Names) -> list[str]:
 
 
 class Images(LightningDataModule):
-    """Labelled images, from -1 to 1. The arguments are the flags of the same names."""
+    """A LightningDataModule of labelled images, with pixels from -1 to 1.
+
+    On the command line, a model whose constructor names `num_classes`, `in_channels` or `image_size` receives them.
+
+    Args:
+        dataset: The name or the path of a dataset, as for `load`.
+        data: The folder in which a named dataset is looked for, and into which it is downloaded.
+        image_size: The side that images are resized to.
+        batch_size: The batch size of training and evaluation.
+        augment: Whether to shift and mirror training images at random.
+        classes: The classes in order, as a list or as one text with commas. By default they are those in the data.
+        path_column: The column of a CSV or Parquet file that holds the images or their paths.
+        label_column: The column of labels.
+        split_column: The column that marks rows as train, val or test, or "none".
+    """
 
     offers: ClassVar[tuple[str, ...]] = ("num_classes", "in_channels", "image_size")
 
@@ -76,21 +90,28 @@ class Images(LightningDataModule):
 
 
 class Tables(LightningDataModule):
-    """Rows of numbers and categories, as batches of standardised features and labels.
+    """A LightningDataModule of rows of numbers and categories, as batches of standardised features and labels.
+
+    Missing numbers become the mean, and categories become one-hot columns. A column that is ambiguous, such as an id,
+    stops the run until `drop` or `categories` names it. On the command line, a model whose constructor names
+    `num_classes` or `in_features` receives them.
 
     Args:
-        data: A CSV, TSV, JSON Lines or Parquet file; a folder of them; or one of those for each client, by name.
-        label_column: The column to predict.
-        client_column: The column that says whose a row is, or "none".
+        data: A CSV, TSV, JSON, JSON Lines or Parquet file. Or a folder with a file for each client or split, such as
+            north.csv, north_train.csv or north/train.csv. Or a dict with one of those for each client's name.
+        label_column: The column to predict. With "auto", it is found by its name.
+        client_column: The column that says which client a row belongs to, or "none".
         split_column: The column that marks rows as train, val or test, or "none". If neither it nor the files' names
-            tell, a third of each client's rows is its test set.
-        column_names: The columns of files that have no header.
-        categories: Columns whose numbers stand for categories.
-        drop: Columns to leave out.
-        regression: Whether the label is a number to predict, and no class.
-        scale_by: Whose training rows standardise a client's: those of "all" clients, or of that "client".
-        batch_size: Of training.
-        download: A named dataset, which is looked for in `data` unless that is a file.
+            mark the splits, a third of each client's rows is its test set.
+        column_names: The names of the columns, for files without a header.
+        categories: The columns whose numbers stand for categories.
+        drop: The columns to leave out.
+        regression: Whether the label is a number to predict, rather than a class.
+        scale_by: Whether a client's rows are standardised by the training rows of "all" clients, or of that "client".
+            The default is "all", except for the heart data.
+        batch_size: The batch size of training.
+        download: "heart" reads the UCI heart disease data of four hospitals from the folder `data`, and downloads it if
+            it is missing. If `data` names a file, that is read instead.
     """
 
     offers: ClassVar[tuple[str, ...]] = ("num_classes", "in_features")
@@ -158,19 +179,22 @@ class Tables(LightningDataModule):
 
 
 class Texts(LightningDataModule):
-    """Labelled texts, as batches of `input_ids`, `attention_mask` and `labels`. It needs the extra [text].
+    """A LightningDataModule of labelled texts, as batches of `input_ids`, `attention_mask` and `labels`.
+
+    It needs the extra `[text]`. On the command line, a model whose constructor names `num_classes` receives it.
 
     Args:
         tokenizer: A Hugging Face tokenizer's name on the hub, or its folder.
-        data: As for `Tables`.
-        text_column: The column of texts.
+        data: The files, as for `Tables`.
+        text_column: The column of texts. With "auto", it is found by its name.
         label_column: The column of classes.
-        client_column: As for `Tables`.
-        split_column: As for `Tables`.
-        column_names: As for `Tables`.
-        max_length: The tokens of a text that are kept.
-        batch_size: Of training. A batch holds texts of similar length.
-        download: A named dataset, which is looked for in `data` unless that is a file.
+        client_column: The column that says which client a row belongs to, or "none".
+        split_column: The column that marks the splits, as for `Tables`.
+        column_names: The names of the columns, for files without a header.
+        max_length: The most tokens of a text that are kept.
+        batch_size: The batch size of training. A batch holds texts of similar length.
+        download: "banking77" reads that dataset from the folder `data`, and downloads it if it is missing. If `data`
+            names a file, that is read instead.
     """
 
     offers: ClassVar[tuple[str, ...]] = ("num_classes",)

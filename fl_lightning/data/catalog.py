@@ -45,13 +45,20 @@ def load(
     classes: Sequence[str] = (),
     exact_size: bool = False,
 ) -> Splits:
-    """Read a dataset given by name, or by the path of a folder, CSV, Parquet or .npz file, or archive.
+    """Read a dataset of images, and return its `Splits`.
 
-    A named one is looked for in `data` and downloaded there if it is missing. Images larger than `image_size` are
-    kept at that size. `by_client` reads a folder as <client>/<class>/<image>. `columns` settles which of a
-    table's columns is the "path", "label", "client" or "split", as --path-column and the like do. `classes` lists
-    the classes in place of those that occur. With `exact_size`, smaller images are brought to `image_size` as they
-    are read, so that no image's size has an effect on another.
+    Args:
+        dataset: "cifar10", "cifar100", "tiny-imagenet", "imagenet", "mnist", "fashion-mnist", "emnist" or "digits". Or
+            the path of a folder, an archive, or a CSV, Parquet or .npz file.
+        data: The folder in which a named dataset is looked for. If it is missing, it is downloaded there, except for
+            ImageNet. The default is `$FL_LIGHTNING_DATA`, or else the cache.
+        image_size: Larger images are shrunk to this side as they are read.
+        by_client: Whether to read a folder as `client/class/image`.
+        columns: Says which of a table's columns is the "path", "label", "client" or "split", as in `{"label":
+            "diagnosis"}`. By default they are found by their names.
+        classes: The classes in order, in place of those in the data. A named dataset refuses this.
+        exact_size: Whether smaller images are also brought to `image_size` as they are read, so that no image's size
+            affects another's.
     """
     name, columns = known_name(dataset), columns or {}
     if name and classes:

@@ -25,10 +25,16 @@ MOST_LABEL_COUNTS = 1e8
 
 @dataclass(frozen=True)
 class ClientData:
-    """One client's data. The client is scored on `val` and `test`.
+    """One client's training data, with the held-out data on which that client is scored.
 
-    Each part is a map-style Dataset, a DataLoader, or several loaders as Lightning takes them. `weight` is the
-    client's aggregation weight, where that is not its number of training samples.
+    Each part is a map-style Dataset, a DataLoader, or several loaders in the forms that Lightning takes.
+
+    Args:
+        train: The training data.
+        val: The validation data, which is scored as `clients/val/...`.
+        test: The test data, which is scored as `clients/test/...`.
+        weight: The client's weight in the mean, in place of its number of training samples. Give it to all clients or
+            to none.
     """
 
     train: Any

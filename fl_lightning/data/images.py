@@ -20,11 +20,21 @@ GPU_MEMORY_SHARE = 0.25
 
 @dataclass(eq=False, repr=False)
 class ImageSet(Dataset[tuple[Tensor, int]]):
-    """Images as a uint8 array (count, height, width, channels), which may be memory-mapped, with their labels.
+    """A Dataset of (image, label) pairs that holds the images as one uint8 array.
 
-    Batches come out resized to `size`, with as many channels as `mean` has entries, scaled to [0, 1] and
-    normalised. `augment` adds a random shift and mirror in training. `digest` identifies the pixels. With
-    `resize="pillow"` they are resized before that, on the CPU and to whole levels, as torchvision's `Resize` does.
+    Images come out resized, scaled to [0, 1], and then normalised.
+
+    Args:
+        pixels: A uint8 array of shape (count, height, width, 1 or 3 channels). It may be memory-mapped.
+        targets: The label of each image.
+        classes: The name of each class.
+        size: The side that images are resized to. By default they keep their size.
+        mean: The mean to subtract from each channel. Images get as many channels as it has entries.
+        std: The standard deviation to divide each channel by.
+        augment: Whether to shift and mirror images at random in training.
+        digest: A text that identifies the pixels. By default it is their hash.
+        resize: "torch" resizes bilinearly on the device. "pillow" resizes on the CPU and rounds to whole levels, as
+            torchvision's `Resize` does.
     """
 
     reads_whole_batches: ClassVar[bool] = True  # see data.shard
@@ -62,7 +72,7 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
         return vars(self) | {"_on_device": {}}
 
     def with_options(self, **changes: Any) -> "ImageSet":
-        """The same pixels under another `size`, `mean`, `std`, `resize` or `augment`."""
+        """Return a set with the same pixels, and these `changes` to `size`, `mean`, `std`, `resize` or `augment`."""
         return replace(self, **changes)
 
     def fingerprint(self) -> str:
@@ -114,11 +124,20 @@ def _shifted_and_mirrored(pixels: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Splits:
-    """A dataset. `client_ids` and `test_client_ids` have one entry an image, where the data says whose it is."""
+    """The dataset that `load` returns.
+
+    Attributes:
+        train: The training images, as an `ImageSet`.
+        test: The test images, or None.
+        client_ids: The client of each training image, if the data names it.
+        test_client_ids: The client of each test image, if the data names it.
+        validation_size: The number of validation samples, which are used for neither training nor testing.
+        has_clients_test_samples: Whether the data names a client for any test sample.
+    """
 
     train: ImageSet
     test: ImageSet | None
     client_ids: Sequence[str] | None = None
     test_client_ids: Sequence[str] | None = None
-    validation_size: int = 0  # samples that are kept from both training and testing
-    has_clients_test_samples: bool = False  # whether the data names a client for any of them
+    validation_size: int = 0
+    has_clients_test_samples: bool = False

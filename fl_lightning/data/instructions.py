@@ -75,24 +75,27 @@ def pad(samples: Sequence[tuple[Tensor, Tensor]]) -> dict[str, Tensor]:
 
 
 class Instructions(LightningDataModule):
-    """Prompts with their answers, as batches of `input_ids`, `attention_mask` and `labels`. It needs the extra [text].
+    """A LightningDataModule of prompts and answers, as batches of `input_ids`, `attention_mask` and `labels`.
 
-    Only an answer and the end of text after it have labels. The server is scored on all held-out rows.
+    It needs the extra `[text]`. Only an answer and the end-of-text token after it count in the loss. All held-out rows
+    go to the server.
 
     Args:
         tokenizer: A Hugging Face tokenizer's name on the hub, or its folder.
-        data: As for `Tables`.
-        instruction_column: By default the one named instruction, question or prompt.
-        answer_column: By default the one named answer, response, output or completion.
-        context_column: Text that follows the instruction. By default the one named context or input; or "none".
-        client_column: As for `Tables`.
-        split_column: As for `Tables`.
-        column_names: As for `Tables`.
-        max_length: The tokens of a row that are kept. A row whose prompt takes them all is not used.
-        batch_size: Of training and evaluation. A training batch holds rows of similar length.
-        weigh_by: Whether a client counts by the "tokens" of its answers or by its "rows". A method that counts all
-            clients alike needs "rows".
-        download: A named dataset, which is looked for in `data` unless that is a file.
+        data: The files, as for `Tables`.
+        instruction_column: The column of instructions. By default it is named instruction, question or prompt.
+        answer_column: The column of answers. By default it is named answer, response, output or completion.
+        context_column: The column of text that follows the instruction, or "none". By default it is named context or
+            input.
+        client_column: The column that says which client a row belongs to, or "none".
+        split_column: The column that marks the splits, as for `Tables`.
+        column_names: The names of the columns, for files without a header.
+        max_length: The most tokens of a row that are kept. A row whose prompt takes them all is not used.
+        batch_size: The batch size of training and evaluation. A training batch holds rows of similar length.
+        weigh_by: Whether a client's weight in the mean is the number of its answers' "tokens" or of its "rows". A
+            method under which all clients count equally needs "rows".
+        download: "gsm8k" reads that dataset from the folder `data`, and downloads it if it is missing. If `data` names
+            a file, that is read instead.
     """
 
     def __init__(

@@ -1,4 +1,7 @@
-"""Ways to split samples among clients. Each returns one sorted index array a client, disjoint and complete."""
+"""Ways to split samples among clients, in `fl_lightning.partition`.
+
+Each returns a sorted array of indices for each client. Together, these hold every sample once.
+"""
 
 import heapq
 import logging
@@ -22,7 +25,13 @@ log = logging.getLogger("fl_lightning")
 
 
 def iid(labels: Sized, clients: int, seed: int = 0) -> list[np.ndarray]:
-    """Random parts of equal size."""
+    """Split the samples at random into parts of equal size.
+
+    Args:
+        labels: Anything with one entry for each sample. Only its length is used.
+        clients: The number of clients.
+        seed: Seeds the split.
+    """
     _check_room(len(labels), clients, 1, seed)
     return [np.sort(part) for part in np.array_split(np.random.default_rng(seed).permutation(len(labels)), clients)]
 
@@ -30,11 +39,17 @@ def iid(labels: Sized, clients: int, seed: int = 0) -> list[np.ndarray]:
 def dirichlet(
     labels: Any, clients: int, alpha: float, seed: int = 0, min_size: int = 1, *, cap: bool = False
 ) -> list[np.ndarray]:
-    """Each class is shared out in proportions drawn from Dir(alpha): the smaller alpha, the more skewed.
+    """Share out each class in proportions that are drawn from a Dirichlet distribution. The clients' sizes vary too.
 
-    With `cap`, a client that already has its even share of all samples gets none of the later classes, as in
-    NIID-Bench (Li et al., 2022). A client left below `min_size` is topped up from the largest holding of its own main
-    class, which keeps the skew.
+    Args:
+        labels: The label of each sample.
+        clients: The number of clients.
+        alpha: The concentration. A smaller value gives more skewed clients.
+        seed: Seeds the split.
+        min_size: The fewest samples that a client gets. The split is never redrawn: a smaller client is topped up with
+            its main class, from the client that can spare the most of it.
+        cap: Whether a client that has its even share of all samples gets none of the later classes, as in NIID-Bench
+            (Li et al., 2022). The sizes are then much more even.
     """
     check_range("alpha", alpha, exclusive=True)
     members = _groups(labels)
@@ -58,7 +73,14 @@ def dirichlet(
 
 
 def shards(labels: Any, clients: int, shards_per_client: int = 2, seed: int = 0) -> list[np.ndarray]:
-    """Samples are sorted by label and cut into equal shards, of which each client draws `shards_per_client`."""
+    """Sort the samples by label, cut them into equal shards, and deal these out at random.
+
+    Args:
+        labels: The label of each sample.
+        clients: The number of clients.
+        shards_per_client: The shards that each client gets.
+        seed: Seeds the split.
+    """
     check_count("shards_per_client", shards_per_client)
     members = _groups(labels)
     _check_room(sum(map(len, members)), clients, shards_per_client, seed)
@@ -69,13 +91,22 @@ def shards(labels: Any, clients: int, shards_per_client: int = 2, seed: int = 0)
 
 
 def by_client(ids: Any) -> list[np.ndarray]:
-    """One part for each distinct id, in the ids' sorted order."""
+    """Make one client of each distinct id, in the ids' sorted order.
+
+    Args:
+        ids: The client of each sample.
+    """
     return _groups(ids)
 
 
 def save(parts: Sequence[Any] | Mapping[Any, Any], path: str | Path, **held_out: Sequence[Any]) -> None:
-    """Write each client's indices, given as a list or as {client: indices}. `val=` and `test=` take their held-out
-    indices in the same form."""
+    """Write a partition as JSON.
+
+    Args:
+        parts: Each client's training indices, as a list or as a dict by client.
+        path: The file to write.
+        held_out: `val=` and `test=` take each client's held-out indices, in the same form.
+    """
     write_json(Path(path), as_lists({"clients": parts, **held_out}, path), indent=None)
 
 
@@ -90,9 +121,14 @@ def as_lists(parts_by_name: Mapping[str, Any], path: str | Path) -> dict[str, li
 
 
 def load(path: str | Path, split: str = "train") -> list[np.ndarray]:
-    """Read what `save` wrote, or another tool's JSON: a list of lists of indices, or {client: indices}.
+    """Read a partition that `save` wrote, or another tool's JSON.
 
-    With `split="val"` or `"test"` it gives the indices that each client has held out, of which there may be none.
+    Clients come in the order of their numbers or names. An index that is repeated counts each time, with a warning.
+
+    Args:
+        path: The file. Another tool's must hold a list of lists of indices, or a dict of them by client.
+        split: "train" gives the training indices. "val" and "test" give those that each client has held out, which may
+            be none.
     """
     check_choice("split", split, ("train", "val", "test"))
     content = read(path)

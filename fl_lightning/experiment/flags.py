@@ -3,45 +3,57 @@
 import argparse
 import re
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import Field, fields
 from typing import Any
 
-from fl_lightning.experiment.settings import Settings
+from fl_lightning.experiment.settings import COMMON, Settings
 
 EPILOG = (
-    "A method's arguments are set as --fedprox.mu 0.1, and your own classes' as --model.NAME and --data.NAME; "
-    "`fl-lightning methods` lists them. --no-trim and the like turn a switch off. "
-    "A flag beats --config, which beats the preset."
+    "Set a method's arguments as in --fedprox.mu 0.1; `fl-lightning methods` lists them. Set the arguments of your "
+    "classes as `--model.NAME` and `--data.NAME`. Turn a switch off as in --no-trim. A flag overrides --config, which "
+    "overrides the preset. In a YAML file, a setting has its flag's name, with dashes or underscores."
 )
 
 
-def add_trust_flag(parser: argparse.ArgumentParser) -> None:
-    """It is no setting, so that no file can give it."""
+def flag_of(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def add_trust_flag(parser: Any) -> None:
+    """It is not a setting, so that no file can give it."""
     parser.add_argument("--trust-code", action="store_true", help="import Python files that came with a stored run")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    """The parser must have `add_help=False`, or argparse would list --help before the common flags."""
+    settings = {setting.name: setting for setting in fields(Settings) if setting.metadata}
+    group = parser.add_argument_group("flags that most runs need")
+    for name in COMMON:
+        _add_setting(group, settings[name])
+    group = parser.add_argument_group("configuration")
+    group.add_argument("-h", "--help", action="help", help="show this help and stop")
+    group.add_argument(
         "--config",
         action="append",
         metavar="FILE",
-        help="a YAML file of settings, such as LightningCLI's or a run's config.yaml; of several, the later win",
+        help="a YAML file of settings, such as LightningCLI's or a run's config.yaml; later files take priority",
     )
-    parser.add_argument("--print-config", action="store_true", help="print the resolved settings and stop")
-    add_trust_flag(parser)
-    group: Any = parser
-    for setting in fields(Settings):
-        if not setting.metadata:
-            continue
+    group.add_argument("--print-config", action="store_true", help="print all settings as YAML for --config, and stop")
+    add_trust_flag(group)
+    for name, setting in settings.items():
         if section := setting.metadata["section"]:
             group = parser.add_argument_group(section)
-        flag = "--" + setting.name.replace("_", "-")
-        options = {"default": argparse.SUPPRESS, "help": setting.metadata["help"].replace("%", "%%")}
-        if setting.type is bool or setting.name == "wandb":
-            metavar = "BOOL" if setting.type is bool else "MODE"
-            group.add_argument(flag, nargs="?", const="true", metavar=metavar, **options)
-        else:
-            group.add_argument(flag, metavar=setting.name.rpartition("_")[2].upper(), **options)
+        if name not in COMMON:
+            _add_setting(group, setting)
+
+
+def _add_setting(group: Any, setting: Field[Any]) -> None:
+    options = {"default": argparse.SUPPRESS, "help": setting.metadata["help"].replace("%", "%%")}
+    if setting.type is bool or setting.name == "wandb":
+        options |= {"nargs": "?", "const": "true", "metavar": "BOOL" if setting.type is bool else "MODE"}
+    else:
+        options["metavar"] = setting.name.rpartition("_")[2].upper()
+    group.add_argument(flag_of(setting.name), **options)
 
 
 def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> dict[str, Any]:

@@ -102,14 +102,14 @@ def _from_blueprint(run: Path, trust_code: bool) -> nn.Module:
 def load_model(
     run: str | Path, *, client: str | int | None = None, module: nn.Module | None = None, trust_code: bool = False
 ) -> nn.Module:
-    """The final model of a run, in eval mode, with AFL's wide head if it has one.
+    """Return the final model of a run, in eval mode, with AFL's wide head if it has one.
 
     Args:
         run: The run's folder. After a recipe or `fl-lightning train`, its model.json gives the class names, and the
             size and normalisation of the inputs.
-        client: A name or a position, for that client's own model.
-        module: Takes the weights, in place of a new one. A script's module needs this unless its class can be
-            imported and its arguments are numbers and texts that it keeps under their names.
+        client: A client's name or position, to get that client's personal model.
+        module: A module to load the weights into, in place of a new one. A script's module needs this, unless its class
+            can be imported and its arguments are numbers and strings that it keeps under their names.
         trust_code: Whether to import Python files that came with the folder.
     """
     run = Path(run).expanduser()

@@ -1,4 +1,4 @@
-"""Choosing and generating FedEGG's guiding data."""
+"""`fl_lightning.guiding` chooses or generates the data of FedEGG's guiding task."""
 
 from fl_lightning.guiding.fonts import rendered_digits
 from fl_lightning.guiding.generated import generated_images

@@ -16,7 +16,13 @@ CANVAS = 96
 
 
 def rendered_digits(per_class: int = 32, side: int = 8, seed: int = 0) -> ImageSet:
-    """White digits on black in Matplotlib's fonts, with random tilt, weight and width."""
+    """Return an `ImageSet` of white digits on black, drawn in Matplotlib's fonts. It needs no download.
+
+    Args:
+        per_class: The images of each digit.
+        side: The side of an image, in pixels.
+        seed: Seeds each digit's random tilt, weight and width.
+    """
     import matplotlib
 
     folder = Path(matplotlib.get_data_path()) / "fonts" / "ttf"

@@ -42,7 +42,18 @@ class Prompt(BaseModel):
 def generated_images(
     classes: Sequence[str], per_class: int = 32, *, model: str | None = None, image_model: str | None = None
 ) -> ImageSet:
-    """`per_class` images of 64 px for each class. Each is cached as it arrives, so nothing is paid for twice."""
+    """Return an `ImageSet` of 64 px images from an image model, for which an LLM writes each class's prompt.
+
+    It needs `OPENAI_API_KEY`, or `OPENAI_BASE_URL` for a local server. Each image is cached as it arrives, and a
+    request that got no answer is not repeated, since it may have been billed. If moderation refuses three prompts for a
+    class, the other classes are finished, and then an error names that class.
+
+    Args:
+        classes: The names of the classes to draw.
+        per_class: The images of each class.
+        model: The LLM's name. The default is that of `--llm-model`.
+        image_model: The image model's name. The default is that of `--image-model`.
+    """
     check_count("per_class", per_class)
     image_model = image_model or DEFAULT_IMAGE_MODEL
     root = decoding.cache_folder() / "generated" / _folder_name(image_model)

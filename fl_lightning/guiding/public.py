@@ -40,7 +40,14 @@ def readable(name: str) -> str:
 
 
 class PublicSet:
-    """A folder of class folders, such as ImageNet-1k or Tiny-ImageNet. Only the classes asked for are decoded."""
+    """A public set of images in class folders, such as ImageNet-1k or Tiny-ImageNet.
+
+    Args:
+        folder: The folder that holds the class folders, directly or under train/.
+
+    Attributes:
+        ids: The names of the class folders.
+    """
 
     def __init__(self, folder: str | Path) -> None:
         root = Path(folder).expanduser()
@@ -53,6 +60,13 @@ class PublicSet:
         return bool(self.ids) and all(name in imagenet_descriptions() for name in self.ids)
 
     def images(self, ids: Sequence[str], per_class: int | None = None, image_size: int | None = None) -> ImageSet:
+        """Decode some of the classes, and return them as an `ImageSet`.
+
+        Args:
+            ids: The classes to read.
+            per_class: The most images of a class. By default all are read.
+            image_size: Larger images are shrunk to this side.
+        """
         found = listing.Listing()
         for name in ids:
             if not (files := listing.images_in(self._folders[name])):
@@ -65,10 +79,15 @@ class PublicSet:
 def select(
     classes: Sequence[str], public_ids: Sequence[str], source: str = "auto", model: str | None = None
 ) -> Selection:
-    """The nearest public classes for each class.
+    """Find the four nearest public classes for each of the clients' classes, and return them as a `Selection`.
 
-    "auto" takes the shipped selection if that fits, or else a text match. Only "llm" asks an LLM, and it keeps the
-    answers in a cached file that may be edited.
+    Args:
+        classes: The names of the clients' classes.
+        public_ids: The classes of the public set, as in `PublicSet.ids`.
+        source: "shipped" is a model-labelled selection for CIFAR-10 and CIFAR-100. "text" matches the words of the
+            names, and knows no meanings. "auto" is "shipped" if that covers the classes, and else "text". "llm" sends
+            the class names to an LLM, and caches its answers in a file that you may edit.
+        model: The LLM's name, for "llm". The default is that of `--llm-model`.
     """
     check_choice("guide source", source, SOURCES)
     if source == "auto" and model:

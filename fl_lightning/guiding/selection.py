@@ -23,17 +23,25 @@ class Match(BaseModel):
 
 @dataclass
 class Selection:
-    """`matches` lists each class's nearest public classes, best first; `source` says who chose them."""
+    """The nearest public classes for each of the clients' classes.
+
+    Args:
+        source: Who or what chose them.
+        matches: For each class's name, its nearest public classes, best first. Each has an `id`, a `name` and a
+            `similarity`.
+    """
 
     source: str
     matches: dict[str, list[Match]]
 
     def save(self, path: str | Path) -> None:
+        """Write the selection to `path` as JSON."""
         matches = {name: [match.model_dump() for match in found] for name, found in self.matches.items()}
         write_json(Path(path), {"source": self.source, "matches": matches})
 
     @classmethod
     def load(cls, path: str | Path) -> "Selection":
+        """Read a selection from the JSON file at `path`, such as a run's guiding.json."""
         try:
             return TypeAdapter(cls).validate_python({"source": str(path)} | read_json(Path(path)))
         except ValidationError as error:
@@ -43,9 +51,14 @@ class Selection:
             ) from error
 
     def choose(self, count: int, public_ids: Sequence[str], level: str = "low", seed: int = 0) -> list[str]:
-        """`count` ids: all first choices before any second, and within a rank the most similar first.
+        """Return the ids of the guiding classes: all first choices before any second, and the most similar first.
 
-        The `level` "medium" replaces the worse half by random classes, and "high" all.
+        Args:
+            count: The most classes to return.
+            public_ids: The classes of the public set.
+            level: The paper's task heterogeneity. "low" takes the nearest classes, "medium" replaces the worse half by
+                random classes, and "high" replaces all.
+            seed: Seeds the random classes.
         """
         check_choice("guide level", level, LEVELS)
         if not 2 <= count <= len(public_ids):

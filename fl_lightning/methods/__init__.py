@@ -1,4 +1,24 @@
-"""The methods, and what is needed to write another."""
+"""The built-in methods. Each is a class in `fl_lightning.methods`, and its name in lower case is a value of `--method`.
+
+The default arguments run, but are not tuned for your task, so tune each method's learning rate. A client's update is
+its trained weights minus the global weights that it received. "Extra traffic" is what one client exchanges in a round
+besides the model. "Differences" are from the paper or its authors' code.
+
+To stack methods, pass several in `methods=[...]`, or join their names with `+`. The order of the list does not matter.
+AFL sets the head before round 1, and each round then goes through these steps:
+
+- Clients train, with the methods' loss terms and gradient corrections. Corrections apply after gradient clipping, and
+  skip a parameter that got no gradient.
+- Each update is falsified by Faults, compressed, and clipped by DP, in that order.
+- A robust rule or the mean aggregates the updates, and DP adds its noise.
+- FedCL's frozen models join the mean, and a server optimiser takes its step.
+- FedFTG distils, FedEGG guides, and Refit comes last.
+
+Corrections and server optimisers act on trainable parameters only. BatchNorm's statistics get a weighted mean.
+
+A module that lacks what a method needs is refused before training. The lists of methods that cannot be stacked hold for
+the default arguments. A stack is also refused if one method keeps local what another needs to be shared.
+"""
 
 from fl_lightning.authoring import Change, Client, Message, Method, Reply, Server, Step, Upload
 from fl_lightning.methods.afl import AFL
@@ -57,7 +77,7 @@ __all__ = [
 
 
 def built_in() -> dict[str, type[Method]]:
-    """Every method of this package, by its name."""
+    """Return every built-in method's class, by its name on the command line."""
     exported = (globals()[name] for name in __all__)
     found = [kind for kind in exported if isinstance(kind, type) and issubclass(kind, Method) and kind is not Method]
     return {kind.name: kind for kind in sorted(found, key=lambda kind: kind.name)}

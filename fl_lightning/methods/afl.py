@@ -46,17 +46,34 @@ EXPANSION_ROWS = 64
 
 @dataclass
 class AFL(Method):
-    """The head by least squares on the backbone's features, in one pass. With rounds after it, it is a warm start.
+    """Fits the head by least squares on the features of a frozen backbone, in one exchange.
+
+    The result is the solution on the pooled data, however that is partitioned. If the features are so nearly dependent
+    that rounding would decide the head, the run is refused; standardise the inputs, or use a ridge. Least-squares
+    outputs are not logits, so `test/loss` means little. If rounds follow, as in `afl+fedavg`, the head is scaled and
+    training starts from it. This warm start is meant for a pretrained backbone.
+
+    - Extra traffic: X'X and X'Y up, once, for the features X and the one-hot labels Y. These reveal the features of a
+      client that has few samples. A run that can take late clients adds a checksum of the features, and a warm start
+      adds a second exchange to find the scale.
+    - Differences: the server adds the clients' sums, which equals the paper's way of adding a ridge and removing it at
+      the end.
 
     Args:
-        width: Above 0, fit a `WideHead` with so many random features as well, and predict with it.
-        stages: The layers whose outputs the wide head reads; by default a timm network's later blocks.
-        ridge: As a share of the mean eigenvalue. Of the wide head, a warm start, and the classifiers "ridge" and "lda".
-        scale: Multiplies the solution in a warm start; by default the factor with the lowest cross-entropy.
-        epsilon, delta: With epsilon, the head is differentially private for each sample.
-        key: Makes that noise repeatable. By default the operating system draws it. Keep it secret.
-        classifier: "least_squares", which is the paper's and has no ridge; "ridge", which has; or "lda" for linear
-            discriminant analysis. By default the first, and with `epsilon` the last.
+        width: If above 0, also fit a `WideHead` with this many random features, at most 32,768, and predict with it. A
+            wide head cannot be combined with rounds, Refit, `epsilon` or late clients.
+        stages: The names of the layers whose outputs the wide head reads, besides the head's input. By default they are
+            the later blocks of a timm network.
+        ridge: The ridge penalty, as a share of the mean eigenvalue. It applies to a wide head, a warm start, and the
+            classifiers "ridge" and "lda".
+        scale: Multiplies the head in a warm start. By default it is the factor with the lowest training cross-entropy.
+        epsilon: Makes the head differentially private for each sample, with this epsilon. No rounds may follow, and the
+            backbone must not have been trained on the clients' data.
+        delta: The delta of that guarantee. It must be below one over the number of samples.
+        key: Makes the private noise repeatable. By default the operating system draws it. Keep it secret.
+        classifier: "least_squares" is the paper's, without a ridge. "ridge" adds one. "lda" is linear discriminant
+            analysis, whose outputs are logits; without `epsilon`, it needs a head with a bias. The default is
+            "least_squares", or "lda" with `epsilon`.
     """
 
     paper = "He et al., A Single-Round Analytic Approach for Federated Learning with Pre-trained Models"
@@ -247,7 +264,10 @@ class AFL(Method):
 
     @staticmethod
     def load_solution(run: str | Path) -> analytic.Solution:
-        """What a finished run of plain AFL knows about its clients, for `add_client` and `remove_client`."""
+        """Load the clients' sums from the folder `run`, for `add_client` and `remove_client`.
+
+        The run must have finished, without rounds, `epsilon` or "lda".
+        """
         if not (file := Path(run) / "analytic.safetensors").exists():
             raise UserError(f"There is no {file}. Only AFL by least squares, without rounds or epsilon, leaves one.")
         return analytic.Solution(*load_tree(file))
@@ -261,9 +281,14 @@ class AFL(Method):
         *,
         ridge: float | None = None,
     ) -> analytic.Solution:
-        """Refit the module's head as if the client had been there from the start, and return the new solution.
+        """Refit the head as if a client had been there from the start, and return the new solution.
 
-        `ridge` replaces the solution's own, which is that of its run.
+        Args:
+            module: The module, whose head is changed in place.
+            solution: What `load_solution`, `add_client` or `remove_client` returned.
+            dataset: The new client's training data.
+            head: The name of the head. By default it is the Linear layer that gives the logits.
+            ridge: Replaces the ridge that the solution was fitted with.
         """
         if not len(shard := Shard.of(dataset, "The late client's data")):
             return solution
@@ -280,9 +305,17 @@ class AFL(Method):
         *,
         ridge: float | None = None,
     ) -> analytic.Solution:
-        """Refit the module's head as if the client had never been there, and return the new solution.
+        """Refit the head as if a client had never been there, and return the new solution.
 
-        `dataset` must give the samples that the client joined with, as they were then. `ridge` is as in `add_client`.
+        The run's folder is not changed, so it still holds that client's share of the sums.
+
+        Args:
+            module: The module, whose head is changed in place.
+            solution: What `load_solution`, `add_client` or `remove_client` returned.
+            dataset: The samples that the client joined with. Other samples are refused only if the sums show the
+                mistake.
+            head: The name of the head. By default it is the Linear layer that gives the logits.
+            ridge: Replaces the ridge that the solution was fitted with.
         """
         if not len(shard := Shard.of(dataset, "The withdrawing client's data")):
             return solution

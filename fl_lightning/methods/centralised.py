@@ -10,7 +10,11 @@ log = logging.getLogger("fl_lightning")
 
 
 class Centralised(Method):
-    """One client holds all the data. A round is `local_epochs` passes, or as many steps as a whole cohort takes."""
+    """Trains on the pooled data of all clients, as an upper bound for comparisons.
+
+    A round is `local_epochs` passes over the data, or as many steps as a whole cohort would take. The optimiser
+    restarts in each round, unless `local_state` is "keep". Traffic is counted as 0.
+    """
 
     paper = "(no federation)"
     roles = (roles.POOLS_DATA,)

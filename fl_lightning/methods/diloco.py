@@ -10,7 +10,16 @@ from fl_lightning.methods import roles
 
 @dataclass
 class DiLoCo(Method):
-    """Clients keep their optimisers from round to round, and the server takes a Nesterov step on the mean update."""
+    """Clients keep their optimisers from round to round, and the server takes a Nesterov step on the mean update.
+
+    It sets `local_state="keep"`. In the paper, clients take 500 steps of AdamW in a round.
+
+    - State: a vector as large as the model on the server, and each client's optimisers and schedulers.
+
+    Args:
+        outer_lr: The server's learning rate.
+        momentum: The server's Nesterov momentum.
+    """
 
     paper = "Douillard et al., arXiv 2023"
     order = roles.OPTIMISING

@@ -11,7 +11,18 @@ from fl_lightning.methods import roles
 
 @dataclass
 class FedAdam(Method):
-    """Adam on the server, with the mean update as its negative gradient."""
+    """Runs Adam on the server, with the mean update as its negative gradient.
+
+    As in the paper, the second moment starts at tau², and there is no bias correction.
+
+    - State: two vectors as large as the model, on the server.
+
+    Args:
+        server_lr: The server's learning rate.
+        beta1: The decay of the first moment.
+        beta2: The decay of the second moment.
+        tau: Is added to the root of the second moment. A smaller value makes the step more adaptive.
+    """
 
     paper = "Reddi et al., ICLR 2021"
     order = roles.OPTIMISING

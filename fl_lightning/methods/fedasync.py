@@ -8,12 +8,16 @@ from fl_lightning.methods.fedbuff import Asynchronous, weighted_sum
 
 @dataclass
 class FedAsync(Asynchronous):
-    """Each client's model is mixed in as it arrives, with the share `alpha` * s(its staleness a).
+    """Mixes each client's model into the global model as it arrives, with a weight that falls with its staleness.
+
+    Rounds and staleness are as in FedBuff, with one upload in a round.
+
+    - Differences: staleness comes from the trainer's `clock`. For the paper's proximal term, stack it with FedProx.
 
     Args:
-        alpha: The share of a model that is not stale.
-        power: s is (a + 1) ** -power; with 0, staleness does not count.
-        hinge: If given, s is 1 up to this staleness, and from there 1 / (power * (a - hinge) + 1).
+        alpha: The weight of a model that is not stale.
+        power: A staleness of a multiplies the weight by (a + 1)^(-power). With 0, staleness has no effect.
+        hinge: If given, the factor is instead 1 up to this staleness, and then 1 / (power * (a - hinge) + 1).
     """
 
     paper = "Xie et al., OPT 2020"

@@ -4,6 +4,9 @@ from fl_lightning.authoring import Method
 
 
 class FedAvg(Method):
-    """Local SGD, then the weighted mean. It is what the trainer does with no hooks at all."""
+    """Clients train locally, and the server takes the weighted mean of their updates.
+
+    This is what the trainer does when it is given no method.
+    """
 
     paper = "McMahan et al., AISTATS 2017"

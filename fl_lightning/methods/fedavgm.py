@@ -10,7 +10,14 @@ from fl_lightning.methods import roles
 
 @dataclass
 class FedAvgM(Method):
-    """Momentum on the server."""
+    """Applies the mean update with momentum on the server.
+
+    - State: a vector as large as the model, on the server.
+
+    Args:
+        beta: The momentum.
+        server_lr: The server's learning rate.
+    """
 
     paper = "Hsu et al., arXiv 2019"
     order = roles.OPTIMISING

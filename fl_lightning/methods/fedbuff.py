@@ -33,11 +33,16 @@ def weighted_sum(uploads: Sequence[Upload], shares: Sequence[float], *, mixes_mo
 
 @dataclass
 class FedBuff(Asynchronous):
-    """Once `buffer` updates have arrived, the server adds their mean, each divided by sqrt(1 + its staleness).
+    """Once `buffer` updates have arrived, the server adds their mean, with each divided by sqrt(1 + its staleness).
+
+    `clients_per_round` clients train at any time, and a round is one step of the server. An update's staleness is the
+    number of steps that the server has taken since the client began. The trainer's `clock` gives the clients' speeds.
+
+    - Differences: a client is in one buffer at most once.
 
     Args:
-        buffer: By default the paper's 10, or `clients_per_round` if that is less.
-        server_lr: Multiplies that mean.
+        buffer: The updates that make one step. By default it is the paper's 10, or `clients_per_round` if that is less.
+        server_lr: Multiplies the mean of the buffer.
     """
 
     paper = "Nguyen et al., AISTATS 2022"

@@ -44,18 +44,38 @@ IDLE, TRAINED, FROZEN = range(3)
 
 @dataclass
 class FedCL(Method):
-    """A curriculum loss on clients, a generator conditioned on difficulty, and phases in which easy clients freeze.
+    """Combines a curriculum loss, a feature generator, and phases in which clients with easy data are frozen.
+
+    Each client fits a Gaussian mixture to the difficulty of its samples. The server draws from all the mixtures, and
+    these draws are the pool. In each phase, a client whose draws are mostly easy is frozen: it is not sampled, but its
+    last model stays in the mean. Easy samples get up to e times the usual gradient, so tune the learning rate
+    separately from FedAvg's. `train/loss` stays the module's loss.
+
+    - Extra traffic: the generator and 256 quantiles of the pool down; the label counts, and three numbers for each
+      component of the mixture, up.
+    - State: the generator, and on disk each client's last model, both on the server.
+    - Differences: the paper gives no thresholds, `v` or number of components, and has no KL term. The authors' code has
+      that term, sends every sample's difficulty, and freezes no client.
 
     Args:
-        curriculum, generator, freezing: Switches for the three parts.
-        lam, tau: Of the curriculum loss; by default 1 (0.25 from 100 classes on) and ln(classes).
-        components: Of each client's Gaussian mixture.
-        thresholds: The pool's quantile that counts as easy in each phase.
-        v: A client freezes when more than this share of its draws is easy.
-        phase_rounds, frozen_share: A phase ends after so many rounds, or when this share of the clients is frozen.
-        stop_after_phases: End the run with the last phase, instead of going on without freezing.
-        alpha, decay: Generated features count alpha * decay^(round - 1) in the clients' loss.
-        kl: The weight of FedGen's KL term, which decays in the same way. The authors' code has 10.
+        curriculum: Whether `fl_callbacks.curriculum_loss` replaces the module's loss.
+        generator: Whether the server learns to generate features from a label and a difficulty, for clients to train
+            on. This needs a head that the clients share.
+        freezing: Whether clients with easy data are frozen.
+        lam: The curriculum loss's `lam`. By default it is 1, or 0.25 from 100 classes on.
+        tau: The cross-entropy below which the curriculum loss counts a sample as easy. By default it is ln(classes).
+        components: The components of a client's mixture. A client uses at most half as many as it has distinct
+            difficulties.
+        thresholds: For each phase, the quantile of the pool up to which a draw is easy.
+        v: A client is frozen when more than this share of its draws is easy.
+        phase_rounds: A phase ends after this many rounds at the latest, and all clients are then unfrozen.
+        frozen_share: A phase also ends when this share of the clients is frozen.
+        stop_after_phases: Whether the run ends with the last phase, instead of going on without freezing.
+        alpha: The weight of the cross-entropy on generated features.
+        decay: Multiplies `alpha`, `kl` and `generator_lr` after each round.
+        generator_steps: The generator's training steps in each round.
+        generator_lr: The learning rate of the generator's Adam.
+        kl: The weight of FedGen's KL term. It is 0 in the paper, and 10 in the authors' code.
     """
 
     paper = "Wang et al., arXiv 2211.07248"

@@ -10,7 +10,12 @@ from fl_lightning.methods.scaffold import move_control_variate
 
 
 class FedDC(FedDyn):
-    """FedDyn with control variates like SCAFFOLD's."""
+    """FedDyn with control variates like SCAFFOLD's.
+
+    - Extra traffic: a vector as large as the model, in each direction. It is compressed as SCAFFOLD's is.
+    - State: two such vectors on the server, and two on each client.
+    - Differences: those of FedDyn. The control variates use each client's actual steps and learning rate.
+    """
 
     paper = "Gao et al., CVPR 2022"
 

@@ -9,7 +9,19 @@ from fl_lightning.authoring import FEATURES, Client, Method, Reply, Server, chec
 
 @dataclass
 class FedDisco(Method):
-    """Weighs a client by max(0, its share of the samples - a * its share of the label discrepancy + b)."""
+    """Weights a client by max(0, n - a * d + b), which lowers the weight of clients with skewed labels.
+
+    Here n is the client's usual weight in the cohort, and d is its share of the cohort's discrepancy: the KL divergence
+    of a client's labels from the uniform distribution.
+
+    - Extra traffic: one number up, once.
+    - State: that number for each client, on the server.
+    - Differences: if all weights are 0, the usual weights are used.
+
+    Args:
+        a: The strength of the penalty for discrepancy.
+        b: An offset that is added to every weight.
+    """
 
     paper = "Ye et al., ICML 2023"
     needs = (FEATURES,)  # the head's width is the number of classes

@@ -11,7 +11,15 @@ from fl_lightning.authoring import CLASSIFIER, Client, Message, Method, Reply, S
 
 @dataclass
 class FedDistill(Method):
-    """Clients share their mean logits for each class, and distil the federation's."""
+    """Clients share their mean logits for each class, and distil from the cohort's mean of them.
+
+    - Extra traffic: a matrix of classes by classes, in each direction.
+    - State: one such matrix on the server, and one on each client.
+    - Differences: this is the variant of FedGen's authors, which also averages the weights.
+
+    Args:
+        gamma: The weight of the distillation loss.
+    """
 
     paper = "Jeong et al., NeurIPS workshop 2018"
     needs = (CLASSIFIER,)

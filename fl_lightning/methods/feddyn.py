@@ -11,7 +11,17 @@ from fl_lightning.methods import roles
 
 @dataclass
 class FedDyn(Method):
-    """A proximal term whose centre moves with h_i, the sum of a client's updates, until all optima agree."""
+    """Adds a proximal term whose centre moves with the sum of the client's past updates, until the local optima agree.
+
+    - State: a vector as large as the model on the server, and one on each client. Both add the update as it was sent,
+      after any compression.
+    - Differences: the model that is broadcast is the one that is evaluated. `gradient_clip_val` clips only the gradient
+      of the module's loss, and is off by default.
+
+    Args:
+        alpha: The strength of the proximal term. Under `weighting="size"`, it is divided by the client's size relative
+            to the mean size.
+    """
 
     paper = "Acar et al., ICLR 2021"
     only_adds_to_gradients = True

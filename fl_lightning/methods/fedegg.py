@@ -48,19 +48,40 @@ def _mean_of(answers: Any, name: str) -> float:
 
 @dataclass
 class FedEGG(Method):
-    """After aggregation, the server trains the model on a guiding task while log2(client loss / guiding loss) < tau.
+    """After aggregation, the server trains the model on an easy guiding task that is made from public data.
+
+    It guides in the rounds in which log2(clients' loss / guiding loss) is below a threshold; this test is called the
+    gate. Guiding is SGD at the clients' learning rate. While the gate is shut, the run is exactly that of the other
+    methods. The backbone must not be frozen. With DP, give `until`, `offline` or `tau`; with `tau`, ln(classes) then
+    stands for the clients' loss.
+
+    FedDyn and FedDC learn to cancel a steady push, so guidance is weak under them at a small `alpha`. Server momentum
+    amplifies the clients' updates, but not the guidance.
+
+    - Extra traffic: one number up; and before round 1, a mean feature down and one number up.
+    - State: a linear head for the guiding task, on the server.
+    - Differences: the paper leaves BatchNorm open. Here guiding runs in eval mode, so the statistics do not change.
 
     Args:
-        dataset: The guiding data, in the clients' format, with labels of its own. Only rank 0 reads it.
-        tau: The threshold. By default `rho` * the clients' mean log2 cosine to the guiding features + `iota`.
-        beta: The weight of the past in the running mean of the clients' loss.
-        epochs: Passes over the guiding data in a guided round, unless `steps` gives a number of batches.
-        offline: Guide once before round 1 and never again.
-        until: Guide in every round up to this one, in place of the gate.
-        client_loss: "trained" is Eq. 4's, the loss of the trained client model. "running" is the mean over the steps
-            of its last epoch, which costs no further pass but counts those before the client has adapted.
-        client_samples: A client measures its loss and mean feature on a fixed sample of this size; by default on all.
-        guiding_samples: The same for the guiding data, which the workers share. None takes all, on rank 0 alone.
+        dataset: The guiding data, in the clients' format. Its classes need not be theirs. On the command line,
+            `--guide-data` chooses it.
+        tau: A fixed threshold. By default it is rho * s + iota, where s is the clients' mean log2 cosine similarity
+            between their mean feature and the guiding data's.
+        rho: The scale of the computed threshold.
+        iota: The offset of the computed threshold.
+        beta: The weight of the past in the running mean of the clients' loss, which starts at the first round's mean.
+        epochs: The passes over the guiding data in a guided round.
+        steps: The batches in a guided round, instead of `epochs`.
+        batch_size: The batch size of guiding.
+        offline: Whether to guide once before round 1, and never again.
+        until: Guide in every round up to this one, without the gate. The clients then send nothing extra.
+        client_loss: "trained" is the loss of a client's trained model on its data, as in the paper's Eq. 4. "running"
+            is the mean over the steps of its last epoch, which costs no further pass but includes steps from before it
+            has adapted. Under manual optimisation, the gate needs "running".
+        client_samples: A client measures its loss and its mean feature on a fixed sample of this size. By default it
+            uses all its data.
+        guiding_samples: The guiding loss and mean feature are measured on a fixed sample of this size, which the
+            workers share. With None, rank 0 alone measures them on all the guiding data.
     """
 
     paper = "Zhai et al., Federated Learning with Explicit Global Guidance"

@@ -11,7 +11,14 @@ from fl_lightning.methods import roles
 
 
 class FedExLoRA(Method):
-    """The mean of PEFT's LoRA adapters, made exact: what mean(B) mean(A) lacks of mean(BA) is added to the base."""
+    """Averages LoRA adapters exactly, by adding mean(BA) - mean(B) mean(A) to the frozen base weights.
+
+    The adapters must be on float32 Linear layers that are not tied. Since the base changes, a run's `adapter/` folder
+    no longer holds the whole result; `model.safetensors` has the changed base.
+
+    - Extra traffic: each changed base matrix, down.
+    - Differences: clients count by their aggregation weights.
+    """
 
     paper = "Singhal et al., ACL 2025"
     display = Display(name="FedEx-LoRA")

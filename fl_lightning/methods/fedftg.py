@@ -33,7 +33,22 @@ def disagreement(student: Tensor, teacher: Tensor, weights: Tensor) -> Tensor:
 
 @dataclass
 class FedFTG(Method):
-    """The server generates images on which the mean model and the clients' models disagree, and distils on them."""
+    """The server generates images on which the global model and the clients' models disagree, and distils on them.
+
+    The paper's headline result is `scaffold+fedftg`. Batches must be (image, label) pairs.
+
+    - Extra traffic: the client's label counts up.
+    - State: the generator, on the server. During a round, the server also holds every model of the cohort.
+    - Differences: the teachers are weighted for each sample, and the global model's BatchNorm statistics stay fixed
+      while it learns from them.
+
+    Args:
+        iterations: The batches of images that are generated in each round.
+        student_steps: The global model's SGD steps on each batch.
+        student_lr: The learning rate of those steps.
+        generator_lr: The learning rate of the generator's Adam.
+        decay: Multiplies both learning rates after each round.
+    """
 
     paper = "Zhang et al., CVPR 2022"
     needs = (CLASSIFIER, COPY, AUTOMATIC_OPTIMISATION, GLOBAL_MODEL)

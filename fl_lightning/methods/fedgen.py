@@ -33,7 +33,21 @@ from fl_lightning.methods.generators import (
 
 @dataclass
 class FedGen(Method):
-    """The server learns to generate features that the clients' heads agree on, and clients train on them."""
+    """The server learns to generate features on which the clients' heads agree, and clients train on them.
+
+    - Extra traffic: the generator down, and the client's label counts up.
+    - State: the generator, on the server.
+    - Differences: the teachers are weighted for each sample, the label counts are the true ones, the loss terms act on
+      every step, and BatchNorm's statistics are averaged.
+
+    Args:
+        alpha: The weight of the cross-entropy on generated features.
+        beta: The weight of the KL term, which draws a sample's prediction towards that for a generated feature of its
+            class.
+        decay: Multiplies `alpha`, `beta` and `generator_lr` after each round.
+        generator_steps: The generator's training steps in each round.
+        generator_lr: The learning rate of the generator's Adam.
+    """
 
     paper = "Zhu et al., ICML 2021"
     needs = (CLASSIFIER, SHARED_HEAD)

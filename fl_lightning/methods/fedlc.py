@@ -19,7 +19,14 @@ def offsets(counts: Tensor, tau: float) -> Tensor:
 
 @dataclass
 class FedLC(Method):
-    """In training, the module's loss gets logit_c - tau * n_c^(-1/4), for the client's n_c samples of class c."""
+    """In local training, subtracts tau * n^(-1/4) from each class's logit, where the client has n samples of the class.
+
+    - Differences: the calibrated logits go into the module's loss, whatever that is. A class that the client lacks
+      counts as 1e-8 samples.
+
+    Args:
+        tau: The strength of the calibration.
+    """
 
     paper = "Zhang et al., ICML 2022"
     needs = (CLASSIFIER,)

@@ -7,7 +7,12 @@ from fl_lightning.methods import roles
 
 
 class FedNova(Method):
-    """Averages the updates for each step taken, so that clients with more steps do not pull the optimum their way."""
+    """Normalises each client's update by its number of local steps, so that clients with more steps do not dominate.
+
+    - Extra traffic: one number up.
+    - Differences: not all clients need to take part in a round. Under an optimiser other than SGD, each step counts as
+      1.
+    """
 
     paper = "Wang et al., NeurIPS 2020"
     needs = (ONE_OPTIMISER,)

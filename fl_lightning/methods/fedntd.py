@@ -18,7 +18,14 @@ def not_true_divergence(logits: Tensor, teacher: Tensor, labels: Tensor, tempera
 
 @dataclass
 class FedNTD(Method):
-    """Distils the global model's view of all classes but the true one, so that clients do not forget them."""
+    """Distils the global model's predictions for all classes but the true one, so that clients do not forget them.
+
+    - Differences: the teacher runs in eval mode.
+
+    Args:
+        beta: The weight of the distillation loss.
+        temperature: Divides both models' logits in that loss.
+    """
 
     paper = "Lee et al., NeurIPS 2022"
     needs = (CLASSIFIER, COPY, SHARED_WEIGHTS)

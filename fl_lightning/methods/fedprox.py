@@ -7,7 +7,13 @@ from fl_lightning.authoring import SHARED_WEIGHTS, Client, Method, check_range
 
 @dataclass
 class FedProx(Method):
-    """Clients minimise their loss plus (mu / 2) * ||w - x||^2, where x is the model they received."""
+    """Clients minimise their loss plus (mu / 2) * ‖w - x‖², where x is the global model that they received.
+
+    - Differences: it does not simulate stragglers. For unequal work, give the trainer's `local_steps` as a function.
+
+    Args:
+        mu: The strength of the proximal term.
+    """
 
     paper = "Li et al., MLSys 2020"
     only_adds_to_gradients = True

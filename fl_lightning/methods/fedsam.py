@@ -13,7 +13,15 @@ from fl_lightning.methods import roles
 
 @dataclass
 class FedSAM(Method):
-    """Clients step from w with the gradient at w + rho * g / |g|, on the same batch. It takes two passes a step."""
+    """Sharpness-aware minimisation: a client steps from w with the gradient at w + rho * g / ‖g‖, on the same batch.
+
+    Each step takes two forward and backward passes.
+
+    - Differences: BatchNorm's statistics and logged values come from the first pass only.
+
+    Args:
+        rho: The distance from w at which the second gradient is taken.
+    """
 
     paper = "Qu et al., ICML 2022; Caldarola et al., ECCV 2022"
     needs = (AUTOMATIC_OPTIMISATION,)

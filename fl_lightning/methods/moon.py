@@ -19,7 +19,17 @@ def contrast(features: Tensor, received: Tensor, previous: Tensor, temperature: 
 
 @dataclass
 class MOON(Method):
-    """Draws the features towards the global model's, and away from those of the client's previous model."""
+    """A contrastive loss draws the features towards the global model's, and away from the client's previous model's.
+
+    - State: each client keeps its previous model.
+    - Differences: it contrasts the input of the head; `--projection 256` adds the paper's projection layers, for any
+      method. There is no contrastive term the first time that a client trains. If only the head trains, it equals
+      FedAvg and warns.
+
+    Args:
+        mu: The weight of the contrastive loss.
+        temperature: Divides the cosine similarities in that loss.
+    """
 
     paper = "Li et al., CVPR 2021"
     needs = (FEATURES, COPY, SHARED_WEIGHTS)

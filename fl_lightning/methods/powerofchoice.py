@@ -9,10 +9,12 @@ from fl_lightning.authoring import Client, Method, Plan, Reply, Server, UserErro
 
 @dataclass
 class PowerOfChoice(Method):
-    """Candidates are drawn in proportion to their size, and those with the highest loss train. They count equally.
+    """Draws candidates in proportion to their size, and trains those on whose data the global model's loss is highest.
+
+    - Extra traffic: the model down to each candidate, and one number up.
 
     Args:
-        candidates: How many report the global model's loss on their data; by default twice the cohort.
+        candidates: The number of candidates in a round. By default it is twice `clients_per_round`.
     """
 
     paper = "Cho et al., AISTATS 2022"

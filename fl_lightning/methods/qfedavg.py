@@ -11,7 +11,16 @@ from fl_lightning.methods import roles
 
 @dataclass
 class QFedAvg(Method):
-    """A client counts by the `q`-th power of the received model's loss on its data. With 0 it is a plain mean."""
+    """Weights each update by a power of the global model's loss on the client's data, to make the result fairer.
+
+    With many local steps it learns slowly.
+
+    - Extra traffic: one number up.
+    - Differences: cohorts are drawn uniformly, not by size.
+
+    Args:
+        q: The power. With 0, the result is the unweighted mean.
+    """
 
     paper = "Li et al., ICLR 2020"
     display = Display(name="q-FedAvg")

@@ -34,13 +34,22 @@ FINAL_RIDGE = 1e-3
 
 @dataclass
 class Refit(Method):
-    """Replaces the head by the least-squares one on all clients' features, after the last round.
+    """After the last round, replaces the head by AFL's least-squares head on all clients' features.
+
+    Stack it on another method. The saved model and the final metrics are those after the refit, but the checkpoint is
+    not, so a run can be resumed with more rounds. The logits err towards too little confidence, so `test/loss` can rise
+    as accuracy improves. It logs `refit/accuracy_before` and `refit/accuracy_after`, and the same for the loss.
+
+    - Extra traffic: at each refit, the model down to all clients, and X'X and X'Y up. These reveal the features of a
+      client that has few samples. All clients answer, whatever `client_dropout` is.
 
     Args:
-        every: Also refit after every so many rounds, and train on from that head.
-        ridge: As a share of the features' mean eigenvalue. By default 0.001, or 0.01 with `every`: SGD diverges
-            from large weights on faint features. For LDA it is 0.01.
-        classifier: "least_squares", or "lda" for linear discriminant analysis, which also takes the classes' counts.
+        every: Also refit after every so many rounds, and train on from that head. Lower the learning rate then, since
+            the head's weights are large.
+        ridge: The ridge penalty, as a share of the features' mean eigenvalue. By default it is 0.001, or 0.01 with
+            `every` or "lda".
+        classifier: "least_squares", or "lda" for linear discriminant analysis, for which clients also send their label
+            counts.
     """
 
     paper = "AFL's head (He et al.), on the trained backbone"

@@ -21,7 +21,17 @@ def move_control_variate(client: Client, change: Tensor) -> Reply:
 
 @dataclass
 class Scaffold(Method):
-    """Each gradient is corrected by c - c_i: the federation's usual gradient less the client's own."""
+    """SCAFFOLD adds the server's control variate minus the client's to each local gradient.
+
+    - Extra traffic: a vector as large as the model, in each direction. A compressor also compresses the one that goes
+      up, without error feedback, and the client's control variate moves by what was sent.
+    - State: one such vector on the server, and one on each client.
+    - Differences: this is the paper's option II, with the clients weighted as in the mean. It allows for momentum, and
+      under an optimiser other than SGD it uses the mean gradient.
+
+    Args:
+        server_lr: Multiplies the mean update.
+    """
 
     paper = "Karimireddy et al., ICML 2020"
     only_adds_to_gradients = True

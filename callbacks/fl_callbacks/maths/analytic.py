@@ -73,9 +73,9 @@ def discriminant(
 
 @dataclass(frozen=True)
 class Solution:
-    """X'X and X'Y of some clients. They are kept as they are, since adding a ridge would round small features away.
+    """The sums X'X and X'Y of some clients, for their features X and one-hot labels Y.
 
-    The paper's form of them is the ridge solution `weight`, with its matrix `covariance` = X'X + `gamma` I.
+    The sums are kept without a ridge, since adding one would round small features away.
     """
 
     gram: Tensor
@@ -88,27 +88,46 @@ class Solution:
 
     @property
     def covariance(self) -> Tensor:
+        """The paper's matrix X'X + gamma I."""
         return self.gram + self.gamma * torch.eye(len(self.gram)).to(self.gram)
 
     @property
     def weight(self) -> Tensor:
+        """The paper's form of the solution: the head's weights under the ridge gamma."""
         return torch.linalg.solve(self.covariance, self.cross)  # type: ignore[no-any-return]
 
     def unregularised(self) -> Tensor:
-        """pinv(X) Y on the pooled data."""
+        """Return pinv(X) Y, the least-squares weights on the pooled data."""
         return self.solved(ridge=0.0, cure="use a ridge, as in solution.solved(ridge=0.01).")
 
     def solved(self, ridge: float, cure: str = "raise the ridge.") -> Tensor:
+        """Return the weights under a `ridge`, which is a share of the mean eigenvalue.
+
+        If rounding would decide them, it raises a `UserError` whose message ends in `cure`.
+        """
         return solve(self.gram, self.cross, ridge=ridge, eps=self.eps, cure=cure, removed=self.removed)
 
 
 def local_solution(features: Tensor, labels: Tensor, classes: int, gamma: float = 1.0) -> Solution:
+    """Return the `Solution` of one client.
+
+    Args:
+        features: The features, of shape (samples, features).
+        labels: The class of each sample.
+        classes: The number of classes.
+        gamma: The paper's ridge, which affects only `weight` and `covariance`.
+    """
     checksums = (checksum([(features, labels)]),)
     return Solution(*moments(features, labels, classes), precision_of(features), checksums=checksums, gamma=gamma)
 
 
 def merge(first: Solution, second: Solution) -> Solution:
-    """The absolute-aggregation law: the solution on both sets of data, in any order or grouping."""
+    """Return the `Solution` of two solutions' pooled data. The order and grouping of merges do not matter.
+
+    Args:
+        first: One solution.
+        second: The other.
+    """
     return Solution(
         first.gram + second.gram,
         first.cross + second.cross,

@@ -41,9 +41,16 @@ def difficulty(logits: Tensor, labels: Tensor, lam: float | None = None, tau: fl
 
 
 def curriculum_loss(logits: Tensor, labels: Tensor, lam: float | None = None, tau: float | None = None) -> Tensor:
-    """A cross-entropy that weighs each sample by a confidence sigma in (0, e], high for easy samples.
+    """Return FedCL's loss: a cross-entropy that weights easy samples up to e times, and hard samples less than once.
 
-    `tau` defaults to ln(classes); `lam` to 1, or 0.25 from 100 classes on.
+    For a sample's cross-entropy l, it is (l - tau) * sigma + lam * ln(sigma)². The weight sigma is exp(-W(max(-2 / e,
+    (l - tau) / lam) / 2)), where W is Lambert's function. No gradient flows through sigma.
+
+    Args:
+        logits: The logits, of shape (samples, classes).
+        labels: The class of each sample.
+        lam: A larger value keeps the weights nearer to 1. By default it is 1, or 0.25 from 100 classes on.
+        tau: The cross-entropy below which a sample is easy. By default it is ln(classes).
     """
     lam = lam or default_lambda(logits.shape[1])
     score, sigma = _score_and_sigma(logits, labels, lam, tau)

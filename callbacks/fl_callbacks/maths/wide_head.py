@@ -40,9 +40,10 @@ def _pooled(output: Tensor) -> Tensor:
 
 
 class WideHead:
-    """Predicts [cos(z R + phase), z] W, where z joins the pooled outputs of `stages` and the input of the layer `head`.
+    """The non-linear head that `AFL(width=...)` fits by least squares, on random Fourier features.
 
-    Each part of z is centred and scaled on its own for each sample, so no statistic of the data is needed.
+    It predicts [cos(z R + phase), z] W, where z joins the pooled outputs of several layers and the input of the model's
+    head. Each part of z is centred and scaled for each sample, so it needs no statistics of the data.
     """
 
     def __init__(self, head: str, stages: Sequence[str], sizes: Sequence[int], width: int, seed: int) -> None:
@@ -105,7 +106,7 @@ class WideHead:
         return self.expand(features) @ self.weight
 
     def attach(self, module: nn.Module) -> ExitStack:
-        """The module's head answers with this one's scores, until the result is closed. `state_dict` stays as it is."""
+        """Make `module` predict with this head, until the returned context is closed. Its weights do not change."""
         outputs: dict[str, Tensor] = {}
         hooks = ExitStack()
         for stage in self.stages:
@@ -133,6 +134,7 @@ class WideHead:
 
     @classmethod
     def load(cls, path: str | Path) -> "WideHead":
+        """Read a wide head from `path`, which is a run's wide_head.safetensors."""
         return cls.from_tree(load_tree(Path(path)))
 
 

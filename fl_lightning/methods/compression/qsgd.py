@@ -24,11 +24,14 @@ def quantised(vector: Tensor, levels: int, bucket: int, generator: torch.Generat
 
 @dataclass
 class QSGD(Method):
-    """Clients send each entry as a sign and a level, and the length of each bucket of entries. Buffers stay dense.
+    """Clients send each entry of their update as a sign and a level, rounded at random without bias.
+
+    An entry costs `bits` bits, and each bucket 4 bytes for its norm. Buffers, and the model on its way down, are not
+    compressed.
 
     Args:
-        bits: For an entry, its sign included, which gives 2^(bits - 1) - 1 levels above zero.
-        bucket: The entries that share a length. The error grows with it.
+        bits: The bits for an entry, including its sign. They give 2^(bits - 1) - 1 levels above zero.
+        bucket: The number of entries that share one norm. The error grows with it.
     """
 
     paper = "Alistarh et al., NeurIPS 2017"

@@ -21,11 +21,17 @@ def largest(vector: Tensor, count: int) -> Tensor:
 
 @dataclass
 class TopK(Method):
-    """Clients send the largest entries of their whole update, and add what is left to their next. Buffers stay dense.
+    """Clients send only the largest entries of their update, and add the rest to their next update.
+
+    An entry costs 8 bytes with its index, and an update never costs more than a dense one. Buffers, and the model on
+    its way down, are not compressed.
+
+    - State: with `feedback`, a vector as large as the model on each client. It goes stale if the client is seldom
+      sampled.
 
     Args:
-        fraction: Of the entries to send, each with its index.
-        feedback: Whether a client keeps what it did not send, which is as large as the model.
+        fraction: The share of the entries that is sent.
+        feedback: Whether a client keeps what it did not send, for its next update (error feedback).
     """
 
     paper = "Stich et al., NeurIPS 2018"

@@ -9,7 +9,17 @@ from fl_lightning.methods.fedprox import FedProx
 
 @dataclass
 class Ditto(Method):
-    """Beside the global model w, each client trains its own v on its loss plus (lam / 2) * ||v - w||^2."""
+    """Besides the global model w, each client trains a personal model v on its loss plus (lam / 2) * ‖v - w‖².
+
+    The personal model starts from the initial weights, trains before the global one on the same batches, and is the one
+    that the client is scored with. Other methods in the stack do not act on it. A client that was never sampled has the
+    global model.
+
+    - State: each client keeps its personal model.
+
+    Args:
+        lam: The strength of the pull towards the global model.
+    """
 
     paper = "Li et al., ICML 2021"
     needs = (SHARED_WEIGHTS,)

@@ -12,7 +12,11 @@ log = logging.getLogger("fl_lightning")
 
 
 class FedBN(Method):
-    """Each client keeps its BatchNorm layers: their weights, biases and statistics."""
+    """Each client keeps its BatchNorm layers local: their weights, biases and statistics.
+
+    There is no global model, so only the clients' held-out data is scored. A client that was never sampled has the
+    server's BatchNorm layers.
+    """
 
     paper = "Li et al., ICLR 2021"
 

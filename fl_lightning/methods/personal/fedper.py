@@ -11,11 +11,15 @@ from fl_lightning.methods.personal.layers import tensor_names
 
 @dataclass
 class FedPer(Method):
-    """Each client keeps its head, and trains it together with the shared body.
+    """Each client keeps its head local, and trains it together with the shared backbone.
+
+    There is no global model, so only the clients' held-out data is scored. A client that was never sampled has the
+    server's head. Methods that need a shared head or a global model, such as Refit, FedGen and FedFTG, are refused with
+    it.
 
     Args:
-        layers: The names of the submodules that make up the head. By default it is the trainer's `head`, or else
-            the Linear layer whose output is the model's.
+        layers: The names of the submodules that make up the head. By default it is the trainer's `head`, or else the
+            Linear layer whose output is the model's.
     """
 
     paper = "Arivazhagan et al., arXiv 2019"

@@ -11,11 +11,12 @@ from fl_lightning.methods.personal.fedper import FedPer
 
 @dataclass
 class FedRep(FedPer):
-    """A client trains its own head on the frozen body, and then the shared body under its frozen head.
+    """As FedPer, but a client first trains its head alone, and then the shared backbone alone.
+
+    Other methods in the stack act only on the second phase.
 
     Args:
-        layers: The head, as in FedPer.
-        head_epochs: Of the first phase. The second is the run's local training.
+        head_epochs: The epochs of the first phase. The second is the run's usual local training.
     """
 
     paper = "Collins et al., ICML 2021"

@@ -8,10 +8,12 @@ from fl_lightning.methods import roles
 
 @dataclass
 class FineTune(Method):
-    """Each client trains a copy of the global model before it is scored or saved. The rounds stay as they were.
+    """Each client fine-tunes a copy of the global model before it is scored or saved. The rounds are not affected.
+
+    Every evaluation trains all the clients that it scores, so consider a larger `eval_every`.
 
     Args:
-        epochs: Passes over the client's training data.
+        epochs: The passes over the client's training data.
         lr_factor: Multiplies the round's learning rate.
     """
 

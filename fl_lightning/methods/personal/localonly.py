@@ -7,7 +7,11 @@ from fl_lightning.methods.personal.layers import tensor_names
 
 
 class LocalOnly(Method):
-    """Every client trains its own model from the same start, in the rounds in which it is sampled. Nothing travels."""
+    """Each client trains alone from the same initial model, in the rounds in which it is sampled.
+
+    Nothing is sent, and there is no global model, so only the clients' held-out data is scored. A client that was never
+    sampled has the initial model.
+    """
 
     paper = "(no federation)"
 

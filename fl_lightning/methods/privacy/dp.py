@@ -45,15 +45,29 @@ class _Budget:
 
 @dataclass
 class DP(Method):
-    """Differential privacy for whole clients: secret Poisson cohorts, clipped updates, and noise on their sum.
+    """DP-FedAvg: differential privacy for all of one client's data. It needs the extra `[privacy]`.
+
+    Each of N clients joins a round in secret, with the probability q = `clients_per_round` / N. It clips its update.
+    The server, which is trusted, adds Gaussian noise to the sum and divides by qN. The run withholds whatever the
+    guarantee does not cover, such as the clients' losses and scores.
+
+    BatchNorm's statistics must be frozen or local. Methods whose clients remember earlier rounds, such as FedBN, FedPer
+    and TopK with feedback, are allowed only if all clients train in every round.
 
     Args:
-        clip: The longest update that a client sends; with `adaptive`, in the first round.
-        epsilon: To be spent by the last round. Give this or `noise_multiplier`.
-        noise_multiplier: The deviation of the noise on the sum, as a multiple of the clip.
-        delta: By default 1e-5, or the next power of ten that is below one over the number of clients.
-        key: Makes the noise and the cohorts repeatable. By default the operating system draws it. Keep it secret.
-        adaptive: Move the clip towards the `quantile` of the updates' lengths, at the rate `clip_lr`.
+        clip: The largest L2 norm of an update. With `adaptive`, it is that of the first round.
+        epsilon: The budget, which is spent by the last round. Such a run cannot be resumed with another number of
+            rounds. Give either this or `noise_multiplier`.
+        noise_multiplier: The standard deviation of the noise on the sum, as a multiple of `clip`. Below 0.01, epsilon
+            counts as infinite.
+        delta: The delta of the guarantee. By default it is 1e-5, or from 100,000 clients on the next power of ten below
+            1 / N.
+        key: Makes the noise and the cohorts repeatable. By default the operating system draws it. It is never stored in
+            the run's folder or logged. Use a long random one, and keep it secret.
+        adaptive: Whether the clip follows a quantile of the updates' norms (Andrew et al., 2021). `clients_per_round`
+            must then be above ten times the noise multiplier.
+        quantile: The quantile that the adaptive clip follows.
+        clip_lr: The rate at which the adaptive clip moves.
     """
 
     paper = "McMahan et al., ICLR 2018; Andrew et al., NeurIPS 2021"

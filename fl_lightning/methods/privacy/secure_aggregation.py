@@ -18,7 +18,16 @@ READ_SINGLE_REPLIES = ("fedcl", "feddisco", "fedftg", "fedgen", "fednova", "powe
 
 @dataclass
 class SecureAggregation(Method):
-    """Clients mask what they upload, so that the server can read only the cohort's sum, and reads that exactly."""
+    """Clients add pairwise masks to what they upload, so that the server can read only the cohort's sum.
+
+    A cohort needs at least three clients. The server still learns each client's number of samples and learning rate,
+    but no client's scores. With DP, all clients must train in every round. A simulation shows the cost and the result,
+    but protects nothing. The protocol has had no outside audit.
+
+    - Extra traffic: a masked float32 update takes twice its usual bytes.
+    - Differences: there is no recovery from dropouts. If a client fails after the masks are agreed, the run stops or
+      waits.
+    """
 
     paper = "Bonawitz et al., Practical Secure Aggregation for Privacy-Preserving Machine Learning, CCS 2017"
     order = roles.MASKING

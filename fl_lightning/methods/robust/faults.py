@@ -40,13 +40,20 @@ def alie_strength(cohort: int, faulty: int) -> float:
 
 @dataclass
 class Faults(Method):
-    """Some clients, drawn once from the seed, are faulty. mu and sd are those of the round's honest updates.
+    """Makes some clients faulty, to test the robust rules. They are drawn once, from the seed.
+
+    Buffers, and what a client reports about its data, stay honest. The column `faults/in_cohort` counts a round's
+    faulty clients. "sign-flip", "ipm" and "alie" are refused with SCAFFOLD and FedDC, whose control variates would stay
+    honest. "ipm" and "alie" are also refused with compression, FedDyn, FedGen, FedCL and FedFTG. They stop the run in a
+    round that has a faulty client and too few honest ones to imitate: none for "ipm", or fewer than two for "alie".
 
     Args:
-        kind: "label-flip" trains on classes - 1 - y. "sign-flip" sends minus the client's own update. Under "ipm"
-            all send -strength * mu (Xie et al., 2019), and under "alie" mu - strength * sd (Baruch et al., 2019).
+        kind: Under "label-flip", a faulty client trains on the label classes - 1 - y. Under "sign-flip" it negates its
+            update. Under "ipm" it sends -strength * mu, and under "alie" mu - strength * sd, for the mean mu and the
+            standard deviation sd of the round's honest updates.
         clients: How many of all clients are faulty. A cohort holds those of them that are sampled.
-        strength: By default 0.1 for "ipm", and for "alie" the paper's z for the round's cohort.
+        strength: The strength of "ipm" or "alie". By default it is 0.1 for "ipm", and for "alie" the paper's z for the
+            round's cohort.
     """
 
     paper = "Xie et al., UAI 2019 (IPM); Baruch et al., NeurIPS 2019 (ALIE)"

@@ -13,12 +13,16 @@ SETTLED = 1e-6  # the mean of the unit vectors to the updates, which is zero at 
 
 @dataclass
 class GeometricMedian(Rule):
-    """The point with the least summed distance to the updates, by Weiszfeld's passes from the coordinates' median.
+    """Takes the point with the least summed distance to the updates, by Weiszfeld's algorithm.
+
+    The search starts from the median of each coordinate. Buffers do not count in the distances, and get their median.
+    What Median says of all robust rules applies.
 
     Args:
-        faulty: Serves only to refuse a cohort that is not over twice as large.
-        passes: The most passes. They end sooner once the point stands still.
-        nu: An update this near counts as lying at the point.
+        faulty: The most faulty clients that one cohort may hold. It only serves to refuse a cohort of fewer than 2 *
+            faulty + 1 clients.
+        passes: The most iterations. They end sooner once the point stops moving.
+        nu: An update within this distance counts as lying at the point.
     """
 
     paper = "Pillutla et al., IEEE Transactions on Signal Processing 2022"

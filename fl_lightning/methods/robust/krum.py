@@ -15,11 +15,14 @@ def scores(updates: list[Tensor], faulty: int) -> Tensor:
 
 @dataclass
 class Krum(Rule):
-    """The update that lies closest to its neighbours; of two alike, that of the lower client id.
+    """Of n updates, takes the one with the least summed squared distance to its n - faulty - 2 nearest neighbours.
+
+    A tie goes to the lower client id. Buffers do not count in the distances, and get their median. The time grows with
+    the square of the cohort's size. What Median says of all robust rules applies.
 
     Args:
-        faulty: The most faulty clients in a cohort, which needs 2 * faulty + 3 clients.
-        keep: Above 1 it is Multi-Krum, the mean of so many best. None keeps all but `faulty`.
+        faulty: The most faulty clients that one cohort may hold. A cohort needs at least 2 * faulty + 3 clients.
+        keep: Above 1, this is Multi-Krum: the mean of so many best updates. None keeps n - faulty.
     """
 
     paper = "Blanchard et al., NeurIPS 2017"

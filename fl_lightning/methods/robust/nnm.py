@@ -16,7 +16,10 @@ def mix(updates: list[Tensor], faulty: int) -> None:
 
 
 class NNM(Robust):
-    """Before any rule, each update becomes the mean of its n - `faulty` nearest, itself among them."""
+    """Nearest-neighbour mixing: each of n updates becomes the mean of its n - faulty nearest, itself included.
+
+    Stack it with a robust rule, which then gets the mixed updates. The time grows with the square of the cohort's size.
+    """
 
     paper = "Allouah et al., AISTATS 2023"
 

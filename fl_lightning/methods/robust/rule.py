@@ -49,7 +49,11 @@ def median(rows: Tensor) -> Tensor:
 
 @dataclass
 class Robust(Method):
-    """`faulty` is the most faulty clients that a cohort may hold."""
+    """The base of the robust methods.
+
+    Args:
+        faulty: The most faulty clients that one cohort may hold. A cohort needs at least 2 * faulty + 1 clients.
+    """
 
     weighting = "uniform"
 

@@ -6,7 +6,10 @@ from fl_lightning.methods.robust.rule import Rule, by_coordinate, trimmed_mean
 
 
 class TrimmedMean(Rule):
-    """The mean of each coordinate without its `faulty` highest and `faulty` lowest values."""
+    """Takes the mean of each coordinate of the updates, without its `faulty` highest and `faulty` lowest values.
+
+    Buffers get the trimmed mean too. What Median says of all robust rules applies.
+    """
 
     paper = "Yin et al., ICML 2018"
 
