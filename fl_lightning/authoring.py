@@ -1,7 +1,5 @@
 """`fl_lightning.authoring` holds all that a method may import from the trainer's internals.
 
-The built-in methods import no other part of them.
-
 Attributes:
     CLASSIFIER: For `needs`: logits that are the output of one Linear layer (the head).
     PLAIN_HEAD: For `needs`: a head without weight normalisation, pruning or tied weights.

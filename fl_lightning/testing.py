@@ -159,7 +159,7 @@ def check_same_bits_on_two_devices(make: Make) -> None:
     """One worker and two give bit-identical results. This finds client state that is kept on `self`."""
     one, two = (_fit([make()], rounds=5, devices=devices)[0] for devices in (1, 2))
     assert _outcome(one) == _outcome(two), (
-        "two devices give other results than one; keep what a client must remember in client.state"
+        "the results on one device and on two differ; keep what a client must remember in client.state"
     )
 
 
@@ -207,8 +207,8 @@ def check_stacks_after_afl(make: Make) -> None:
     # A fitted head needs a lower rate.
     gentle: dict[str, Any] = {"rounds": 2, "batchnorm": "frozen", "lr_schedule": lambda _: 0.1}
     history = _fit([method] if isinstance(method, AFL) else [method, AFL()], **gentle)[0].history
-    assert history[0]["round"] == 0 and _figure(history[0], "accuracy") > 0.7, "the warm start did not take"
-    assert _figure(history[-1], "accuracy") > 0.3, "the warm start was lost"
+    assert history[0]["round"] == 0 and _figure(history[0], "accuracy") > 0.7, "AFL's head is not accurate"
+    assert _figure(history[-1], "accuracy") > 0.3, "training has lost the accuracy of AFL's head"
 
 
 def check_awkward_model_and_tiny_clients(make: Make) -> None:
@@ -329,9 +329,9 @@ def check_captured_step(make: Make) -> None:
         )
         for own in (first, second)
     )
-    assert (found - expected).norm() <= 1e-3 * expected.norm(), "a captured step gives other weights"
+    assert (found - expected).norm() <= 1e-3 * expected.norm(), "a captured step gives different weights"
     losses = [_figure(own.history[-1], "loss") for own in (eager, captured)]
-    assert abs(losses[0] - losses[1]) < 1e-3, "a captured step gives other scores"
+    assert abs(losses[0] - losses[1]) < 1e-3, "a captured step gives different scores"
 
 
 CHECKS: tuple[Callable[[Make], None], ...] = (

@@ -239,7 +239,7 @@ class FederatedTrainer:
         self._fitted = None
         if isinstance(clients, RemoteSites):
             if self._hardware.start != "single":
-                raise UserError("A server of remote sites is one process. Give devices=1.")
+                raise UserError("With remote sites, the server must be one process. Give devices=1.")
             agreement, device = self.agreement(module, clients.names), torch.device(self._hardware.accelerator)
             inputs = ask_for_inputs(module, agreement, clients, val, test, device)
         else:
@@ -259,9 +259,12 @@ class FederatedTrainer:
             inputs.remote.finish()
 
     def agreement(self, module: LightningModule, sites: Sequence[str]) -> Agreement:
-        """The experiment that this trainer runs with these sites, for a site to hold the coordinator to."""
+        """Describe this trainer's experiment, so that each site can check the coordinator's requests against it."""
         if self._settings.compile or self._trim:
-            raise UserError("compile and trim need an example of the clients' data, which a server of sites has not.")
+            raise UserError(
+                "compile and trim cannot be used with remote sites, since they need an example of the clients' data "
+                "on the server."
+            )
         for method in self._methods:
             if uses(method, "simulate"):
                 refuse_simulation(method, self._settings)
@@ -278,7 +281,7 @@ class FederatedTrainer:
         `client` is the client's name or position.
         """
         if self._fitted is None:
-            raise UserError("client_model needs a fit that has finished.")
+            raise UserError("client_model needs a fit that has finished. Call fit first.")
         return self._fitted.client_model(client)
 
     def _take_part(

@@ -218,7 +218,10 @@ def _losses_at(worker: Worker, plane: Plane, points: Sequence[Point], samples: i
 
 def _shared_among_ranks(trainer: Trainer, module: LightningModule) -> Measure:
     if not module.automatic_optimization:
-        raise UserError("LossLandscape runs training_step to get a loss, which under manual optimisation would train.")
+        raise UserError(
+            "LossLandscape needs automatic optimisation. It calls training_step to measure the loss, which under "
+            "manual optimisation would train the model."
+        )
     run_on_workers = runner_of(trainer, module, "LossLandscape")
 
     def measure(plane: Plane, points: Sequence[Point], samples: int) -> list[float]:

@@ -112,7 +112,7 @@ def prose(text: str) -> str:
     for block in text.strip().split("\n\n"):
         lines = [block] if block.startswith("    ") else map(escaped, re.split(r"\n(?=- )", block))
         blocks.append("\n".join(lines))
-    return "\n\n".join(blocks)
+    return re.sub(r"^- (Extra traffic|State|Differences):", r"- **\1:**", "\n\n".join(blocks), flags=re.M)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -314,7 +314,8 @@ def facts_of(method: methods.Method, others: Iterable[methods.Method]) -> str:
         "On the command line": code(f"--method {method.name}"),
         "Paper": "" if method.paper.startswith("(") else method.paper,
         "Needs": "; ".join(wanted),
-        "Weighting": "all clients count equally, whatever `weighting` says" * (method.weighting == "uniform"),
+        "Weighting": "it ignores the clients' sizes in the mean, whatever `weighting` says"
+        * (method.weighting == "uniform"),
         "Cannot be stacked with": ", ".join(refused),
     }
     return "\n".join(f"- **{label}:** {escaped(text)}" for label, text in facts.items() if text)
@@ -406,11 +407,13 @@ def add_command(page: Page, name: str, parser: argparse.ArgumentParser) -> None:
     usage = " ".join(["fl-lightning", name, *(str(action.metavar or action.dest.upper()) for action in positionals)])
     page.add(code((parser.usage or usage).replace("%(prog)s", f"fl-lightning {name}")))
     page.add(sentence(str(parser.description)), parser.epilog and escaped(sentence(parser.epilog)[:-1]))
-    for group in parser._action_groups:
-        actions = [action for action in group._group_actions if action.dest not in ("help", "step")]
-        rows = [flag_row(name, action, Settings if name == "train" else None) for action in actions]
-        if rows and name == "train":
-            page.heading(level + 1, sentence(str(group.title))[:-1])
+    has_settings = name == "train"
+    groups = {group.title: group._group_actions for group in parser._action_groups}
+    for title, actions in groups.items() if has_settings else [(None, parser._actions)]:
+        shown = [action for action in actions if action.dest not in ("help", "step")]
+        rows = [flag_row(name, action, Settings if has_settings else None) for action in shown]
+        if rows and title:
+            page.heading(level + 1, sentence(title)[:-1])
         page.add(table(["Argument", "Default", "Meaning"], rows))
     for step, subparser in subcommands_of(parser).items():
         add_command(page, f"{name} {step}", subparser)

@@ -147,7 +147,7 @@ def _wandb() -> Finding:
         return Finding(FAILED, "W&B", f"{fault} Check the network, or run `wandb login --relogin`.")
     if not answers[0]:
         return Finding(NOTE, "W&B", "No login, so runs are logged offline. To log them online, run `wandb login`.")
-    return Finding(OK, "W&B", "The server takes the key.")
+    return Finding(OK, "W&B", "The server accepts the key.")
 
 
 def _workers(layout: dict[str, Any]) -> Iterator[Finding]:
@@ -169,10 +169,10 @@ def _workers(layout: dict[str, Any]) -> Iterator[Finding]:
             return
     alone, fault = ([], fault) if fault else _apart(partial(trial_run.on_one_worker, layout), RUN_SECONDS)
     if fault:
-        yield Finding(FAILED, "same bits", f"{fault} Try --accelerator cpu, to tell the GPUs' faults from others.")
+        yield Finding(FAILED, "same bits", f"{fault} Try --accelerator cpu, to see whether the GPUs are at fault.")
     elif alone[0] != done["weights"]:
         cure = "Use devices of one kind, with one version of torch; CUDA_VISIBLE_DEVICES chooses among GPUs."
-        yield Finding(FAILED, "same bits", f"A tiny run ends in other weights on one worker than on all. {cure}")
+        yield Finding(FAILED, "same bits", f"A tiny run's weights differ between one worker and all. {cure}")
     else:
         yield Finding(OK, "same bits", "A tiny run ends in the same weights on one worker and on all.")
 

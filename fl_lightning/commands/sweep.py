@@ -62,7 +62,9 @@ def sweep(
     seed = (listed(content.get("seeds", [])) or [_seed_of(content)])[0]
     searches = tuning.searches_of(runs, out, seed)
     if (metric or mode) and not (searches and metric):
-        raise UserError("`metric` and its `mode` say what to tune by: give the first, and `tune:` in the sweep file.")
+        raise UserError(
+            "`metric` and `mode` say what to tune by. They need `tune:` in the sweep file, and `mode` needs `metric`."
+        )
     if metric:
         mode_of(metric, mode)
     for run in [*(trial for search in searches for trial in search.trials), *runs]:
@@ -128,7 +130,9 @@ def _tuned(
         try:
             # Such a trial is not bad but out of date, and a choice among the others would be a wrong one.
             if stale := [trial.folder for trial in search.trials if trial.folder in failed and _is_stale(trial)]:
-                raise UserError(f"{stale[0]} holds a trial with other settings, data or code. Choose another --out.")
+                raise UserError(
+                    f"{stale[0]} holds a trial with different settings, data or code. Choose another --out."
+                )
             choice = tuning.choose(search, finished, metric, mode)
             tuning.set_aside(search, choice)
         except (UserError, OSError) as error:

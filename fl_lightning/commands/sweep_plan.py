@@ -80,7 +80,7 @@ def plan(file: Mapping[str, Any], flags: Mapping[str, Any], out: Path, origins: 
             axes[axis] = [overrides.pop(single)]
     check_size(math.prod(len(values) or 1 for values in axes.values()))
     if "alphas" not in flags and axes["alphas"] and any("alpha" in case for case in axes["cases"]):
-        log.warning("A case gives its own alpha, which `alphas:` replaces. To keep it, list all alphas as cases.")
+        raise UserError("alpha is set both under `cases:` and by `alphas:`. Remove one of them.")
     places = [
         normalised(case) | ({} if alpha is None else {"alpha": alpha})
         for case, alpha in itertools.product(axes["cases"] or [{}], axes["alphas"] or [None])
@@ -92,7 +92,9 @@ def plan(file: Mapping[str, Any], flags: Mapping[str, Any], out: Path, origins: 
         grid = {name: values for name, values in shared_grid.items() if name not in own} | own_grid
         given = overlaid(common, place, own, {} if seed is None else {"seed": seed}, overrides)
         settings = origins.resolve(with_values(given, {name: grid[name][0] for name in grid}))
-        _check_not_fixed(grid, {"a flag": overrides, "a case": place, "its method's entry": own}, settings)
+        _check_not_fixed(
+            grid, {"a flag": overrides, "an entry under `cases:`": place, "its method's entry": own}, settings
+        )
         check_reaches_a_site(settings, [*grid, *place, *own, *overrides])
         if secret := next((name for name in grid if name in settings.secrets), None):
             raise UserError(f"{secret} cannot be tuned, since it is a secret.")
@@ -115,7 +117,10 @@ def plan(file: Mapping[str, Any], flags: Mapping[str, Any], out: Path, origins: 
             origins,
         )
     if unused := [name for name in shared_grid if not any(name in run.grid for run in runs.values())]:
-        raise UserError(f"Tuning {unused[0]} would have no effect: no method of the sweep takes it, or all set it.")
+        raise UserError(
+            f"Tuning {unused[0]} would have no effect: every method of the sweep either lacks it or sets it in its "
+            "entry."
+        )
     if len(axes["alphas"]) > 1 and (others := {run.settings.partition for run in runs.values()} - {"dirichlet"}):
         log.warning(f"alpha has no effect on the partition {min(others)}, whose runs are repeated for each alpha.")
     return list(runs.values())
@@ -138,8 +143,11 @@ def _check_entry(entry: Mapping[str, Any], settings: Settings, *, method_is_give
     running = {"fedavg", *settings.arguments}
     idle, label = built_in().keys() - running, str(settings.name) if "name" in keys else ""
     if "method" in keys:
-        for name in idle.intersection(keys):
-            log.warning(f"The entry for {settings.method} has arguments of {name}, which have no effect.")
+        if name := min(idle.intersection(keys), default=None):
+            raise UserError(
+                f"The entry for {settings.method} has arguments of {name}, which it does not run. Remove them, or add "
+                f"+{name} to its method."
+            )
     elif named := sorted(name for name in idle if name in keys or _begins_with(label, name)):
         raise UserError(
             f"An entry under `methods:` names {named[0]}, but would run {settings.method}. "
@@ -156,10 +164,16 @@ def _begins_with(label: str, method: str) -> bool:
 
 def _why_shared(other: Planned, label: str, row: int) -> str:
     if other.record.row == row:
-        return "A seed, alpha or case is listed twice, or the method's entry or a flag sets what the cases differ in."
+        return (
+            "Either a seed, an alpha or a condition is listed twice, or a flag or the method's entry overrides the "
+            "setting in which the conditions differ."
+        )
     if other.settings.name != label:
-        return f"The names {other.settings.name!r} and {label!r} must differ in a letter or digit of their first 80."
-    return "Give each entry a name of its own."
+        return (
+            f"The names {other.settings.name!r} and {label!r} must differ in a letter or digit within their first 80 "
+            "characters."
+        )
+    return "Give each entry a different name."
 
 
 def _public(values: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
@@ -185,7 +199,7 @@ def _with_grid(layer: Mapping[str, Any]) -> tuple[dict[str, Any], Grid]:
         raise UserError("`tune:` must hold settings and their values, such as {lr: [0.01, 0.03, 0.1]}.")
     for name, values in tune.items():
         if isinstance(values, dict) and values.keys() & DISTRIBUTION_KEYS and name not in ("model_args", *SECTIONS):
-            raise UserError(f"Under `tune:`, write {name}'s values as a plain list, such as {name}: [0.01, 0.03, 0.1].")
+            raise UserError(f"Under `tune:`, write {name}'s values as a list, such as {name}: [0.01, 0.03, 0.1].")
     grid = normalised(tune)
     for name, values in grid.items():
         if name in NOT_TUNED or (isinstance(values, list) and any(is_data_location(name, own) for own in values)):

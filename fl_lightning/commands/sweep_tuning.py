@@ -56,8 +56,10 @@ def searches_of(runs: Sequence[Planned], out: Path, seed: Any) -> list[Search]:
         raise UserError("A sweep with `tune:` runs on one machine, without torchrun or srun.")
     shares = {run.settings.holdout if "holdout" in run.given else HOLDOUT for run in runs}
     if len(shares) > 1:
-        raise UserError("With `tune:`, all methods and cases share one holdout. Give it once, or as --holdout.")
-    check_range("With `tune:`, which never uses the test set, holdout", holdout := shares.pop(), 0, 0.9, exclusive=True)
+        raise UserError(
+            "With `tune:`, all methods and conditions must share one holdout. Give it once, or as --holdout."
+        )
+    check_range("Tuning never uses the test set, so holdout", holdout := shares.pop(), 0, 0.9, exclusive=True)
     return [_search(finals, out, {"seed": seed, "holdout": holdout, "landscape": False}) for finals in groups]
 
 
@@ -166,4 +168,4 @@ def set_aside(search: Search, choice: Choice) -> None:
             place.rmdir()  # Windows renames onto no folder
             replace(record, role="superseded").write(folder)
             folder.rename(place)
-            print(f"{folder} ran with the former choice, {former}, and is now in {place}.", flush=True)
+            print(f"{folder} ran with the earlier choice, {former}, and has moved to {place}.", flush=True)

@@ -32,7 +32,7 @@ def log_comparison(runs: Sequence[Planned], out: Path, metric: str | None, mode:
             with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
                 tables = compare([run.folder for run in runs], folder, metric=metric, mode=mode)
         except UserError as error:
-            print(f"{WARNING}W&B gets no table of the sweep. {error}", file=sys.stderr)
+            print(f"{WARNING}The sweep's tables were not logged to W&B. {error}", file=sys.stderr)
         else:
             paper = PaperTable.of(tables, None)
             grids = {"table": paper.rows} | {f"cases/{own.case.title}": grid_of(own) for own in tables}

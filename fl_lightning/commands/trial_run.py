@@ -32,7 +32,7 @@ def describe_gpu(index: int, report: Report) -> None:
     check_gpu(index)
     images = torch.ones(1, 2, 4, 4, device=torch.device("cuda", index))
     if float((F.conv2d(images, images).flatten(1) @ images[0, 0, :1]).sum()) != 4 * 32:  # cuDNN, then cuBLAS
-        raise UserError("It computes wrongly. Have the card checked, or leave it out with CUDA_VISIBLE_DEVICES.")
+        raise UserError("This GPU gives wrong results. Have it checked, or leave it out with CUDA_VISIBLE_DEVICES.")
     free, total = torch.cuda.mem_get_info(index)
     report(f"It runs torch's kernels, cuDNN and cuBLAS; {free / 1e9:.0f} of {total / 1e9:.0f} GB are free.")
 

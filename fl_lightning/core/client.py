@@ -248,8 +248,8 @@ class Client:
         """
         if self._progress.recompute_gradients is None or self._progress.stepping is None:
             raise UserError(
-                f"{self._method} runs the step again, which works only in adjust_gradients, under automatic "
-                "optimisation and with an optimiser that is not wrapped."
+                f"{self._method} calls client.recompute_gradients, which works only in adjust_gradients, under "
+                "automatic optimisation, and with an optimiser that is not wrapped."
             )
         return self._progress.recompute_gradients()
 

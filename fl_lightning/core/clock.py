@@ -155,7 +155,9 @@ def _by_client(name: str, given: ByClient | None, positions: Mapping[str, int], 
 
 def _check_names(name: str, clients: Sequence[str], positions: Mapping[str, int]) -> None:
     if unknown := [client for client in clients if client not in positions]:
-        raise UserError(f"clock.{name} names {unknown[0]!r}, which is no client.{suggestion(unknown[0], positions)}")
+        raise UserError(
+            f"clock.{name} names {unknown[0]!r}, but no client has that name.{suggestion(unknown[0], positions)}"
+        )
 
 
 def _checked(name: str, value: float | None) -> float:

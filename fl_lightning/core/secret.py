@@ -8,7 +8,10 @@ from torch import Tensor
 
 
 class Secret:
-    """Each draw is SHAKE-256 of the key and a label. torch's generators take a seed that is short enough to guess."""
+    """Random numbers that cannot be guessed from the run's seed. `server.secret` returns one.
+
+    Each draw is SHAKE-256 of a key and a label, since the seeds of torch's generators are short enough to guess.
+    """
 
     def __init__(self, key: bytes) -> None:
         self._key = key

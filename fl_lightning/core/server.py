@@ -72,9 +72,7 @@ class Server:
 
     @property
     def update(self) -> Tensor:
-        """In `aggregate`, the aggregated update as a flat vector, before it is added to the weights. Change it in
-        place.
-        """
+        """In `aggregate`, the aggregated update as a flat vector, about to be applied. Change it in place."""
         self._current().update_reads += 1
         return self._current().change.update
 
@@ -198,7 +196,9 @@ class Server:
             return values
         published = self.plan.publication.only(kind, values)
         for name in values.keys() - published.keys():
-            self._federation.notice([f"The run is private, so {name} is withheld: its method has no suits_privacy."])
+            self._federation.notice(
+                [f"The run is private, so {name} is withheld. Its method does not set suits_privacy = True."]
+            )
         return published
 
     def survey(
@@ -251,8 +251,9 @@ class Server:
         self._federation.model.predict_with(wide)
 
     def keep(self, key: str, value: Any) -> None:
-        """Store a `value` on disk under a `key`, as part of the checkpoint. Use it for state that grows with the
-        clients.
+        """Store a `value` on disk under a `key`, as part of the checkpoint.
+
+        Use it for state that grows with the number of clients.
         """
         self._federation.store.put(f"{self._method}-{key}", self.round, value)
 

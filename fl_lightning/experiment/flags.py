@@ -4,12 +4,12 @@ import argparse
 import re
 from collections.abc import Sequence
 from dataclasses import Field, fields
-from typing import Any
+from typing import Any, get_args, get_origin
 
 from fl_lightning.experiment.settings import COMMON, Settings
 
 EPILOG = (
-    "Set a method's arguments as in --fedprox.mu 0.1; `fl-lightning methods` lists them. Set the arguments of your "
+    "Set a method's arguments as in `--fedprox.mu 0.1`; `fl-lightning methods` lists them. Set the arguments of your "
     "classes as `--model.NAME` and `--data.NAME`. Turn a switch off as in --no-trim. A flag overrides --config, which "
     "overrides the preset. In a YAML file, a setting has its flag's name, with dashes or underscores."
 )
@@ -52,7 +52,9 @@ def _add_setting(group: Any, setting: Field[Any]) -> None:
     if setting.type is bool or setting.name == "wandb":
         options |= {"nargs": "?", "const": "true", "metavar": "BOOL" if setting.type is bool else "MODE"}
     else:
-        options["metavar"] = setting.name.rpartition("_")[2].upper()
+        kinds = {setting.type, *get_args(setting.type)}
+        is_number = get_origin(setting.type) is not tuple and kinds & {int, float}
+        options["metavar"] = "NUMBER" if is_number else setting.name.rpartition("_")[2].upper()
     group.add_argument(flag_of(setting.name), **options)
 
 

@@ -114,7 +114,7 @@ class Settings:
     dirichlet_cap: bool = about(
         False, "give no further class to a client that has its even share of the samples, as in NIID-Bench"
     )
-    shards_per_client: int = about(2, "the shards that each client gets under --partition shards")
+    shards_per_client: int = about(2, "the shards that each client gets under `--partition shards`")
     train_fraction: float = about(1.0, "the share of the training data to use")
     holdout: float = about(
         0.0, "for tuning, keep this share of the training data from the clients, and use it in place of the test set"
@@ -164,9 +164,9 @@ class Settings:
     )
     guide_images: int | None = about(32, "the guiding images of each class; none takes all that a public set has")
     llm_model: str | None = about(
-        None, "the LLM for --guide-source llm and --guide-data generated (default: $OPENAI_MODEL, or else gpt-5.4-mini)"
+        None, "the LLM for `--guide-source llm` and generated images (default: $OPENAI_MODEL, or else gpt-5.4-mini)"
     )
-    image_model: str | None = about(None, "the image model for --guide-data generated (default: gpt-image-2.6-flare)")
+    image_model: str | None = about(None, "the image model for `--guide-data generated` (default: gpt-image-2.6-flare)")
 
     accelerator: str = about("auto", "where to train: auto, cpu or gpu", section="hardware")
     devices: int | Literal["auto"] = about("auto", "the number of GPUs on each node, or of CPU workers (default: all)")

@@ -85,7 +85,7 @@ def _generate(missing: Mapping[str, list[Path]], model: str, image_model: str, r
                 for start in range(0, len(files), IMAGES_PER_REQUEST):
                     _draw_class(client, model, image_model, name, files[start : start + IMAGES_PER_REQUEST])
             except llm.Refusal as refusal:
-                log.warning(f"The class {name!r} is refused: {llm.redacted(str(refusal))}")
+                log.warning(f"The request for the class {name!r} was refused: {llm.redacted(str(refusal))}")
                 refused[name] = files[0].with_name(PROMPT_FILE)
     if refused:
         raise UserError(

@@ -109,7 +109,9 @@ def select(
     log.info(f"Guiding classes come from {selection.source}. --guide-source chooses another source.")
     weak = [name for name, found in selection.matches.items() if not found or found[0].similarity < WEAK_MATCH]
     if weak:
-        log.warning(f"No public class is like {len(weak)} of the {len(classes)} classes, such as {weak[0]!r}.")
+        log.warning(
+            f"The public set has no similar class for {len(weak)} of the {len(classes)} classes, such as {weak[0]!r}."
+        )
     return selection
 
 
@@ -126,7 +128,7 @@ def _shipped(classes: Sequence[str], public_ids: Sequence[str]) -> Selection | N
                     matches[key] = by_words[meant]
         if all(matches.values()) and {match.id for found in matches.values() for match in found} <= set(public_ids):
             for key in unknown:
-                log.info(f"The class {key!r} is taken as a misspelt name of the shipped selection.")
+                log.info(f"The class {key!r} is treated as a misspelling of a class in the shipped selection.")
             return Selection(whole.source, matches)
     return None
 

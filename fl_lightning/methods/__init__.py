@@ -1,4 +1,4 @@
-"""The built-in methods. Each is a class in `fl_lightning.methods`, and its name in lower case is a value of `--method`.
+"""Each method is a class in `fl_lightning.methods`, and its name in lower case is a value of `--method`.
 
 The default arguments run, but are not tuned for your task, so tune each method's learning rate. A client's update is
 its trained weights minus the global weights that it received. "Extra traffic" is what one client exchanges in a round

@@ -53,6 +53,8 @@ class AFL(Method):
     outputs are not logits, so `test/loss` means little. If rounds follow, as in `afl+fedavg`, the head is scaled and
     training starts from it. This warm start is meant for a pretrained backbone.
 
+    Without rounds, give the trainer `rounds=0`. On the command line, `--method afl` does that.
+
     - Extra traffic: X'X and X'Y up, once, for the features X and the one-hot labels Y. These reveal the features of a
       client that has few samples. A run that can take late clients adds a checksum of the features, and a warm start
       adds a second exchange to find the scale.
@@ -97,7 +99,7 @@ class AFL(Method):
         check_range("afl.scale", 1 if self.scale is None else self.scale, exclusive=True)
         check_choice("afl.classifier", self.classifier or "lda", (*CLASSIFIERS, "ridge"))
         if self._is_lda and self.scale is not None:
-            raise UserError("afl.scale would have no effect, since the scores of LDA are logits as they are.")
+            raise UserError("afl.scale would have no effect, since LDA's outputs are already logits.")
         if self.width:
             vars(self)["roles"] = (roles.FITS_LAST_HEAD,)
         if self.epsilon is None and self.key is not None:
@@ -106,10 +108,10 @@ class AFL(Method):
             check_range("afl.epsilon", self.epsilon, exclusive=True)
             check_range("afl.delta", self.delta, 1e-12, 0.5)
             if self.width:
-                raise UserError("AFL's wide head has no private form. Drop afl.width or afl.epsilon.")
+                raise UserError("AFL's wide head cannot be made private. Drop afl.width or afl.epsilon.")
             if self.classifier == "ridge":
                 raise UserError(
-                    "With afl.epsilon the noise sets the ridge. Set afl.classifier to least_squares or lda."
+                    "With afl.epsilon, the ridge follows from the noise. Set afl.classifier to least_squares or lda."
                 )
             vars(self).update(roles=(roles.PROMISES_PRIVACY,), suits_privacy=True, needs=(*self.needs, LONE_FEATURES))
             self._noise = accounting.single_release_noise(self.epsilon, self.delta)
@@ -129,7 +131,8 @@ class AFL(Method):
     def arrange(self, plan: Plan) -> Plan:
         if self.width and plan.rounds:
             raise UserError(
-                "AFL's wide head cannot be a warm start, since later rounds train the model's own head. Drop afl.width."
+                "AFL's wide head cannot be a warm start, since the rounds would train the model's usual head. Drop "
+                "afl.width, or set rounds to 0."
             )
         if self.width and plan.samples > GRAM_MAX_ROWS:
             raise UserError(f"AFL's wide head takes at most {GRAM_MAX_ROWS:,} samples.")
@@ -140,7 +143,8 @@ class AFL(Method):
         # A delta that shrank with the number of samples would publish that number.
         if self.delta * plan.samples >= 1:
             raise UserError(
-                f"afl.delta={self.delta:g} would allow a sample to be published. Give one below 1 over their number."
+                f"afl.delta={self.delta:g} would allow a sample to be published. It must be below 1 / (number of "
+                "samples)."
             )
         return private_plan(plan, "Private AFL")
 
@@ -242,7 +246,8 @@ class AFL(Method):
     def select(self, server: Server, clients: list[int]) -> list[int]:
         if self.state["scale"] is None:
             raise UserError(
-                "This run finished as plain AFL, whose head is not scaled for training. Start a new run with rounds."
+                "This run finished as AFL without rounds, so its head is not scaled for training. Start a new run "
+                "with rounds."
             )
         return clients
 

@@ -38,8 +38,9 @@ class Centralised(Method):
         validation = list(clients.validation.values())
         if not all(shard.is_complete for shard in clients.train):
             raise UserError(
-                "Centralised cannot pool a client that has several loaders, or a sampler that draws other samples in "
-                "each epoch and does not list them all in its attribute `indices`."
+                "Centralised cannot pool a client that has several loaders, or whose sampler draws different samples "
+                "in each epoch. Give each client one loader, and list all that its sampler can draw in the sampler's "
+                "attribute `indices`."
             )
         can_pool = validation and all(shard.is_complete for shard in validation)
         pooled_validation = {0: Shard.union(validation)} if can_pool else {}

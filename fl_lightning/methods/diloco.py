@@ -12,7 +12,8 @@ from fl_lightning.methods import roles
 class DiLoCo(Method):
     """Clients keep their optimisers from round to round, and the server takes a Nesterov step on the mean update.
 
-    It sets `local_state="keep"`. In the paper, clients take 500 steps of AdamW in a round.
+    It sets `local_state="keep"`, so with DP all clients must train in every round. In the paper, clients take 500 steps
+    of AdamW in a round.
 
     - State: a vector as large as the model on the server, and each client's optimisers and schedulers.
 

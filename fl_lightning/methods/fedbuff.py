@@ -14,7 +14,7 @@ class Asynchronous(Method):
 
     def conflict_with(self, other: Method) -> str | None:
         if {roles.CORRECTS_DRIFT, roles.RESCALES_UPDATES, roles.MIXES_MODELS, roles.POOLS_DATA} & set(other.roles):
-            return f"{type(other).__name__} counts on a cohort that starts from one model"
+            return f"{type(other).__name__} needs synchronous rounds, in which all clients start from one model"
         return None
 
 

@@ -6,7 +6,6 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch import LightningModule
 from torch.utils.data import Dataset
 
 from fl_callbacks.maths.guidance import Guide, log_similarity, mean_feature, threshold
@@ -120,7 +119,9 @@ class FedEGG(Method):
         check_count("fedegg.steps", self.steps or 0, 0)
         check_count("fedegg.until", self.until or 0, 0)
         if self.until is not None and (self.offline or self.tau is not None):
-            raise UserError("fedegg.until takes the place of the gate, so it goes with neither tau nor offline.")
+            raise UserError(
+                "fedegg.until fixes the guided rounds, so it cannot be combined with fedegg.tau or fedegg.offline."
+            )
         check_count("fedegg.batch_size", self.batch_size)
         check_choice("fedegg.client_loss", self.client_loss, ("trained", "running"))
         check_count("fedegg.client_samples", 1 if self.client_samples is None else self.client_samples)
@@ -130,8 +131,8 @@ class FedEGG(Method):
         self._is_private = not plan.publication.allows("fact", SCORES)
         if self._is_private and self.tau is None and self.until is None and not self.offline:
             raise UserError(
-                f"{plan.publication.private_method} does not cover the similarity from which FedEGG sets its "
-                "threshold. Give fedegg.until or a fixed fedegg.tau."
+                "FedEGG computes its threshold from the clients' features, which the privacy guarantee of "
+                f"{plan.publication.private_method} does not cover. Give fedegg.until or a fixed fedegg.tau."
             )
         return plan
 
@@ -144,14 +145,17 @@ class FedEGG(Method):
             raise UserError(
                 "FedEGG guides the layers before the head, and this model trains none. Unfreeze the backbone."
             )
-        if server.plan.masks_uploads and self._takes_running_loss(server.model) and self._asks_for_loss:
+        if server.plan.masks_uploads and self.client_loss == "running" and self._asks_for_loss:
             raise UserError(
                 "SecureAggregation hides the running loss that FedEGG's gate would read. Give fedegg.until."
             )
-        if self.client_loss == "trained" and self._takes_running_loss(server.model) and self._asks_for_loss:
-            log.warning('Under manual optimisation, FedEGG\'s gate reads the running loss (client_loss="running").')
+        if self.client_loss == "trained" and not server.model.automatic_optimization and self._asks_for_loss:
+            raise UserError(
+                "FedEGG cannot measure the trained model's loss under manual optimisation, since training_step would "
+                'train it further. Set fedegg.client_loss to "running".'
+            )
         if self._is_private and self.tau is not None and not self.offline:
-            log.info("The clients' loss is private, so FedEGG's gate takes that of a uniform guess in its place.")
+            log.info("The clients' loss is private, so FedEGG's gate uses ln(classes), the loss of a uniform guess.")
         labels = Shard.of(self.dataset, "The guiding data", server.plan.collate).labels()
         batches = server.batches(self.dataset, self.batch_size)
         shared = server.share(self.dataset, self.guiding_samples) if self.guiding_samples and not self.offline else None
@@ -162,10 +166,6 @@ class FedEGG(Method):
                 self.state["guide"].capture(server.lr or 1e-3, tolerance)
             except NotCapturable as reason:
                 log.warning(f"FedEGG's guiding step runs eagerly, since {reason}.")
-
-    def _takes_running_loss(self, module: LightningModule) -> bool:
-        """Under manual optimisation, the step cannot be run to the loss that it returns without training."""
-        return self.client_loss == "running" or not module.automatic_optimization
 
     def start(self, server: Server) -> None:
         guide = self.state["guide"]
@@ -183,7 +183,7 @@ class FedEGG(Method):
         return _for_a_mean(client, "log_similarity", value)
 
     def reply(self, client: Client) -> Reply | None:
-        if not self._asks_for_loss or self._takes_running_loss(client.model):
+        if not self._asks_for_loss or self.client_loss == "running":
             return None
         if (loss := client.task_loss(self.client_samples)) is None:
             raise UserError(NO_LOSS)
@@ -207,7 +207,7 @@ class FedEGG(Method):
     def _clients_loss(self, server: Server) -> float:
         if self._is_private:
             return math.log(max(server.head.out_features, 2))
-        if not self._takes_running_loss(server.model):
+        if self.client_loss == "trained":
             return _mean_of(server, "loss")
         losses = [visit.loss for visit in server.visits]
         if math.isnan(loss := math.fsum(losses) / len(losses)):
@@ -221,8 +221,8 @@ class FedEGG(Method):
             log.info(f"FedEGG guided in {guided} of {server.round} rounds.")
         else:
             log.warning(
-                f"FedEGG guided in 0 of {server.round} rounds, so this run was FedAvg, or whatever FedEGG "
-                "was stacked on. A higher fedegg.tau opens the gate."
+                f"FedEGG guided in 0 of {server.round} rounds, so it had no effect on this run. With a higher "
+                "fedegg.tau, it guides more often."
             )
         if server.folder and self.until is None:
             draw_gate(server.folder / "figures" / "fedegg_gate.png", server.history)

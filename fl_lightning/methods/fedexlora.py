@@ -27,7 +27,11 @@ class FedExLoRA(Method):
 
     def conflict_with(self, other: Method) -> str | None:
         is_a_mean = not (uses(other, "aggregate") or uses(other, "combine_uploads"))
-        return None if is_a_mean else "FedExLoRA completes the plain mean of the adapters, which the other changes"
+        return (
+            None
+            if is_a_mean
+            else f"FedExLoRA corrects the mean of the adapters, and {type(other).__name__} changes that mean"
+        )
 
     def setup(self, server: Server) -> None:
         self._layers: dict[str, Any] = {
@@ -42,7 +46,8 @@ class FedExLoRA(Method):
             is_plain = len(adapters) == 1 and not layer.use_dora[adapters[0]] and base.ndim == 2
             if not is_plain or base.requires_grad or base.dtype not in (torch.float32, torch.float64):
                 raise UserError(
-                    f"FedExLoRA needs one plain LoRA adapter on a frozen float32 Linear layer, as {name} has not."
+                    "FedExLoRA needs exactly one LoRA adapter, without DoRA, on a frozen float32 Linear layer. The "
+                    f"layer {name} does not meet this."
                 )
             if not all(own[adapters[0]].weight.requires_grad for own in (layer.lora_A, layer.lora_B)):
                 raise UserError(f"{name} trains only one of A and B, so its mean is exact without FedExLoRA.")

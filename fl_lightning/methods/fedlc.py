@@ -40,7 +40,7 @@ class FedLC(Method):
 
     def conflict_with(self, other: Method) -> str | None:
         distils = uses(other, "loss") and CLASSIFIER in other.needs and not isinstance(other, FedCL)
-        return f"{type(other).__name__} would take the calibrated logits for the model's" if distils else None
+        return f"{type(other).__name__} would distil from logits that FedLC has shifted" if distils else None
 
     def prepare(self, client: Client) -> None:
         shift = offsets(client.label_counts(), self.tau).to(client.head.weight)

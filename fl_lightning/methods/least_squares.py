@@ -33,7 +33,7 @@ def client_sums(
 def require_bias(head: nn.Linear, method: str) -> None:
     if head.bias is None:
         raise UserError(
-            f"An LDA head needs a bias, and this model's has none. Set {method}.classifier to least_squares."
+            f"An LDA head needs a bias, and this model's head has none. Set {method}.classifier to least_squares."
         )
 
 

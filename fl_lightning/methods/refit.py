@@ -97,7 +97,8 @@ class Refit(Method):
         after = _log_metrics(server, "after")
         if before and after == before and not server.head.weight.allclose(old_weight):
             log.warning(
-                "Refit has changed the head and no test metric. Does the module evaluate a copy, such as an EMA?"
+                "Refit has changed the head, but the test metrics did not change. If the module evaluates a copy of "
+                "the model, such as an EMA, they do not measure the refitted head."
             )
 
     def survey(self, client: Client) -> Reply:

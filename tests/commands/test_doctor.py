@@ -73,7 +73,7 @@ def test_a_collective_that_hangs(examine, monkeypatch):
 
 
 def test_bits_that_differ(examine, monkeypatch):
-    monkeypatch.setattr(trial_run, "on_one_worker", lambda options, report: report("other weights"))
+    monkeypatch.setattr(trial_run, "on_one_worker", lambda options, report: report("weights differ"))
     assert list(failures(examine()[0])) == ["same bits"]
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from fl_lightning import cli
+from fl_lightning import UserError, cli
 from fl_lightning.commands import sweep_processes, sweep_queue
 from fl_lightning.commands.sweep import expand
 from fl_lightning.experiment.resolve import as_config
@@ -139,7 +139,7 @@ def test_no_choice_is_made_among_failed_or_outdated_trials(sweep, refused):
     error = refused(*sweep("methods: [fedavg, {method: fedprox, tune: {lr: [5]}}]\ntune: {lr: [0.1]}\n"))
     assert "All its trials failed" in error and "1 of 2 runs failed: runs/s/fedprox/seed0" in error
     error = refused(*sweep("methods: [fedavg]\ntune: {lr: [0.1, 0.3]}\nbatch_size: 5\n"))
-    assert "other settings" in error and choice()["chosen"] == {"lr": 0.1}
+    assert "different settings" in error and choice()["chosen"] == {"lr": 0.1}
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_no_choice_is_made_among_failed_or_outdated_trials(sweep, refused):
         ("tune: {lr: [0.1, 1e-1]}", "lr=0.1 twice"),
         ("tune: {lr: [0.1, fast]}", "cannot be 'fast'"),
         ("tune: {lr: 0.1}", "needs a list"),
-        ("tune: {lr: {values: [0.1]}}", "plain list"),
+        ("tune: {lr: {values: [0.1]}}", "values as a list"),
         ("tune: {learning_rate: [0.1]}", "Did you mean 'lr'"),
         ("seeds: [0, 1, 1]", "listed twice"),
         ("tune: [lr]", "must hold settings"),
@@ -158,7 +158,7 @@ def test_no_choice_is_made_among_failed_or_outdated_trials(sweep, refused):
         ("tune: {seed: [0, 1]}", "cannot be tuned"),
         ("tune: {clients_per_round: [2, 4]}", "cannot be tuned"),
         ("tune: {model: [cnn]}", "a flag sets it too"),
-        ("tune: {lr: [0.1]}\ncases: [{lr: 1}]", "a case sets it too"),
+        ("tune: {lr: [0.1]}\ncases: [{lr: 1}]", "`cases:` sets it too"),
         ("tune: {fedprox.mu: [0.1]}", "no effect"),
         ("tune: {lr: [0.1]}\nmetric: test/own", "--mode min"),
         ("metric: test/loss", "`tune:`"),
@@ -291,16 +291,20 @@ def test_a_name_without_any_method_is_refused(name, sweep, refused):
 
 
 @pytest.mark.parametrize(
-    ("file", "warning"),
+    ("file", "message"),
     [
-        ({"cases": [{"alpha": 5}]}, "`alphas:` replaces"),
-        ({"partition": "iid"}, "alpha has no effect"),
+        ({"cases": [{"alpha": 5}]}, "both under `cases:` and by `alphas:`"),
         ({"methods": [{"method": "moon", "fedprox.mu": 1}]}, "arguments of fedprox"),
     ],
 )
-def test_settings_that_have_no_effect_are_pointed_out(file, warning, caplog):
-    expand({"methods": ["fedavg"], "alphas": [0.1, 1]} | file, {}, Path("out"))
-    assert warning in caplog.text
+def test_a_setting_that_would_be_ignored_is_refused(file, message):
+    with pytest.raises(UserError, match=message):
+        expand({"methods": ["fedavg"], "alphas": [0.1, 1]} | file, {}, Path("out"))
+
+
+def test_alphas_that_repeat_a_run_are_pointed_out(caplog):
+    expand({"methods": ["fedavg"], "alphas": [0.1, 1], "partition": "iid"}, {}, Path("out"))
+    assert "alpha has no effect" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,9 @@ def test_the_skew_by_hand(caplog):
 
 def test_a_gate_that_never_opens_is_a_warning_and_the_baselines_command_gives_the_same_run(caplog):
     train(*GUIDED, "--fedegg.tau", -50, "--name", "mine", "--out", "my run")
-    assert any(record.levelname == "WARNING" and "was FedAvg" in record.message for record in caplog.records)
+    assert any(
+        record.levelname == "WARNING" and "had no effect on this run" in record.message for record in caplog.records
+    )
     cli.main([*shlex.split(re.search(r"baseline.*: fl-lightning (.*)", caplog.text)[1])])
     assert summary("runs/fedavg-digits-seed0")["weights_sha256"] == summary("my run")["weights_sha256"]
 

@@ -194,7 +194,7 @@ def test_what_afl_cannot_do_is_refused():
     with pytest.raises(UserError, match="cannot be a warm start"):
         fit(Net(), methods=[AFL(width=8)])
     fit(Net(), rounds=0, methods=[AFL()], out="run")
-    with pytest.raises(UserError, match="finished as plain AFL"):
+    with pytest.raises(UserError, match="finished as AFL without rounds"):
         fit(Net(), rounds=2, methods=[AFL()], out="run", resume=True)
 
 
@@ -228,7 +228,7 @@ def test_a_client_that_withdraws_is_forgotten(sizes):
     inputs, labels = (torch.cat(column) for column in zip(*(own.tensors for own in staying), strict=True))
     expected = pooled(module.body(inputs).detach(), labels, 3).T.float()
     torch.testing.assert_close(module.head.weight.data, expected, atol=1e-3, rtol=1e-3)
-    with pytest.raises(UserError, match="not all in the solution"):
+    with pytest.raises(UserError, match="does not hold them all"):
         AFL.remove_client(module, solution, leaving)
     AFL.add_client(module, solution, leaving)
     torch.testing.assert_close(module.head.weight, with_all, atol=1e-3, rtol=1e-3)

@@ -112,7 +112,7 @@ def test_the_clients_loss_is_the_trained_models_in_eval_mode(kind, samples):
     assert row.get("train/size") == plain.get("train/size") and row["train/loss"] == plain["train/loss"]
 
 
-def test_under_manual_optimisation_the_gate_reads_the_loss_that_the_step_returns(caplog):
+def test_under_manual_optimisation_the_gate_must_be_told_to_read_the_running_loss():
     class Halves(Net):
         def __init__(self):
             super().__init__()
@@ -124,8 +124,10 @@ def test_under_manual_optimisation_the_gate_reads_the_loss_that_the_step_returns
             self.optimizers().step()
             return loss
 
-    (row,) = fit(Halves(), [blobs(30)], rounds=1, methods=[FedEGG(blobs(20))]).history
-    assert row["fedegg/task_loss"] == pytest.approx(row["train/loss"]) and "reads the running loss" in caplog.text
+    with pytest.raises(UserError, match=r'fedegg\.client_loss to "running"'):
+        fit(Halves(), [blobs(30)], rounds=1, methods=[FedEGG(blobs(20))])
+    (row,) = fit(Halves(), [blobs(30)], rounds=1, methods=[FedEGG(blobs(20), client_loss="running")]).history
+    assert row["fedegg/task_loss"] == pytest.approx(row["train/loss"])
 
 
 def test_measuring_steps_no_scheduler():

@@ -227,6 +227,6 @@ def test_a_module_that_evaluates_a_copy_is_told(caplog):
             return F.cross_entropy(self.teacher(batch[0]), batch[1])
 
     fit(Net(), test=TEST, methods=[Refit()])
-    assert "evaluate a copy" not in caplog.text
+    assert "evaluates a copy" not in caplog.text
     fit(WithTeacher(), test=TEST, methods=[Refit()])
-    assert "evaluate a copy" in caplog.text
+    assert "evaluates a copy" in caplog.text

@@ -114,6 +114,13 @@ def test_what_faulty_clients_send():
     assert combined(updates, m.Faults("alie", 2, 1.5), m.Median()) == pytest.approx(np.median([*honest, sent, sent], 0))
 
 
+@pytest.mark.parametrize(("kind", "cohort"), [("ipm", 1), ("alie", 5)])
+def test_a_fault_that_cannot_be_computed_stops_the_run(kind, cohort):
+    """Otherwise the faulty clients would send honest updates, in a run that is reported as attacked."""
+    with pytest.raises(UserError, match=r"honest updates, but round 1 has [01]\. Lower faults\.clients"):
+        combined(X, m.Faults(kind, 4), clients_per_round=cohort)
+
+
 @pytest.mark.parametrize("form", [lambda own: own, lambda own: DataLoader(own, 8)], ids=["dataset", "loader"])
 @pytest.mark.parametrize("methods", [[], [m.AFL()]], ids=["fedavg", "afl"])
 def test_a_label_flip_is_training_on_flipped_labels(form, methods):

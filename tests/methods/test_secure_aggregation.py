@@ -174,7 +174,7 @@ class SinglesOut(Method):
         ({"methods": [DP(noise_multiplier=1)], "clients_per_round": 3}, "keeps cohorts secret"),
         ({"methods": [FedEGG(blobs(9), client_loss="running")]}, "running loss"),
         ({"methods": [Telling()]}, "reads each client's own 'secret'"),
-        ({"methods": [ReadsLosses()]}, "a single client's loss"),
+        ({"methods": [ReadsLosses()]}, "one client's loss"),
         ({"methods": [OnlyOneSends()]}, "only some clients sent alone"),
         ({"methods": [AsksOne()]}, "asks 1 of the clients"),
         ({"methods": [SinglesOut()]}, "single out"),

@@ -291,7 +291,7 @@ def test_a_stack_resumes_with_jobs_in_flight_on_other_workers():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"methods": lambda: [FedBuff(), Scaffold()]}, "counts on a cohort"),
+        ({"methods": lambda: [FedBuff(), Scaffold()]}, "needs synchronous rounds"),
         ({"methods": lambda: [FedBuff(), Median()]}, "its own rule"),
         ({"methods": lambda: [FedBuff(5)]}, "only 4 clients are at work"),
         ({"methods": lambda: [FedAsync()], "clock": Clock(deadline=1)}, "takes no deadline"),
@@ -301,7 +301,7 @@ def test_a_stack_resumes_with_jobs_in_flight_on_other_workers():
         ({"clock": Clock(availability="chain(0.5)")}, "chain.wake, sleep"),
         ({"clock": Clock(availability="chain(0, 2)")}, "chance to wake"),
         ({"clock": Clock({"north": 1})}, "no value for the client 'south'"),
-        ({"clock": Clock(SPEEDS | {"nort": 1})}, "which is no client"),
+        ({"clock": Clock(SPEEDS | {"nort": 1})}, "no client has that name"),
         ({"clock": Clock("normal(1, 2)")}, "A distribution is one of"),
         ({"local_steps": lambda name, number: 2 - number}, r"local_steps\('\w+', 2\)"),
     ],

@@ -156,7 +156,10 @@ def without(solution: Solution, features: Tensor, labels: Tensor) -> Solution:
     removed = solution.removed + leaving if solution.removed else leaving
     rounding = eps * float(removed.gram.trace()) + len(gram) * EPS64 * float(solution.gram.trace())
     if not gram.isfinite().all() or torch.linalg.eigvalsh(gram)[0] < -100 * rounding:
-        raise UserError("These samples cannot be removed: they are not all in the solution, with these features.")
+        raise UserError(
+            "These samples cannot be removed, since the solution does not hold them all. Give the samples that the "
+            "client joined with, and the same backbone."
+        )
     return replace(solution, gram=gram, cross=cross, eps=eps, checksums=tuple(checksums), removed=removed)
 
 

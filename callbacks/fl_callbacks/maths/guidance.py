@@ -180,4 +180,7 @@ class Guide:
         if not state.get("is_captured"):  # rounding differs, so a resumed run does as it did
             self._captured = None
         elif not self._captured:
-            raise UserError("Cannot resume: the saved run had a captured guiding step, and here there is none.")
+            raise UserError(
+                "Cannot resume: the saved run captured its guiding step (compile=True), but this run has not. Resume "
+                "with the same settings and hardware."
+            )

@@ -28,6 +28,6 @@ class FedBN(Method):
             log.warning("The model has no BatchNorm layer, so FedBN is FedAvg.")
         elif server.plan.batchnorm == "frozen":
             log.warning(
-                "With frozen statistics, FedBN learns only BatchNorm's weights and biases for each client. "
-                'The paper has batchnorm="average" (--batchnorm average).'
+                "BatchNorm's statistics are frozen, so under FedBN the clients differ only in its weights and biases. "
+                'To follow the paper, set batchnorm="average" (--batchnorm average).'
             )

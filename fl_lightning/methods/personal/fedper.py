@@ -44,5 +44,7 @@ class FedPer(Method):
 
     def _checked(self, model: nn.Module, head: list[nn.Module]) -> list[str]:
         if head and not any(parameter.requires_grad for layer in head for parameter in layer.parameters()):
-            raise UserError(f"{type(self).__name__}'s head is frozen. Name what stays local with layers=.")
+            raise UserError(
+                f"{type(self).__name__}'s head is frozen. Unfreeze it, or name the local layers with layers=."
+            )
         return tensor_names(model, head)

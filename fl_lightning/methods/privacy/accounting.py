@@ -49,7 +49,7 @@ def noise_for(epsilon: float, rate: float, rounds: int, delta: float) -> float:
     high = single_release_noise(epsilon, delta) * math.sqrt(max(rounds, 1)) * 1.01  # enough without any sampling
     while epsilon_of(high, rate, rounds, delta) > epsilon:
         if (high := 2 * high) > MOST_NOISE:
-            raise UserError(f"epsilon={epsilon:g} is too small to account for.")
+            raise UserError(f"epsilon={epsilon:g} is too small to account for. Raise it, or train for fewer rounds.")
     low = high / 2
     while low > LEAST_NOISE and epsilon_of(low, rate, rounds, delta) <= epsilon:
         low, high = low / 2, low

@@ -40,7 +40,9 @@ class _Budget:
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         if state["rounds"] != self.rounds:
-            raise UserError(f"DP has shared out its epsilon over {state['rounds']} rounds. Resume with that many.")
+            raise UserError(
+                f"DP has spread its epsilon over {state['rounds']} rounds. Resume with that number of rounds."
+            )
 
 
 @dataclass
@@ -111,11 +113,14 @@ class DP(Method):
             noise = accounting.noise_for(self.epsilon or 0, self._rate, plan.rounds, self._delta)
         if self.adaptive and noise >= 2 * COUNT_NOISE * plan.clients_per_round:
             raise UserError(
-                f"DP's adaptive clip needs a cohort above ten times the noise multiplier of {noise:.3g}, and it is "
-                f"{plan.clients_per_round}."
+                f"DP's adaptive clip needs a cohort above ten times the noise multiplier, which is {noise:.3g}, but "
+                f"clients_per_round is {plan.clients_per_round}. Raise it, or turn dp.adaptive off."
             )
         if self._delta >= 1 / len(plan.clients):
-            log.warning(f"dp.delta={self.delta:g} would allow a whole client to be published. Lower it.")
+            log.warning(
+                f"dp.delta={self.delta:g} would allow all of one client's data to be published. Set it well below 1 / "
+                "(number of clients)."
+            )
         self._noise, self._secret, self.state["clip"] = noise, server.secret(self.key, noise), self.clip
         if self.epsilon is not None:
             self.state["budget"] = _Budget(plan.rounds)
@@ -132,7 +137,9 @@ class DP(Method):
         assert change is not None
         if change.frozen or change.statistics.any():
             what = next(iter(change.frozen), "a buffer")
-            raise UserError(f"DP covers trained parameters alone, and training has changed {what}. Freeze it.")
+            raise UserError(
+                f"DP protects only trainable parameters, but training has also changed {what}. Keep it fixed."
+            )
         clip, length = float(client.message.get("clip", self.clip)), float(change.update.double().norm())
         if length > clip * ROUNDING_MARGIN:
             change.update = change.update * (clip * ROUNDING_MARGIN / length)

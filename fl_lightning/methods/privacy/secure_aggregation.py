@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from fl_lightning.authoring import LEAST_COHORT, Method, Plan, UserError, uses
 from fl_lightning.methods import roles
 
-SINGLE_UPDATES = "reads each client's own update"
+SINGLE_UPDATES = "reads each client's update separately"
 REFUSED_HOOKS = {
     "revise_uploads": SINGLE_UPDATES,
     "combine_uploads": SINGLE_UPDATES,
     "weigh": "weighs the clients, and could give one of them all the weight",
-    "compress": "compresses the update, and a masked one is dense",
+    "compress": "compresses the update, but a masked update cannot be compressed",
 }
 # These are refused before training. Any other method is refused as its first `individual` reply is about to leave.
 READ_SINGLE_REPLIES = ("fedcl", "feddisco", "fedftg", "fedgen", "fednova", "powerofchoice", "qfedavg")
@@ -38,15 +38,15 @@ class SecureAggregation(Method):
         if other.uploads_per_step:
             reasons.append("takes the uploads one by one as they arrive")
         if any(getattr(kind, "name", "") in READ_SINGLE_REPLIES for kind in type(other).__mro__):
-            reasons.append("reads each client's own reply")
+            reasons.append("reads each client's reply separately")
         return f"{type(other).__name__} {reasons[0]}" if reasons else None
 
     def arrange(self, plan: Plan) -> Plan:
         cohort = min(plan.clients_per_round, plan.population) if plan.rounds else plan.population
         if cohort < LEAST_COHORT:
             raise UserError(
-                f"SecureAggregation needs at least {LEAST_COHORT} clients with data in a round, and has {cohort}: of "
-                "two, each could read the other's upload off the sum. Check the clients and clients_per_round."
+                f"SecureAggregation needs at least {LEAST_COHORT} clients with data in a round, but has {cohort}. With "
+                "two, each could work out the other's upload from the sum. Add clients, or raise clients_per_round."
             )
         if 0 < len(plan.held_out) < LEAST_COHORT:
             raise UserError(
@@ -55,7 +55,8 @@ class SecureAggregation(Method):
             )
         if plan.has_secret_cohorts and plan.rounds and cohort < len(plan.clients):
             raise UserError(
-                f"{plan.publication.private_method} keeps cohorts secret, and under SecureAggregation each client must "
-                "know its own. Set clients_per_round to the number of clients, all of whom need data."
+                f"{plan.publication.private_method} keeps cohorts secret, but under SecureAggregation each client must "
+                "know who else is in its cohort. Set clients_per_round to the number of clients, and give every "
+                "client data."
             )
         return replace(plan, masks_uploads=True)

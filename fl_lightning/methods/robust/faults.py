@@ -81,7 +81,7 @@ class Faults(Method):
         if uses(self, "revise_uploads") and uses(other, "compress"):
             return f"the updates that {self.kind} makes up are not compressed"
         if uses(self, "revise_uploads") and roles.GENERATES_FEATURES in other.roles and SHARED_HEAD in other.needs:
-            return f"the generator would learn from the faulty clients' honest heads, which {self.kind} cannot reach"
+            return f"{self.kind} cannot falsify the heads from which the generator learns, so these would stay honest"
         return None
 
     def arrange(self, plan: Plan) -> Plan:
@@ -112,9 +112,11 @@ class Faults(Method):
         honest = [change.update for change in changes_of([own for own in uploads if own.client not in self._faulty])]
         if not faulty:
             return
-        if len(honest) < 1 + (self.kind == "alie"):
-            log.warning(f"In round {server.round}, {self.kind} has too few honest updates to see, and does nothing.")
-            return
+        if len(honest) < (needed := 2 if self.kind == "alie" else 1):
+            raise UserError(
+                f"The fault {self.kind} is computed from at least {needed} of a round's honest updates, but round "
+                f"{server.round} has {len(honest)}. Lower faults.clients, or raise clients_per_round."
+            )
         made_up = by_coordinate(lambda rows: self._made_up(rows, len(faulty)), honest)
         for change in faulty:
             change.update.copy_(made_up)

@@ -68,9 +68,11 @@ class Robust(Method):
     def conflict_with(self, other: Method) -> str | None:
         name = type(other).__name__
         if uses(other, "weigh"):
-            return f"a robust rule takes no weights, so {name}'s would be ignored"
+            return f"a robust rule counts all clients equally, so {name}'s weights would be ignored"
         if {roles.CORRECTS_DRIFT, roles.RESCALES_UPDATES, roles.MIXES_MODELS} & set(other.roles):
-            return f"{name} moves the model by a plain mean of what clients send, which one faulty client could steer"
+            return (
+                f"{name} moves the model by a mean that bypasses the robust rule, so one faulty client could steer it"
+            )
         return None
 
     def setup(self, server: Server) -> None:
@@ -101,7 +103,10 @@ class Rule(Robust):
         changes, faulty = changes_of(uploads), self._faulty_among(server, uploads)
         server.log("skipped", faulty is None)
         if faulty is None:
-            log.warning(f"In round {server.round}, {len(uploads)} clients are too few for {self.name}: none counts.")
+            log.warning(
+                f"In round {server.round}, {len(uploads)} usable updates are too few for {self.name}, so the round is "
+                f"skipped and counts in the column {self.name}/skipped."
+            )
             return Change(torch.zeros_like(changes[0].update), torch.zeros_like(changes[0].statistics))
 
         def of_buffers(values: list[Tensor]) -> Tensor:
