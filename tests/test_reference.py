@@ -1,5 +1,6 @@
 """The generated reference in docs/api/, and the order of the flags in --help."""
 
+import argparse
 import importlib
 import importlib.util
 import re
@@ -111,7 +112,7 @@ def test_what_has_no_description_is_refused(reference):
             page.entry(2, value.__name__, value)
     with pytest.raises(reference.Undocumented, match="its argument third"):
         page.members(2, "self", Lacking, ["hook"])
-    parser = cli.build_parser()
+    parser = argparse.ArgumentParser(description="a command")
     parser.add_argument("--mute")
     with pytest.raises(reference.Undocumented, match="does not describe mute"):
         reference.add_command(page, "all", parser)

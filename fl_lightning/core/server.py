@@ -217,7 +217,7 @@ class Server:
         return self._current().survey(self._method, message or {}, asked, embedded=embedded)
 
     def evaluate(self) -> dict[str, float]:
-        """Return the present global model's metrics on the server's data. They are empty if there is no global model."""
+        """Return the global model's present metrics on the server's data, or none if there is no global model."""
         with self._current().result.costs.timed("evaluation"):
             return dict(self._federation.own_work.evaluate(self.round, self.row).metrics)
 

@@ -132,7 +132,7 @@ def test_a_hook_can_run_the_step_again(kind, batches):
 
 
 def test_a_manual_step_is_not_run_again():
-    with pytest.raises(UserError, match="sam calls client.recompute_gradients"):
+    with pytest.raises(UserError, match=r"sam calls client\.recompute_gradients"):
         fit(Manual(), methods=[SAM()])
 
 
