@@ -119,7 +119,9 @@ def test_keep_local_is_enough_to_share_only_a():
     assert trainer.history[-1]["comm/bytes_up"] == 2 * 4 * 2 * 6
 
 
-@pytest.mark.parametrize(("targets", "message"), [(["0", "1"], "as body.0 has not"), (["2"], "another layer shares")])
+@pytest.mark.parametrize(
+    ("targets", "message"), [(["0", "1"], "body.0 does not meet"), (["2"], "another layer shares")]
+)
 def test_a_base_that_cannot_take_the_residual_is_refused(targets, message):
     module = Net()
     module.body = nn.Sequential(nn.Embedding(3, 8), nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8))

@@ -137,9 +137,7 @@ class DP(Method):
         assert change is not None
         if change.frozen or change.statistics.any():
             what = next(iter(change.frozen), "a buffer")
-            raise UserError(
-                f"DP protects only trainable parameters, but training has also changed {what}. Keep it fixed."
-            )
+            raise UserError(f"DP protects only trainable parameters, but training has changed {what}. Keep it fixed.")
         clip, length = float(client.message.get("clip", self.clip)), float(change.update.double().norm())
         if length > clip * ROUNDING_MARGIN:
             change.update = change.update * (clip * ROUNDING_MARGIN / length)
