@@ -66,7 +66,7 @@ def check_size(count: int) -> None:
 
 
 def plan(file: Mapping[str, Any], flags: Mapping[str, Any], out: Path, origins: Origins) -> list[Planned]:
-    """A run's settings are the flat ones under `config`, then the file's, its condition's, its method's and the flags."""
+    """A run takes the flat settings under `config`, then the file's, its condition's, its method's and the flags."""
     axes = {axis: listed(flags.get(axis, file.get(axis, []))) for axis in AXES}
     common, shared_grid = _with_grid({key: value for key, value in file.items() if key not in (*AXES, "config")})
     common = overlaid(file.get("config", {}), common)
