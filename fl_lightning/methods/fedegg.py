@@ -6,7 +6,6 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch import LightningModule
 from torch.utils.data import Dataset
 
 from fl_callbacks.maths.guidance import Guide, log_similarity, mean_feature, threshold
@@ -48,19 +47,40 @@ def _mean_of(answers: Any, name: str) -> float:
 
 @dataclass
 class FedEGG(Method):
-    """After aggregation, the server trains the model on a guiding task while log2(client loss / guiding loss) < tau.
+    """After aggregation, the server trains the model on an easy guiding task that is made from public data.
+
+    It guides in the rounds in which log2(clients' loss / guiding loss) is below a threshold; this test is called the
+    gate. Guiding is SGD at the clients' learning rate. While the gate is shut, the run is exactly that of the other
+    methods. The backbone must not be frozen. With DP, give `until`, `offline` or `tau`; with `tau`, ln(classes) then
+    stands for the clients' loss.
+
+    FedDyn and FedDC learn to cancel a steady push, so guidance is weak under them at a small `alpha`. Server momentum
+    amplifies the clients' updates, but not the guidance.
+
+    - Extra traffic: one number up; and before round 1, a mean feature down and one number up.
+    - State: a linear head for the guiding task, on the server.
+    - Differences: the paper leaves BatchNorm open. Here guiding runs in eval mode, so the statistics do not change.
 
     Args:
-        dataset: The guiding data, in the clients' format, with labels of its own. Only rank 0 reads it.
-        tau: The threshold. By default `rho` * the clients' mean log2 cosine to the guiding features + `iota`.
-        beta: The weight of the past in the running mean of the clients' loss.
-        epochs: Passes over the guiding data in a guided round, unless `steps` gives a number of batches.
-        offline: Guide once before round 1 and never again.
-        until: Guide in every round up to this one, in place of the gate.
-        client_loss: "trained" is Eq. 4's, the loss of the trained client model. "running" is the mean over the steps
-            of its last epoch, which costs no further pass but counts those before the client has adapted.
-        client_samples: A client measures its loss and mean feature on a fixed sample of this size; by default on all.
-        guiding_samples: The same for the guiding data, which the workers share. None takes all, on rank 0 alone.
+        dataset: The guiding data, in the clients' format. Its classes need not be theirs. On the command line,
+            `--guide-data` chooses it.
+        tau: A fixed threshold. By default it is rho * s + iota, where s is the clients' mean log2 cosine similarity
+            between their mean feature and the guiding data's.
+        rho: The scale of the computed threshold.
+        iota: The offset of the computed threshold.
+        beta: The weight of the past in the running mean of the clients' loss, which starts at the first round's mean.
+        epochs: The passes over the guiding data in a guided round.
+        steps: The batches in a guided round, instead of `epochs`.
+        batch_size: The batch size of guiding.
+        offline: Whether to guide once before round 1, and never again.
+        until: Guide in every round up to this one, without the gate. The clients then send nothing extra.
+        client_loss: "trained" is the loss of a client's trained model on its data, as in the paper's Eq. 4. "running"
+            is the mean over the steps of its last epoch, which costs no further pass but includes steps from before it
+            has adapted. Under manual optimisation, the gate needs "running".
+        client_samples: A client measures its loss and its mean feature on a fixed sample of this size. By default it
+            uses all its data.
+        guiding_samples: The guiding loss and mean feature are measured on a fixed sample of this size, which the
+            workers share. With None, rank 0 alone measures them on all the guiding data.
     """
 
     paper = "Zhai et al., Federated Learning with Explicit Global Guidance"
@@ -99,7 +119,9 @@ class FedEGG(Method):
         check_count("fedegg.steps", self.steps or 0, 0)
         check_count("fedegg.until", self.until or 0, 0)
         if self.until is not None and (self.offline or self.tau is not None):
-            raise UserError("fedegg.until takes the place of the gate, so it goes with neither tau nor offline.")
+            raise UserError(
+                "fedegg.until fixes the guided rounds, so it cannot be combined with fedegg.tau or fedegg.offline."
+            )
         check_count("fedegg.batch_size", self.batch_size)
         check_choice("fedegg.client_loss", self.client_loss, ("trained", "running"))
         check_count("fedegg.client_samples", 1 if self.client_samples is None else self.client_samples)
@@ -109,8 +131,8 @@ class FedEGG(Method):
         self._is_private = not plan.publication.allows("fact", SCORES)
         if self._is_private and self.tau is None and self.until is None and not self.offline:
             raise UserError(
-                f"{plan.publication.private_method} does not cover the similarity from which FedEGG sets its "
-                "threshold. Give fedegg.until or a fixed fedegg.tau."
+                "FedEGG computes its threshold from the clients' features, which the privacy guarantee of "
+                f"{plan.publication.private_method} does not cover. Give fedegg.until or a fixed fedegg.tau."
             )
         return plan
 
@@ -123,14 +145,17 @@ class FedEGG(Method):
             raise UserError(
                 "FedEGG guides the layers before the head, and this model trains none. Unfreeze the backbone."
             )
-        if server.plan.masks_uploads and self._takes_running_loss(server.model) and self._asks_for_loss:
+        if server.plan.masks_uploads and self.client_loss == "running" and self._asks_for_loss:
             raise UserError(
                 "SecureAggregation hides the running loss that FedEGG's gate would read. Give fedegg.until."
             )
-        if self.client_loss == "trained" and self._takes_running_loss(server.model) and self._asks_for_loss:
-            log.warning('Under manual optimisation, FedEGG\'s gate reads the running loss (client_loss="running").')
+        if self.client_loss == "trained" and not server.model.automatic_optimization and self._asks_for_loss:
+            raise UserError(
+                "FedEGG cannot measure the trained model's loss under manual optimisation, since training_step would "
+                'train it further. Set fedegg.client_loss to "running".'
+            )
         if self._is_private and self.tau is not None and not self.offline:
-            log.info("The clients' loss is private, so FedEGG's gate takes that of a uniform guess in its place.")
+            log.info("The clients' loss is private, so FedEGG's gate uses ln(classes), the loss of a uniform guess.")
         labels = Shard.of(self.dataset, "The guiding data", server.plan.collate).labels()
         batches = server.batches(self.dataset, self.batch_size)
         shared = server.share(self.dataset, self.guiding_samples) if self.guiding_samples and not self.offline else None
@@ -141,10 +166,6 @@ class FedEGG(Method):
                 self.state["guide"].capture(server.lr or 1e-3, tolerance)
             except NotCapturable as reason:
                 log.warning(f"FedEGG's guiding step runs eagerly, since {reason}.")
-
-    def _takes_running_loss(self, module: LightningModule) -> bool:
-        """Under manual optimisation, the step cannot be run to the loss that it returns without training."""
-        return self.client_loss == "running" or not module.automatic_optimization
 
     def start(self, server: Server) -> None:
         guide = self.state["guide"]
@@ -162,7 +183,7 @@ class FedEGG(Method):
         return _for_a_mean(client, "log_similarity", value)
 
     def reply(self, client: Client) -> Reply | None:
-        if not self._asks_for_loss or self._takes_running_loss(client.model):
+        if not self._asks_for_loss or self.client_loss == "running":
             return None
         if (loss := client.task_loss(self.client_samples)) is None:
             raise UserError(NO_LOSS)
@@ -186,7 +207,7 @@ class FedEGG(Method):
     def _clients_loss(self, server: Server) -> float:
         if self._is_private:
             return math.log(max(server.head.out_features, 2))
-        if not self._takes_running_loss(server.model):
+        if self.client_loss == "trained":
             return _mean_of(server, "loss")
         losses = [visit.loss for visit in server.visits]
         if math.isnan(loss := math.fsum(losses) / len(losses)):
@@ -200,8 +221,8 @@ class FedEGG(Method):
             log.info(f"FedEGG guided in {guided} of {server.round} rounds.")
         else:
             log.warning(
-                f"FedEGG guided in 0 of {server.round} rounds, so this run was FedAvg, or whatever FedEGG "
-                "was stacked on. A higher fedegg.tau opens the gate."
+                f"FedEGG guided in 0 of {server.round} rounds, so it had no effect on this run. With a higher "
+                "fedegg.tau, it guides more often."
             )
         if server.folder and self.until is None:
             draw_gate(server.folder / "figures" / "fedegg_gate.png", server.history)

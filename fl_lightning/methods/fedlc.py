@@ -19,7 +19,14 @@ def offsets(counts: Tensor, tau: float) -> Tensor:
 
 @dataclass
 class FedLC(Method):
-    """In training, the module's loss gets logit_c - tau * n_c^(-1/4), for the client's n_c samples of class c."""
+    """In local training, subtracts tau * n^(-1/4) from each class's logit, where the client has n samples of the class.
+
+    - Differences: the calibrated logits go into the module's loss, whatever that is. A class that the client lacks
+      counts as 1e-8 samples.
+
+    Args:
+        tau: The strength of the calibration.
+    """
 
     paper = "Zhang et al., ICML 2022"
     needs = (CLASSIFIER,)
@@ -33,7 +40,7 @@ class FedLC(Method):
 
     def conflict_with(self, other: Method) -> str | None:
         distils = uses(other, "loss") and CLASSIFIER in other.needs and not isinstance(other, FedCL)
-        return f"{type(other).__name__} would take the calibrated logits for the model's" if distils else None
+        return f"{type(other).__name__} would distil from logits that FedLC has shifted" if distils else None
 
     def prepare(self, client: Client) -> None:
         shift = offsets(client.label_counts(), self.tau).to(client.head.weight)

@@ -43,6 +43,8 @@ def migrate(saved: Mapping[str, Any], module: LightningModule, inputs: Inputs) -
         "timeline": {}, "downloads": {}, "accuracy_is_share": not stages_of(module),
     }  # fmt: skip
     migrated = added_since | dict(saved) | {"identity": migrate_settings(saved["identity"])}
+    if not module.automatic_optimization and migrated["identity"].get("fedegg.client_loss") == "trained":
+        migrated["identity"]["fedegg.client_loss"] = "running"  # which such a run took, whatever it was given
     if not saved.get("columns_name_their_split") and "val" not in plan.server_sets and stages_of(module):
         migrated["history"] = list(map(_with_test_scores_under_test, saved["history"]))
     if "test" not in plan.server_sets and not plan.publication.allows("fact", SCORES):

@@ -96,6 +96,8 @@ def missing_metrics(evaluation: Evaluation, working: WorkingModel, split: str) -
     """Why a metric that the user may expect is not there."""
     probe, module, notices = working.probe, working.module, []
     names = {name.partition("/dataloader_idx_")[0] for name in evaluation.metrics}
+    if names - {f"{split}/loss", f"{split}/accuracy"}:
+        return []  # the module logs the metrics that its user wants
     if f"{split}/loss" not in names:
         if overrides(module, "validation_step") or overrides(module, "test_step"):
             cause = "the evaluation step gives none. Return one from it, or log `loss` there"

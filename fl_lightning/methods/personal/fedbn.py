@@ -12,7 +12,11 @@ log = logging.getLogger("fl_lightning")
 
 
 class FedBN(Method):
-    """Each client keeps its BatchNorm layers: their weights, biases and statistics."""
+    """Each client keeps its BatchNorm layers local: their weights, biases and statistics.
+
+    There is no global model, so only the clients' held-out data is scored. A client that was never sampled has the
+    server's BatchNorm layers.
+    """
 
     paper = "Li et al., ICLR 2021"
 
@@ -24,6 +28,6 @@ class FedBN(Method):
             log.warning("The model has no BatchNorm layer, so FedBN is FedAvg.")
         elif server.plan.batchnorm == "frozen":
             log.warning(
-                "With frozen statistics, FedBN learns only BatchNorm's weights and biases for each client. "
-                'The paper has batchnorm="average" (--batchnorm average).'
+                "BatchNorm's statistics are frozen, so under FedBN the clients differ only in its weights and biases. "
+                'To follow the paper, set batchnorm="average" (--batchnorm average).'
             )

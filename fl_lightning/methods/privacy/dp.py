@@ -40,20 +40,36 @@ class _Budget:
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         if state["rounds"] != self.rounds:
-            raise UserError(f"DP has shared out its epsilon over {state['rounds']} rounds. Resume with that many.")
+            raise UserError(
+                f"DP has spread its epsilon over {state['rounds']} rounds. Resume with that number of rounds."
+            )
 
 
 @dataclass
 class DP(Method):
-    """Differential privacy for whole clients: secret Poisson cohorts, clipped updates, and noise on their sum.
+    """DP-FedAvg: differential privacy for all of one client's data. It needs the extra `[privacy]`.
+
+    Each of N clients joins a round in secret, with the probability q = `clients_per_round` / N. It clips its update.
+    The server, which is trusted, adds Gaussian noise to the sum and divides by qN. The run withholds whatever the
+    guarantee does not cover, such as the clients' losses and scores.
+
+    BatchNorm's statistics must be frozen or local. Methods whose clients remember earlier rounds, such as FedBN, FedPer
+    and TopK with feedback, are allowed only if all clients train in every round.
 
     Args:
-        clip: The longest update that a client sends; with `adaptive`, in the first round.
-        epsilon: To be spent by the last round. Give this or `noise_multiplier`.
-        noise_multiplier: The deviation of the noise on the sum, as a multiple of the clip.
-        delta: By default 1e-5, or the next power of ten that is below one over the number of clients.
-        key: Makes the noise and the cohorts repeatable. By default the operating system draws it. Keep it secret.
-        adaptive: Move the clip towards the `quantile` of the updates' lengths, at the rate `clip_lr`.
+        clip: The largest L2 norm of an update. With `adaptive`, it is that of the first round.
+        epsilon: The budget, which is spent by the last round. Such a run cannot be resumed with another number of
+            rounds. Give either this or `noise_multiplier`.
+        noise_multiplier: The standard deviation of the noise on the sum, as a multiple of `clip`. Below 0.01, epsilon
+            counts as infinite.
+        delta: The delta of the guarantee. By default it is 1e-5, or from 100,000 clients on the next power of ten below
+            1 / N.
+        key: Makes the noise and the cohorts repeatable. By default the operating system draws it. It is never stored in
+            the run's folder or logged. Use a long random one, and keep it secret.
+        adaptive: Whether the clip follows a quantile of the updates' norms (Andrew et al., 2021). `clients_per_round`
+            must then be above ten times the noise multiplier.
+        quantile: The quantile that the adaptive clip follows.
+        clip_lr: The rate at which the adaptive clip moves.
     """
 
     paper = "McMahan et al., ICLR 2018; Andrew et al., NeurIPS 2021"
@@ -97,11 +113,14 @@ class DP(Method):
             noise = accounting.noise_for(self.epsilon or 0, self._rate, plan.rounds, self._delta)
         if self.adaptive and noise >= 2 * COUNT_NOISE * plan.clients_per_round:
             raise UserError(
-                f"DP's adaptive clip needs a cohort above ten times the noise multiplier of {noise:.3g}, and it is "
-                f"{plan.clients_per_round}."
+                f"DP's adaptive clip needs a cohort above ten times the noise multiplier, which is {noise:.3g}, but "
+                f"clients_per_round is {plan.clients_per_round}. Raise it, or turn dp.adaptive off."
             )
         if self._delta >= 1 / len(plan.clients):
-            log.warning(f"dp.delta={self.delta:g} would allow a whole client to be published. Lower it.")
+            log.warning(
+                f"dp.delta={self.delta:g} would allow all of one client's data to be published. Set it well below 1 / "
+                "(number of clients)."
+            )
         self._noise, self._secret, self.state["clip"] = noise, server.secret(self.key, noise), self.clip
         if self.epsilon is not None:
             self.state["budget"] = _Budget(plan.rounds)
@@ -118,7 +137,7 @@ class DP(Method):
         assert change is not None
         if change.frozen or change.statistics.any():
             what = next(iter(change.frozen), "a buffer")
-            raise UserError(f"DP covers trained parameters alone, and training has changed {what}. Freeze it.")
+            raise UserError(f"DP protects only trainable parameters, but training has changed {what}. Keep it fixed.")
         clip, length = float(client.message.get("clip", self.clip)), float(change.update.double().norm())
         if length > clip * ROUNDING_MARGIN:
             change.update = change.update * (clip * ROUNDING_MARGIN / length)

@@ -40,13 +40,20 @@ def alie_strength(cohort: int, faulty: int) -> float:
 
 @dataclass
 class Faults(Method):
-    """Some clients, drawn once from the seed, are faulty. mu and sd are those of the round's honest updates.
+    """Makes some clients faulty, to test the robust rules. They are drawn once, from the seed.
+
+    Buffers, and what a client reports about its data, stay honest. The column `faults/in_cohort` counts a round's
+    faulty clients. "sign-flip", "ipm" and "alie" are refused with SCAFFOLD and FedDC, whose control variates would stay
+    honest. "ipm" and "alie" are also refused with compression, FedDyn, FedGen, FedCL and FedFTG. They stop the run in a
+    round that has a faulty client and too few honest ones to imitate: none for "ipm", or fewer than two for "alie".
 
     Args:
-        kind: "label-flip" trains on classes - 1 - y. "sign-flip" sends minus the client's own update. Under "ipm"
-            all send -strength * mu (Xie et al., 2019), and under "alie" mu - strength * sd (Baruch et al., 2019).
+        kind: Under "label-flip", a faulty client trains on the label classes - 1 - y. Under "sign-flip" it negates its
+            update. Under "ipm" it sends -strength * mu, and under "alie" mu - strength * sd, for the mean mu and the
+            standard deviation sd of the round's honest updates.
         clients: How many of all clients are faulty. A cohort holds those of them that are sampled.
-        strength: By default 0.1 for "ipm", and for "alie" the paper's z for the round's cohort.
+        strength: The strength of "ipm" or "alie". By default it is 0.1 for "ipm", and for "alie" the paper's z for the
+            round's cohort.
     """
 
     paper = "Xie et al., UAI 2019 (IPM); Baruch et al., NeurIPS 2019 (ALIE)"
@@ -74,7 +81,7 @@ class Faults(Method):
         if uses(self, "revise_uploads") and uses(other, "compress"):
             return f"the updates that {self.kind} makes up are not compressed"
         if uses(self, "revise_uploads") and roles.GENERATES_FEATURES in other.roles and SHARED_HEAD in other.needs:
-            return f"the generator would learn from the faulty clients' honest heads, which {self.kind} cannot reach"
+            return f"{self.kind} cannot falsify the heads from which the generator learns, so these would stay honest"
         return None
 
     def arrange(self, plan: Plan) -> Plan:
@@ -105,9 +112,11 @@ class Faults(Method):
         honest = [change.update for change in changes_of([own for own in uploads if own.client not in self._faulty])]
         if not faulty:
             return
-        if len(honest) < 1 + (self.kind == "alie"):
-            log.warning(f"In round {server.round}, {self.kind} has too few honest updates to see, and does nothing.")
-            return
+        if len(honest) < (needed := 2 if self.kind == "alie" else 1):
+            raise UserError(
+                f"The fault {self.kind} is computed from at least {needed} of a round's honest updates, but round "
+                f"{server.round} has {len(honest)}. Lower faults.clients, or raise clients_per_round."
+            )
         made_up = by_coordinate(lambda rows: self._made_up(rows, len(faulty)), honest)
         for change in faulty:
             change.update.copy_(made_up)
