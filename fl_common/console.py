@@ -4,6 +4,7 @@ import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sized
+from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -12,6 +13,7 @@ log = logging.getLogger("fl_lightning")
 QUIET_SECONDS = 2  # work that ends sooner shows no progress
 LINE_SECONDS = 30
 WARNING = "warning: "
+LIGHTNING_LOGGERS = ("lightning.fabric", "lightning.pytorch", "lightning_fabric", "pytorch_lightning")
 T = TypeVar("T")
 
 
@@ -24,6 +26,17 @@ def console_handler() -> logging.Handler:
     handler = logging.StreamHandler(sys.stdout)
     handler.setFormatter(_NamingWarnings())
     return handler
+
+
+@contextmanager
+def quiet_lightning() -> Iterator[None]:
+    """Hide the lines about devices and the tips that Lightning prints for each Trainer or Fabric."""
+    with ExitStack() as stack:
+        names = [f"{package}.utilities.rank_zero" for package in LIGHTNING_LOGGERS]
+        for logger in map(logging.getLogger, ["lightning.fabric.utilities.distributed", *names]):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.WARNING)
+        yield
 
 
 def shows_bars() -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from fl_common.attributes import Attributes
+from fl_common.console import quiet_lightning
 from fl_common.errors import UserError
 from fl_common.isolation import CPU, Values, norm_layers, own_randomness, patched, seed_all, unobserved
 from fl_common.steps import overrides, step_loss
@@ -41,7 +42,8 @@ def reading_for(module: Any, plan: Plan) -> Reading:
 
     @cache
     def trainer() -> Any:
-        made = solo_trainer(module, CPU, {}, **trainer_options(plan.as_one_fit(), None, module))
+        with quiet_lightning():  # an experiment reads its data before the run has silenced Lightning
+            made = solo_trainer(module, CPU, {}, **trainer_options(plan.as_one_fit(), None, module))
         made.strategy.connect(module)
         made.state.fn = TrainerFn.FITTING
         return made
@@ -247,8 +249,8 @@ def _check_same_model(first: ModelTensors, own: ModelTensors) -> None:
     for name in there | here:
         if here.get(name) != there.get(name):
             raise UserError(
-                f"The module's setup builds another model here than at the largest client: {name} has the shape "
-                f"{here.get(name)}, against {there.get(name)}. Give every site the same sizes."
+                f"The module's setup builds different models for different clients: {name} has the shape "
+                f"{here.get(name)} here, and {there.get(name)} at the largest client. Give every site the same sizes."
             )
 
 
@@ -264,7 +266,7 @@ def names_that_differ(hashes: Sequence[dict[str, str]], plan: Plan) -> list[str]
     names = [name for name in hashes[0] if any(other[name] != hashes[0][name] for other in hashes)]
     if names and (private := plan.publication.private_method):
         raise UserError(
-            f"The module's setup fills {names[0]} from each client's data, which {private} would not cover. "
-            "Register it with persistent=False, so that it stays at the client."
+            f"The module's setup fills {names[0]} from each client's data, which the privacy guarantee of {private} "
+            "would not cover. Register it with persistent=False, so that it stays at the client."
         )
     return names

@@ -3,6 +3,7 @@
 import ctypes
 import fcntl
 import json
+import logging
 import os
 import re
 import shutil
@@ -20,7 +21,7 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from fl_lightning import UserError, cli
 from fl_lightning.deploy import kits, parties, workspace
 from fl_lightning.executors.remote.remote_sites import RemoteSites
-from fl_lightning.experiment.apart import site_names
+from fl_lightning.experiment.apart import load_own_data, site_names
 from fl_lightning.experiment.resolve import resolve
 from fl_lightning.experiment.settings import PRESETS
 from fl_lightning.experiment.training import run_experiment
@@ -142,6 +143,13 @@ def tables(wards=("ab", "ab"), **arguments):
 def test_sites_of_tables(monkeypatch):
     experiment, files = tables()
     Apart(experiment | {"method": "ditto", "lr_decay": 0.5}, files).assert_same_bits(monkeypatch)
+
+
+def test_a_site_reads_its_data_without_lightnings_lines_about_devices(caplog, monkeypatch):
+    for name in ("lightning", "lightning.fabric", "lightning.pytorch", "lightning_fabric", "pytorch_lightning"):
+        monkeypatch.setattr(logging.getLogger(name), "propagate", True)
+    load_own_data(resolve({}, PRESETS, QUIET | tables()[0]), "north")
+    assert "north.csv" in caplog.text and "GPU available" not in caplog.text
 
 
 def test_sites_whose_columns_would_mean_different_things_are_refused(monkeypatch):

@@ -1,7 +1,6 @@
 """Starting a run's processes through Fabric."""
 
 import gc
-import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -21,6 +20,7 @@ from lightning.fabric.plugins.environments import (
 from lightning.fabric.strategies import DDPStrategy
 from lightning.fabric.utilities import rank_zero_only
 
+from fl_common.console import quiet_lightning
 from fl_common.errors import UserError
 from fl_common.isolation import patched
 from fl_common.lightning_internals import DDPWithoutLauncher, sparing_plugin_search
@@ -32,7 +32,6 @@ from fl_lightning.executors.local.kernels import keep_freed_memory, repeatable_k
 from fl_lightning.executors.local.network import choose_interface
 from fl_lightning.executors.local.team import Team
 
-LIGHTNING_LOGGERS = ("lightning.fabric", "lightning.pytorch", "lightning_fabric", "pytorch_lightning")
 _workers_are_gone = False  # rank 0 has ended workers that it cannot start again
 
 
@@ -45,7 +44,7 @@ def launched(hardware: Hardware, join: Callable[[], None]) -> Iterator[Team]:
     global _workers_are_gone
     with ExitStack() as stack:
         stack.enter_context(repeatable_kernels(hardware.accelerator))
-        stack.enter_context(_quiet_lightning())
+        stack.enter_context(quiet_lightning())
         keep_freed_memory()
         # A forked worker that collected an earlier run's process group would wait for threads that it does not
         # have. It also spares every collection the objects of all the imports.
@@ -61,8 +60,9 @@ def launched(hardware: Hardware, join: Callable[[], None]) -> Iterator[Team]:
         size = hardware.local_workers * hardware.num_nodes
         if dist.is_initialized() and (hardware.start == "fork" or dist.get_world_size() != size):
             raise UserError(
-                f"This process is already one of {dist.get_world_size()}, and cannot start a run on {size}. "
-                'Use the same devices for every fit in a script, or strategy="ddp_fork" for all of them.'
+                f"This process is already one of {dist.get_world_size()} in a process group, so it cannot start a run "
+                f'on {size} processes. Use the same devices for every fit in a script, or strategy="ddp_fork" for all '
+                "of them."
             )
         environment: ClusterEnvironment
         if hardware.start == "fork":
@@ -147,13 +147,3 @@ def _joined(hardware: Hardware, environment: ClusterEnvironment) -> Fabric:
     fabric.launch()
     torch.set_num_threads(1)  # Fabric has just shared out the cores
     return fabric
-
-
-@contextmanager
-def _quiet_lightning() -> Iterator[None]:
-    with ExitStack() as stack:
-        names = [f"{package}.utilities.rank_zero" for package in LIGHTNING_LOGGERS]
-        for logger in map(logging.getLogger, ["lightning.fabric.utilities.distributed", *names]):
-            stack.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.WARNING)
-        yield
