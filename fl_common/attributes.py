@@ -1,4 +1,4 @@
-"""Putting back whatever Python state a module holds: counters, lists, hooks, metrics, generators."""
+"""Restoring whatever Python state a module holds: counters, lists, hooks, metrics, generators."""
 
 import copy
 import pickle
@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from io import IOBase
 from operator import is_not
 from pathlib import Path
-from types import SimpleNamespace
+from types import GeneratorType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -69,7 +69,7 @@ class Attributes:
         self._dicts: dict[str, tuple[dict[Any, Any], dict[Any, Any]]] = {}  # each with its saved content, by path
         self._collections: dict[str, tuple[Any, list[Any]]] = {}
         self.tensors: dict[str, tuple[Tensor, Tensor]] = {}  # that are neither parameters nor persistent buffers
-        self.iterators: list[str] = []  # the paths of what cannot be put back
+        self.iterators: list[str] = []  # the paths of what cannot be restored
         self._arrays: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self._generators: dict[str, tuple[Any, Any]] = {}
         shaped = [parameter for parameter in module.parameters() if not nn.parameter.is_lazy(parameter)]
@@ -107,7 +107,7 @@ class Attributes:
             self._arrays[path] = value, value.copy()
         elif isinstance(value, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
             self._generators[path] = value, _state_of(value)
-        elif isinstance(value, Iterator) and not isinstance(value, IOBase):
+        elif isinstance(value, Iterator) and not isinstance(value, IOBase) and not _is_exhausted(value):
             self.iterators.append(path)
         return ()
 
@@ -145,17 +145,27 @@ class Attributes:
 
     def changes(self) -> tuple[Settings, list[str]]:
         """Since the snapshot: the numbers, flags and texts that were set, and the names of other rebound attributes."""
-        settings: Settings = {}
-        others = []
+        settings = {(path, name): live[name] for path, name, live in self._assigned() if _is_setting(name, live[name])}
+        return settings, [str(name) for _, name, _ in self.replaced()]
+
+    def replaced(self) -> list[tuple[str, Any, dict[Any, Any]]]:
+        """Those other rebound attributes, each as its owner's path, its name and the dict that holds it."""
+        return [
+            (path, name, live)
+            for path, name, live in self._assigned()
+            if name in self._dicts[path][1] and not _is_setting(name, live[name]) and not path.endswith("/_buffers")
+        ]
+
+    def _assigned(self) -> Iterator[tuple[str, Any, dict[Any, Any]]]:
         for path, (live, saved) in self._dicts.items():
             for name, value in live.items() if _differs(live, saved) else ():
-                if name == "training" or (name in saved and value is saved[name]):
-                    continue
-                if isinstance(value, Setting) and isinstance(name, str):
-                    settings[path, name] = value
-                elif name in saved and not path.endswith("/_buffers"):
-                    others.append(str(name))
-        return settings, others
+                if name != "training" and (name not in saved or value is not saved[name]):
+                    yield path, name, live
+
+    def was_empty(self, path: str) -> bool:
+        """Whether the snapshot has an empty list, set or dict there."""
+        entry = self._dicts.get(path) or self._collections.get(path)
+        return entry is not None and not entry[1]
 
     def amend(self, settings: Settings) -> None:
         for (path, name), value in settings.items():
@@ -220,6 +230,14 @@ def is_storable(value: Any) -> bool:
     if type(value) in (list, tuple, set):
         return all(map(is_storable, value))
     return isinstance(value, Setting | Path)
+
+
+def _is_setting(name: Any, value: Any) -> bool:
+    return isinstance(value, Setting) and isinstance(name, str)
+
+
+def _is_exhausted(iterator: Iterator[Any]) -> bool:
+    return isinstance(iterator, GeneratorType) and iterator.gi_frame is None
 
 
 def _is_a_link(value: Any) -> bool:

@@ -52,6 +52,10 @@ def gradient_hooks(parameter: Tensor) -> tuple[Any, Any]:
     return parameter._backward_hooks, parameter._post_accumulate_grad_hooks
 
 
+def has_forward_pre_hooks(layer: nn.Module) -> bool:
+    return bool(layer._forward_pre_hooks)
+
+
 def has_step_hooks(optimizer: Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 

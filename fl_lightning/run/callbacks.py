@@ -12,7 +12,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn, TrainerState, TrainerStatus
 
-from fl_common.attributes import Attributes, Settings
+from fl_common.attributes import Attributes
 from fl_common.errors import UserError
 from fl_common.files import atomic
 from fl_common.isolation import derive_seed, patched, seed_all
@@ -28,6 +28,7 @@ from fl_common.steps import overrides
 from fl_lightning.core.publication import SCORES
 from fl_lightning.executors.local.workers import Workers
 from fl_lightning.run.monitors import by_monitored_name, check_callbacks_column
+from fl_lightning.run.replaced_attributes import check_clients_miss_nothing
 from fl_lightning.server.federation import Federation
 from fl_lightning.site.solo_trainer import lightning_of, refusals_as_user_errors
 
@@ -70,7 +71,9 @@ def check_callbacks(callbacks: Sequence[Callback]) -> None:
                 f"{name} works on training data or steps, which the server does not have. Use {counterpart}."
             )
         if any(lightning_of(callback, kind) for kind in FOR_CLIENTS):
-            raise UserError(f"{name} steers an optimiser, and the server has none. {IN_CLIENTS}")
+            raise UserError(
+                f"{name} acts on an optimiser, but callbacks run on the server, which has none. {IN_CLIENTS}"
+            )
         own = [hook for hook in vars(Callback) if hook.startswith("on_") and _defines(callback, hook)]
         ignored = [hook for hook in own if hook in _FIT_HOOKS and hook not in CALLED_HOOKS]
         ignored = [hook for hook in ignored if not _is_harmless(callback, hook)]
@@ -80,7 +83,10 @@ def check_callbacks(callbacks: Sequence[Callback]) -> None:
                 f"on the server, once a round. {IN_CLIENTS}"
             )
         if callback.state_key in keys and callback.state_dict():
-            raise UserError(f"Two {name} callbacks share one state_key, so a checkpoint could not tell them apart.")
+            raise UserError(
+                f"Two {name} callbacks share one state_key, so a checkpoint could not tell them apart. Give each a "
+                "different state_key."
+            )
         keys.add(callback.state_key)
 
 
@@ -129,15 +135,24 @@ class RoundTrainer(Trainer):
         publication = self._federation.plan.publication
         if not publication.allows("fact", SCORES):
             raise UserError(
-                f"A callback such as LossLandscape reads the clients' data, which {publication.private_method} does "
-                "not cover."
+                "A callback such as LossLandscape reads the clients' data, which the privacy guarantee of "
+                f"{publication.private_method} does not cover. Remove the callback."
             )
         if not self._model.is_whole:
-            raise UserError("A callback such as LossLandscape needs a global model, and clients keep a part local.")
+            raise UserError(
+                "A callback such as LossLandscape needs a global model, but the clients keep a part of the model "
+                "local. Remove the callback."
+            )
         if not self._workers.own.clients.train:
-            raise UserError("A callback such as LossLandscape reads the clients' data, which only a simulation has.")
+            raise UserError(
+                "A callback such as LossLandscape reads the clients' data, which only a simulation has. Remove the "
+                "callback."
+            )
         if any(shard.transfer_hooks for shard in self._workers.own.clients.train):
-            raise UserError("A callback such as LossLandscape pools the clients' data, past their DataModules' hooks.")
+            raise UserError(
+                "A callback such as LossLandscape pools the clients' data, which would skip their DataModules' batch "
+                "transfer hooks. Remove the callback."
+            )
         return self._workers.run_on_workers
 
     @contextmanager
@@ -180,6 +195,7 @@ class RoundTrainer(Trainer):
             return
         seed_all(derive_seed(federation.plan.seed, self.round, hook), self._model.working.device)
         before = Attributes(self._model.module)
+        is_before_the_end = hook not in ("on_train_end", "on_fit_end", "on_exception", "teardown")
         with refusals_as_user_errors():
             for callback in callbacks:
                 if hook in CALLED_HOOKS or not lightning_of(callback, "ModelCheckpoint"):
@@ -187,11 +203,15 @@ class RoundTrainer(Trainer):
                     getattr(callback, hook)(self, self._model.module, *arguments)
                     if self._steering() != steering:
                         raise UserError(
-                            f"{type(callback).__name__} changes the trainer's optimisation, which reaches no client. "
-                            f"For the learning rate, use lr_schedule. {IN_CLIENTS}"
+                            f"{type(callback).__name__} changes the optimiser's settings, gradient accumulation or "
+                            "clipping on the server, which reaches no client. For the learning rate, use lr_schedule. "
+                            f"{IN_CLIENTS}"
                         )
-        if hook not in ("on_train_end", "on_fit_end", "on_exception", "teardown"):
-            self._pass_on(*before.changes())
+                    if is_before_the_end:
+                        check_clients_miss_nothing(type(callback).__name__, before, self._model.working)
+        # A callback that anneals a weight in the loss means the clients' loss.
+        if is_before_the_end and (settings := before.changes()[0]):
+            self._model.refresh(settings)
 
     def _steering(self) -> Any:
         groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
@@ -200,22 +220,16 @@ class RoundTrainer(Trainer):
         ]
         return options, self.accumulate_grad_batches, self.gradient_clip_val
 
-    def _pass_on(self, settings: Settings, others: Sequence[str]) -> None:
-        """A callback that anneals a weight in the loss means the clients' loss."""
-        self._federation.notice(
-            [
-                f"A callback has replaced the module's {name}. Only tensors, numbers and texts reach clients."
-                for name in others
-            ]
-        )
-        if settings:
-            self._model.refresh(settings)
-
     def save_checkpoint(self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None) -> None:
         """The global model, in the form that `load_from_checkpoint` reads."""
         module = self._model.module
         if not self._model.is_whole:
-            self._federation.notice(["ModelCheckpoint's files hold the shared tensors, and no client's local ones."])
+            self._federation.notice(
+                [
+                    "ModelCheckpoint's files hold the shared tensors, but not the tensors that clients keep local. "
+                    "For a client's whole model, use client_model or load_model(client=...)."
+                ]
+            )
         content = {
             "state_dict": module.state_dict(),
             "epoch": self.current_epoch,

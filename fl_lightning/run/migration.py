@@ -1,7 +1,6 @@
 """All that is known about runs of earlier releases. The rest of the code sees only today's form."""
 
 import inspect
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from fl_lightning.core.publication import SCORES
 from fl_lightning.run.inputs import Inputs
 from fl_lightning.site.own_evaluation import VALIDATION_NAMES, stages_of
 
-log = logging.getLogger("fl_lightning")
+IS_READ_DIFFERENTLY = "is_read_differently"  # marks a migrated checkpoint whose run cannot continue exactly
 OF_DATA = (
     "the partition", "the clients' data", "the clients' held-out data", "the test data", "the validation data",
     "the training samples", "the test samples", "the held-out samples",
@@ -49,10 +48,7 @@ def migrate(saved: Mapping[str, Any], module: LightningModule, inputs: Inputs) -
         for name in ("the test data", "the test samples"):  # private runs were scored on the clients' own test samples
             migrated["identity"].pop(name, None)
     if "jobs_issued" not in saved and _is_read_differently(inputs):
-        log.warning(
-            "The saved run read its data before generators in datasets were seeded and samplers were counted by their "
-            "length. So its data cannot be checked for changes, and from here on its draws and client sizes differ."
-        )
+        migrated[IS_READ_DIFFERENTLY] = True
         migrated["identity"] = {name: value for name, value in migrated["identity"].items() if name not in OF_DATA}
     return migrated
 

@@ -14,6 +14,7 @@ from fl_lightning.executors.local.worker import Worker
 from fl_lightning.run import identity
 from fl_lightning.run.frozen_base import changes_in_base
 from fl_lightning.run.inputs import Inputs
+from fl_lightning.run.migration import IS_READ_DIFFERENTLY
 from fl_lightning.run.options import Options
 from fl_lightning.site.evaluation import score_batches
 from fl_lightning.site.site_setup import names_that_differ
@@ -81,7 +82,10 @@ def capture_step(worker: RunWorker, saved: Mapping[str, Any] | None) -> bool:
     if reason is None:
         log.info(f"The training step is captured, and agrees with the eager one ({time.perf_counter() - began:.0f} s).")
     elif saved:
-        raise UserError(f"Cannot resume: the saved run had a captured step, and here there is none, since {reason}.")
+        raise UserError(
+            "Cannot resume: the saved run had a captured training step, but here the step cannot be captured, since "
+            f"{reason}."
+        )
     else:
         run(worker, Worker.drop_captured_step)
         log.warning(f"The training step runs eagerly, since {reason}.")
@@ -110,7 +114,10 @@ def check_resumable(
         before = {name: value for name, value in before.items() if name != "local_state"}
     if (REMOTE in before) != (REMOTE in now):
         if REMOTE in before:
-            raise UserError(f"Cannot resume {out} as a simulation, since its sites hold their own states. Use deploy.")
+            raise UserError(
+                f"Cannot resume {out} as a simulation, since the clients' states are at its sites. Resume it with "
+                "`fl-lightning deploy`."
+            )
         raise UserError(f"Cannot resume {out} with real sites, since it is a simulation. Choose another --out.")
     if ("clock.deadline" in before) != ("clock.deadline" in now):
         raise UserError(f"Cannot resume {out}: only one of the saved run and this one has a clock. {cure}")
@@ -119,6 +126,11 @@ def check_resumable(
     changes = [name for name in before if name in contents and now.get(name) != before[name]]
     if frozen := changes_in_base(worker.module, saved["base"]):
         changes.append(f"the frozen base ({frozen[0]}; load it from the same file, or seed what builds it)")
+    if saved.get(IS_READ_DIFFERENTLY):
+        changes.append(
+            "how the data is read (an earlier release saved this run, so its random draws and client sizes will "
+            "differ, and its data cannot be checked for changes)"
+        )
     if changed := " and ".join(changes):
         # The rounds after the checkpoint would be released again, with the same noise.
         if private := plan.publication.private_method:

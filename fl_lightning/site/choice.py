@@ -23,7 +23,7 @@ from fl_lightning.data.shard import Shard
 from fl_lightning.site.optimisers import innermost
 from fl_lightning.site.solo_trainer import lightning_of
 
-# What a plain module may define of all that a LightningModule has. Any other hook takes the Trainer.
+# The LightningModule methods that a module may override in the built-in loop. Any other hook takes the Trainer.
 PLAIN_HOOKS = ("forward", "training_step", "configure_optimizers", "prepare_data", "freeze", "unfreeze")
 OTHER_STAGES = ("validation", "test", "predict", "dataloader", "checkpoint")
 TRAINER_NAMES = {"trainer", "optimizers", "lr_schedulers", "logger", "loggers", "current_epoch", "global_step"}
@@ -44,11 +44,18 @@ def check_layers(module: nn.Module) -> None:
     if any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules()):
         raise UserError(f"{name} has SyncBatchNorm layers, which would mix clients' data. Use BatchNorm.")
     if any(nn.parameter.is_lazy(parameter) for parameter in module.parameters()):
-        raise UserError(f"{name} has a lazy layer that its first training step does not run. Give that one a shape.")
+        raise UserError(
+            f"{name} has a lazy layer that its first training step does not run. Replace it with a layer of a fixed "
+            "shape."
+        )
     dtypes = {parameter.dtype for parameter in module.parameters() if parameter.requires_grad}
     if dtypes not in ({torch.float32}, {torch.float64}):
         odd = [own for own, p in module.named_parameters() if p.requires_grad and p.dtype != torch.float32]
-        cure = f" Cast them, as {odd[0]}, with .float(); what is frozen may stay as it is." if odd else ""
+        cure = (
+            f" Cast {odd[0]} and the other trainable parameters with .float(). Frozen ones may keep their type."
+            if odd
+            else ""
+        )
         raise UserError(
             f"{name} needs trainable parameters that are all float32 or all float64; it has {dtypes or 'none'}.{cure}"
         )
@@ -66,15 +73,9 @@ def check_optimisers(module: nn.Module, trainer: Any) -> None:
 
 def notices_about(working: WorkingModel, in_eval_mode: Sequence[str]) -> list[str]:
     """What the module has that a federation serves only in part, or that Lightning would warn of."""
-    notices = [
-        f"The module's {path[1:]} is an iterator, which cannot be put back between clients. If training uses it, the "
-        "result depends on the number of workers."
-        for path in working.fresh.iterators
-    ]
+    notices = []
     if (local := working.tensors.local) and (working.plan.server_sets or not working.plan.held_out):
-        cure = (
-            "" if working.plan.held_out else " Give the clients test data of their own (ClientData, --client-holdout)."
-        )
+        cure = "" if working.plan.held_out else " Give each client test data, with ClientData or --client-holdout."
         notices.append(
             f"{working.tensors.keepers[local[0]]} keeps a part of the model local, so there is no global model to "
             f"score on the server's data.{cure}"
@@ -82,19 +83,20 @@ def notices_about(working: WorkingModel, in_eval_mode: Sequence[str]) -> list[st
     if in_eval_mode and working.plan.rounds:
         notices.append(
             f"{len(in_eval_mode):,} of the module's layers are in eval mode as training starts, such as "
-            f"{in_eval_mode[0] or 'the module itself'}. As under Lightning, they stay so, without dropout or new "
-            "statistics. If that is not meant, call .train() on them before fit."
+            f"{in_eval_mode[0] or 'the module itself'}. As under Lightning, they stay in eval mode, so dropout is off "
+            "and running statistics are not updated. If that is not intended, call .train() on them before fit."
         )
     probe = working.probe if working.plan.evaluates else None
     if probe and probe.logit_source and probe.step_is_random and probe.uses_forward:
         notices.append(
-            "training_step draws random numbers, so features and logits come from forward on the plain inputs."
+            "training_step draws random numbers, so features and logits are taken from forward, without what "
+            "training_step does to the inputs."
         )
     return notices
 
 
 def why_not_plain(module: Any, trainer: Any, plan: Plan, data: Shard) -> str | None:
-    """None if the lean loop will do. `trainer` has begun to fit the module."""
+    """None if the built-in loop will do. `trainer` has begun to fit the module."""
     optimizer = trainer.optimizers[0]
     if plan.local_state == "keep":
         return "the clients keep their state"
@@ -146,13 +148,13 @@ def check_methods(methods: Sequence[Method], working: WorkingModel, trainer: Any
         stepping = [inner for optimizer in trainer.optimizers for inner in innermost(optimizer)]
         if uses(method, "adjust_gradients") and (not stepping or SparseAdam in map(type, stepping)):
             has = "SparseAdam takes only sparse ones" if stepping else "configure_optimizers returns no optimiser"
-            raise UserError(f"{name} corrects all gradients before an optimiser's step, and {has}.")
+            raise UserError(f"{name} corrects all gradients before an optimiser's step, but {has}.")
     privacy_rules.check_tensors(working.plan, working.tensors, trainer.optimizers)
 
 
 def _refuse_local(name: str, need: str, working: WorkingModel, local: Sequence[str]) -> None:
     if local:
-        raise UserError(f"{name} needs {need}, and {working.tensors.keepers[local[0]]} keeps {local[0]} local.")
+        raise UserError(f"{name} needs {need}, but {working.tensors.keepers[local[0]]} keeps {local[0]} local.")
 
 
 def _check_shared_weights(name: str, working: WorkingModel, trainer: Any) -> None:
@@ -173,13 +175,13 @@ def _check_classifier(name: str, working: WorkingModel, trainer: Any) -> None:
 
 def _check_features(name: str, working: WorkingModel, trainer: Any) -> None:
     if working.probe.head_name is None:
-        raise UserError(f"{name} needs the features that go into a Linear head, and {working.probe.why_no_head()}.")
+        raise UserError(f"{name} needs the features that go into a Linear head, but {working.probe.why_no_head()}.")
 
 
 def _check_lone_features(name: str, working: WorkingModel, trainer: Any) -> None:
     if not working.probe.features_stand_alone(working.example):
         raise UserError(
-            f"{name} needs features that depend on their own sample alone, and in eval mode "
+            f"{name} needs features that depend on one sample alone, but in eval mode "
             f"{type(working.module).__name__} still normalises by the batch, or adapts to it."
         )
 
@@ -188,18 +190,18 @@ def _check_copy(name: str, working: WorkingModel, trainer: Any) -> None:
     try:
         working.copied()
     except UserError as error:
-        raise UserError(f"{name} needs a second model, and {error}.") from error
+        raise UserError(f"{name} needs a copy of the model, but {error}.") from error
 
 
 def _check_one_optimiser(name: str, working: WorkingModel, trainer: Any) -> None:
     if (count := sum(len(innermost(optimizer)) for optimizer in trainer.optimizers)) != 1:
-        raise UserError(f"{name} needs one optimiser, and {type(working.module).__name__} has {count}.")
+        raise UserError(f"{name} needs one optimiser, but {type(working.module).__name__} has {count}.")
 
 
 def _check_automatic(name: str, working: WorkingModel, trainer: Any) -> None:
     optimizer, module = trainer.optimizers[0], type(working.module).__name__
     if not working.module.automatic_optimization:
-        raise UserError(f"{name} needs the loss of training_step, and {module} uses manual optimisation.")
+        raise UserError(f"{name} needs the loss of training_step, but {module} uses manual optimisation.")
     if type(optimizer).__module__.startswith("opacus"):
         raise UserError(
             f"{name} adds to the loss, which Opacus would drop: it rebuilds the gradients from each sample's."
@@ -208,7 +210,7 @@ def _check_automatic(name: str, working: WorkingModel, trainer: Any) -> None:
 
 def _check_adapters(name: str, working: WorkingModel, trainer: Any) -> None:
     if not any(getattr(layer, "lora_A", None) for layer in working.module.modules()):
-        raise UserError(f"{name} needs a model with PEFT's LoRA adapters, and this one has none.")
+        raise UserError(f"{name} needs a model with PEFT's LoRA adapters, but this one has none.")
 
 
 NEEDS = {

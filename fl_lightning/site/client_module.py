@@ -132,8 +132,8 @@ class ClientModule:
             self.train(training, methods, {})
             if working.plan.local_state != "reset" and rate_is_still_rising(training):
                 raise UserError(
-                    "A method trains the client's own model in a fit of its own, and the learning rate is still "
-                    'warming up as that ends. Shorten the warm-up, or accept it with local_state="reset".'
+                    "A method trains the client's personalised model in a separate fit, and the learning rate is still "
+                    'warming up when that fit ends. Shorten the warm-up, or accept it with local_state="reset".'
                 )
             training.drop_gradients()
             trained = {name: tensors[name] for name in free if name not in tensors.parameters}
@@ -143,15 +143,19 @@ class ClientModule:
 
 
 def _keep_dataset_changes(loop: TrainerLoop, states: States) -> None:
-    plan, changes, notices = loop.training.plan, loop.dataset_changes, loop.training.book.notices
-    if changes.unstorable and plan.local_state == "keep":
+    """A change that cannot reach the client's next round is lost only where local_state="reset" asks for that."""
+    plan, changes = loop.training.plan, loop.dataset_changes
+    may_be_lost = plan.local_state == "reset" or (plan.local_state is None and plan.rounds <= 1)
+    or_reset = 'Or give local_state="reset" (--local-state reset) to undo the change after each round.'
+    if changes.unstorable and not may_be_lost:
         raise UserError(
-            f'A hook sets {changes.unstorable[0]}, which local_state="keep" cannot store. Let the hook set a '
-            "number or a name, and the dataset choose by that."
+            f"A hook sets {changes.unstorable[0]} to an object that cannot be stored for the client's next round. "
+            f"Let the hook set a number or a string, and let the dataset choose the object by that. {or_reset}"
         )
-    if changes.unstorable:
-        notices.append(f"A hook sets {changes.unstorable[0]}. It cannot be stored, so it is reset each round.")
-    if changes.changed and forbids_memory(plan):
-        notices.append("A hook changes a client's data. As cohorts are secret, it is reset each round.")
-    elif changes.changed:
+    if changes.changed and not forbids_memory(plan):
         states[DATASETS] = changes.changed
+    elif changes.changed and not may_be_lost:
+        raise UserError(
+            f"A hook changes the client's dataset or sampler, and {plan.publication.private_method} does not let a "
+            f"client remember that unless all clients train in every round. Raise clients_per_round. {or_reset}"
+        )

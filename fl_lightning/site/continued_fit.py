@@ -140,8 +140,13 @@ class ContinuedFit:
         attributes, lost = self._attributes.changed_values()
         if lost and not overrides(module, "on_save_checkpoint"):
             raise UserError(
-                f'local_state="keep" cannot store the module\'s {lost[0]}, which training has set. Make it in '
-                "__init__, or carry it in on_save_checkpoint and on_load_checkpoint."
+                f'local_state="keep" cannot store the module\'s {lost[0]}, which training has set. Create it in '
+                "__init__, or save it in on_save_checkpoint and restore it in on_load_checkpoint."
+            )
+        if (iterators := self._attributes.iterators) and not overrides(module, "on_save_checkpoint"):
+            raise UserError(
+                f'local_state="keep" cannot store the position of the iterator {iterators[0].lstrip("/")}, so it '
+                "would start again in each round. Store a list, and index it by self.global_step."
             )
         if trainer.should_stop:
             self._training.book.notices.append(

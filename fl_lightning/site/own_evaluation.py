@@ -76,7 +76,7 @@ def run_own_steps(
     prepared: Prepared, task: Task, round_number: int, row: Mapping[str, float], watch: TorchFunctionMode | None = None
 ) -> Evaluation:
     """What validation keeps on the module, such as a best value, stays there for the next one, as in one long fit.
-    The module's tensors are put back, and after a test all of it is."""
+    The module's tensors are restored, and after a test all of it is."""
     working, module, stage = prepared.working, prepared.working.module, task.stage
     of_training = {key: torch.tensor(value) for name, value in row.items() for key in _names_in_training(name)}
     modes_before, eval_modes = modes_of(module), dict[nn.Module, bool]()
@@ -86,7 +86,7 @@ def run_own_steps(
         eval_modes.update(modes_of(module))
 
     def leave_eval_mode() -> None:
-        """Lightning puts the flags back without calling `train`, which a layer may need."""
+        """Lightning restores the flags without calling `train`, which a layer may need."""
         for layer, training in eval_modes.items():
             layer.training = training
         restore_modes(modes_before)
@@ -95,7 +95,7 @@ def run_own_steps(
     if task.is_clients:
         trainer.logger = ClientLogger(book)
     elif trainer.logger is None or isinstance(trainer.logger, ClientLogger):
-        trainer.logger = ClientLogger(book, "a run without logger= gives")
+        trainer.logger = ClientLogger(book, "In a run without logger=")
     steps = _WatchedSteps(working, task, trainer)
     seed_all(derive_seed(working.plan.seed, "evaluation"), working.device)
     rates = rates_of(trainer)
@@ -139,8 +139,15 @@ def run_own_steps(
     evaluation.metrics = to_the_logger | evaluation.metrics
     evaluation.notices = [*book.notices, *steps.notices]
     if rates_of(trainer) != rates and not any(client.can_validate for client in working.plan.clients):
+        if task.split == "val" and working.plan.rounds > 1:
+            raise UserError(
+                "The module's validation changes the learning rate, but the data of val= is on the server, so no "
+                "client would train at the new rate. Give each client validation data (ClientData's val), or set the "
+                "rate with lr_schedule."
+            )
         evaluation.notices.append(
-            "Evaluation has changed an optimiser's rate, which reaches no client. Use lr_schedule."
+            f"The module changes the learning rate as it is scored on the {task.split} data. Those scores do not "
+            "steer training, so clients keep their rate. To change it, use lr_schedule."
         )
     return evaluation
 
@@ -272,8 +279,8 @@ def check_uses_no_stale_weights(prepared: Prepared, shard: Shard) -> None:
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if path := next((copies[id(tensor)] for tensor in tensors_in(list(args)) if id(tensor) in copies), None):
                 raise UserError(
-                    f"Evaluation uses the module's {path[1:]}, a copy of the weights that is no parameter or buffer, "
-                    "and so is never averaged. Keep it in a frozen submodule, such as torch's AveragedModel."
+                    f"Evaluation uses the module's {path[1:]}, a copy of the weights that is neither a parameter nor "
+                    "a buffer, and so is never averaged. Keep it in a frozen submodule, such as torch's AveragedModel."
                 )
             return func(*args, **(kwargs or {}))
 

@@ -19,7 +19,7 @@ from fl_lightning.core.publication import SIZES
 from fl_lightning.core.tensors import ModelTensors
 from fl_lightning.core.working_model import WorkingModel
 from fl_lightning.data.shard import Shard
-from fl_lightning.site import choice, head_only
+from fl_lightning.site import choice, head_only, iterators
 from fl_lightning.site.local_training import LocalTraining
 from fl_lightning.site.site_setup import SetUp, as_clients_get_it, put_in_training_mode
 from fl_lightning.site.solo_trainer import (
@@ -112,7 +112,9 @@ def prepare(
     modes = modes_of(module)
     as_clients_get_it(module, plan)
     working = WorkingModel(ModelTensors(module), plan, device, example_data)
+    iterators.check_none_is_shared_by_clients(working)
     prepared = begin_a_fit(working, setup, trial)
+    iterators.check_none_is_advanced_by_scoring(working)
     working.reset(working.fresh)
     choice.check_optimisers(module, prepared.trainer)
     prepared.why_not_plain = choice.why_not_plain(module, prepared.trainer, plan, trial)
@@ -167,7 +169,8 @@ def begin_a_fit(working: WorkingModel, setup: SetUp, trial: Shard) -> Prepared:
         loop.run()
     if checkpoints := trainer.checkpoint_callbacks:
         raise UserError(
-            f"configure_callbacks gives every client a {type(checkpoints[0]).__name__}. Pass it as callbacks=."
+            f"configure_callbacks gives every client a {type(checkpoints[0]).__name__}. Pass it to FederatedTrainer "
+            "as callbacks=, to save the global model."
         )
     for layer in filter(lightning_of, module.modules()):
         vars(layer)["log"] = do_nothing

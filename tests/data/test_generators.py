@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, Dataset
 
 from fl_common.files import load_tree, save_tree
-from fl_lightning import ClientData
+from fl_lightning import ClientData, UserError
 from fl_lightning.data.generators import generators_in
 from support import Net, blobs, fit, rows, summary
 
@@ -112,12 +112,14 @@ def test_the_search_passes_over_global_streams_and_finds_late_members():
     assert generators_in(ConcatDataset(parts)) == [last.generator]
 
 
-def test_a_run_from_before_generators_were_seeded_goes_on(caplog):
+def test_a_run_from_before_generators_were_seeded_goes_on_only_with_allow_changes(caplog):
     clients = [Augmented(0, OnTheClass())]
     fit(Net(), clients, rounds=1, out="run")
     saved = load_tree(file := Path("run/checkpoint/state.safetensors"))
     del saved["jobs_issued"]
     saved["identity"] |= {"the clients' data": "as read then", "the training samples": "as read then"}
     save_tree(file, saved)
-    assert len(fit(Net(), clients, rounds=2, out="run", resume=True).history) == 2
+    with pytest.raises(UserError, match=r"how the data is read.*allow_changes"):
+        fit(Net(), clients, rounds=2, out="run", resume=True)
+    assert len(fit(Net(), clients, rounds=2, out="run", resume=True, allow_changes=True).history) == 2
     assert "cannot be checked for changes" in caplog.text

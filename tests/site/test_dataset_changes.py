@@ -6,6 +6,7 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, Dataset, Subset, WeightedRandomSampler
 
 from fl_lightning import UserError
+from fl_lightning.methods import DP
 from oracle import stock_trainer
 from support import Net, blobs, fit, flat
 
@@ -67,13 +68,32 @@ def test_kept_changes_go_over_what_the_hooks_that_start_a_fit_do():
     torch.testing.assert_close(flat(ours), flat(stock))
 
 
-def test_a_value_that_cannot_be_stored_is_refused_where_the_fit_goes_on():
-    class SwapsTheTransform(Net):
-        def on_train_epoch_start(self):
-            self.trainer.train_dataloader.dataset.transform = torch.nn.Identity()
+class SwapsTheTransform(Net):
+    def on_train_epoch_end(self):
+        dataset = self.trainer.train_dataloader.dataset
+        assert not hasattr(dataset, "transform")
+        dataset.transform = torch.nn.Identity()
 
-    with pytest.raises(UserError, match=r"sets Window\.transform"):
-        fit(SwapsTheTransform(), [Window()], rounds=2, local_state="keep")
+
+@pytest.mark.parametrize("local_state", [None, "keep"])
+def test_a_value_that_cannot_be_stored_for_the_next_round_is_refused(local_state):
+    with pytest.raises(UserError, match=r'sets Window\.transform.*local_state="reset"'):
+        fit(SwapsTheTransform(), [Window()], rounds=2, local_state=local_state)
+
+
+@pytest.mark.parametrize("options", [{"rounds": 1}, {"rounds": 2, "local_state": "reset"}], ids=str)
+def test_such_a_value_may_be_lost_after_the_only_round_or_on_request(options):
+    assert len(fit(SwapsTheTransform(), [Window()], **options).history) == options["rounds"]
+
+
+def test_changes_that_secret_cohorts_would_lose_are_refused_unless_reset_is_asked_for():
+    def run(**options):
+        method = DP(noise_multiplier=1.0, clip=1.0, key=1)
+        return fit(Slides(), [Window(seed) for seed in range(4)], clients_per_round=3, methods=[method], **options)
+
+    with pytest.raises(UserError, match=r'DP does not let a client remember.*local_state="reset"'):
+        run()
+    assert len(run(local_state="reset").history) == 3
 
 
 def test_hooks_find_a_part_of_a_dataset_as_a_subset():
