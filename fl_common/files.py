@@ -44,8 +44,8 @@ def atomic(path: Path, *, durable: bool = False) -> Iterator[Path]:
             flush_to_disk(path.parent)
     except (OSError, SafetensorError) as error:
         raise UserError(
-            f"Could not write {path}: {error}. Check that the disk has room and the folder is writable; "
-            "files written earlier are whole."
+            f"Could not write {path}: {error}. Check that the disk has room and the folder is writable. The files "
+            "written earlier are intact."
         ) from error
     finally:
         if partial.exists():
@@ -138,7 +138,7 @@ def load_tree(path: Path) -> Any:
     except UserError:
         raise
     except (OSError, SafetensorError, ValueError, KeyError) as error:
-        raise UserError(f"{path} is missing, damaged or not a file of fl-lightning: {error}") from error
+        raise UserError(f"{path} is missing, damaged or was not written by fl-lightning: {error}") from error
 
 
 def _outline(node: object, tensors: dict[str, torch.Tensor]) -> Any:

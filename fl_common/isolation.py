@@ -35,7 +35,7 @@ def seed_all(seed: int, device: torch.device = CPU) -> None:
 
 @contextmanager
 def own_randomness(seed: int, device: torch.device = CPU) -> Iterator[None]:
-    """Seed Python, NumPy and torch for the block, and put their states back afterwards."""
+    """Seed Python, NumPy and torch for the block, and restore their states afterwards."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         try:

@@ -78,7 +78,7 @@ class Probe:
         layers = dict(module.named_modules())
         linears = [name for name in (trial.outputs if trial else ()) if isinstance(layers[name], nn.Linear)]
         if head is not None and head not in layers:
-            raise UserError(f"head={head!r} is no layer of the model.{suggestion(head, layers)}")
+            raise UserError(f"head={head!r} is not a layer of the model.{suggestion(head, layers)}")
         if head is not None and isinstance(layers[head], nn.Linear) and head not in linears:
             raise UserError(f"head={head!r} is not a Linear layer that the model runs.{suggestion(head, linears)}")
         candidates = [name for name in linears[::-1] if head in (None, name)]
@@ -113,7 +113,7 @@ class Probe:
     @property
     def head(self) -> nn.Linear:
         if self.head_name is None:
-            raise UserError(f"This needs a Linear head, and {self.why_no_head()}.")
+            raise UserError(f"The method or callback needs a Linear head, but {self.why_no_head()}.")
         head = self.module.get_submodule(self.head_name)
         assert isinstance(head, nn.Linear)
         return head
@@ -121,7 +121,7 @@ class Probe:
     def why_no_head(self) -> str:
         name = type(self.module).__name__
         if self.named_head is not None:
-            return f"head={self.named_head!r} is no Linear layer"
+            return f"head={self.named_head!r} is not a Linear layer"
         if self.step_runs or self.uses_forward:
             return f"{name} runs no Linear layer"
         return f"{name}'s step fails outside training ({self.failure})"
@@ -134,10 +134,10 @@ class Probe:
         if self.head_name is None:
             reason = self.why_no_head()
         elif self.logit_source is None:
-            reason = f"{name}'s training_step scores no logits against the batch's labels"
+            reason = f"{name}'s training_step does not compare any logits with the batch's labels"
         else:
             reason = f"{name}'s logits are not just the output of {self.head_name!r}"
-        raise UserError(f"{user} needs a classifier whose logits come from one Linear layer, and {reason}.")
+        raise UserError(f"{user} needs a classifier whose logits come from one Linear layer, but {reason}.")
 
     @torch.no_grad()
     def require_plain_head(self, user: str) -> None:
@@ -146,11 +146,14 @@ class Probe:
         uses = sum(weight is head.weight for _, weight in self.module.named_parameters(remove_duplicate=False))
         aliases = sum(layer is head for _, layer in self.module.named_modules(remove_duplicate=False))
         if uses > aliases:
-            raise UserError(f"{user} replaces the weights of {self.head_name!r}, and another layer shares them.")
+            raise UserError(
+                f"{user} replaces the weights of {self.head_name!r}, but another layer shares them. Give the head "
+                "separate weights."
+            )
         if not (uses and _computes_with_its_weight(head)):
             raise UserError(
-                f"{user} writes the weights of {self.head_name!r}, and that layer computes with others, as under "
-                "weight normalisation or pruning. End the model in a plain Linear."
+                f"{user} writes the weights of {self.head_name!r}, but that layer derives its weights from other "
+                "tensors, as under weight normalisation or pruning. End the model in an unmodified nn.Linear."
             )
 
     @torch.no_grad()
@@ -167,8 +170,8 @@ class Probe:
                     firsts.append(self.features(batch)[0])
             if not torch.allclose(firsts[0], firsts[1], rtol=1e-3, atol=1e-5):
                 raise UserError(
-                    f"{user} needs each sample's own features, and {type(self.module).__name__}'s training_step mixes "
-                    "samples, as mixup does. Mix them only `if self.training`."
+                    f"{user} needs the features of each single sample, but {type(self.module).__name__}'s "
+                    "training_step mixes samples, as mixup does. Mix them only `if self.training`."
                 )
 
     @torch.no_grad()
@@ -225,4 +228,6 @@ class Probe:
             features: Tensor = ended.args[0]
             if features.ndim == 2:
                 return features
-        raise UserError(f"The head {self.head_name!r} must get one feature vector a sample. Name another with head=.")
+        raise UserError(
+            f"The head {self.head_name!r} must get one feature vector per sample. Name another layer with head=."
+        )

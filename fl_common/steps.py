@@ -86,7 +86,7 @@ def labels_of(batch: Any) -> Tensor:
     targets = targets_of(batch)
     if targets is None or not are_labels(targets):
         raise UserError(
-            "This needs one integer class label a sample. Give (input, label) pairs, "
+            "The method or callback needs one integer class label per sample. Give (input, label) pairs, "
             f"or dicts with one of the keys {', '.join(LABEL_KEYS)}."
         )
     return targets.long().flatten()

@@ -27,5 +27,5 @@ def read_text(path: Path, limit: int = 1 << 30) -> str:
     if "\0" in text or decoded.contains_replacement_characters or not (is_western or encoding.startswith("utf")):
         raise UserError(f"{path} is not text in the encoding UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
     if is_western:
-        log.warning(f"{path} is read in the encoding Windows-1252. If it has another, save it as UTF-8.")
+        log.warning(f"{path} is read in the encoding Windows-1252. If that is not its encoding, save it as UTF-8.")
     return text

@@ -212,7 +212,7 @@ def test_client_hooks_cannot_reach_the_servers_state():
         ({"methods": [Scaffold]}, "instances"),
         ({"devices": 0}, "devices"),
         ({"devices": 5000}, "over the limit"),
-        ({"num_nodes": 2}, "believe itself"),
+        ({"num_nodes": 2}, "act as rank 0"),
         ({"clients_per_round": 9}, "only 4 clients"),
         ({"clients": blobs(5)}, "one dataset for each client"),
         ({"clients": [iter(blobs(5))]}, "map-style"),

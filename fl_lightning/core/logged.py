@@ -20,7 +20,10 @@ class Logged:
 def reduction_of(reduce_fx: Any) -> str:
     name = str(getattr(reduce_fx, "__name__", reduce_fx)).lower()
     if name not in REDUCTIONS:
-        raise UserError(f"self.log takes a reduce_fx of mean, sum, min or max, not {name}. Log a torchmetrics Metric.")
+        raise UserError(
+            f"self.log takes a reduce_fx of mean, sum, min or max, not {name}. For another reduction, log a "
+            "torchmetrics Metric."
+        )
     return REDUCTIONS[name]
 
 

@@ -1,4 +1,4 @@
-"""What travels under secure aggregation, beside or in place of the plain messages."""
+"""What travels under secure aggregation, beside or in place of the unmasked messages."""
 
 from dataclasses import dataclass, field
 from typing import Literal

@@ -24,7 +24,7 @@ def check_plan(plan: Plan, methods: Sequence[Method]) -> None:
     if not plan.publication.private_method:
         return
     if plan.local_state == "keep":
-        refuse_memory(plan, 'local_state="keep" carries their fits on')
+        refuse_memory(plan, 'local_state="keep" makes each client continue its fit')
     for method in methods:
         for hook in (hook for hook in REVEALING if uses(method, hook)):
             refuse_revealing(plan, method, REVEALING[hook])
@@ -34,7 +34,7 @@ def refuse_revealing(plan: Plan, method: Method, deed: str) -> None:
     if (private := plan.publication.private_method) and not method.suits_privacy:
         name = type(method).__name__
         raise UserError(
-            f"{private} and {name} cannot be stacked: {name} {deed}, which the guarantee of privacy does not cover."
+            f"{private} and {name} cannot be stacked: {name} {deed}, which the privacy guarantee does not cover."
         )
 
 
@@ -53,7 +53,7 @@ def check_tensors(plan: Plan, tensors: ModelTensors, optimizers: Sequence[Any]) 
 def check_client_states(plan: Plan, methods: Sequence[Method], states: Mapping[str, Any]) -> None:
     for method in methods:
         if states.get(method.name) and not method.suits_privacy:
-            refuse_memory(plan, f"{type(method).__name__} keeps a state for each")
+            refuse_memory(plan, f"{type(method).__name__} keeps a state for each client")
 
 
 def forbids_memory(plan: Plan) -> bool:
@@ -65,5 +65,6 @@ def refuse_memory(plan: Plan, cause: str) -> None:
     if forbids_memory(plan):
         private = plan.publication.private_method
         raise UserError(
-            f"{private} needs clients that remember nothing, unless all of them train in every round, and {cause}."
+            f"{private} needs clients that remember nothing, unless all of them train in every round, but {cause}. "
+            "Remove that, or raise clients_per_round to the number of clients."
         )

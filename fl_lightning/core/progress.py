@@ -28,7 +28,7 @@ def mean_of_rates(rates: Sequence[float]) -> float:
 
 
 class OptimiserRecord:
-    """For each parameter group, `reach` is how far a constant gradient of 1 would have moved plain or momentum SGD."""
+    """For each parameter group, `reach` is how far a constant gradient of 1 would have moved SGD with its momentum."""
 
     def __init__(self, optimizer: Optimizer, lr_factor: float, *, is_wrapped: bool, is_continued: bool) -> None:
         self._optimizer, self.steps = optimizer, 0
@@ -86,5 +86,7 @@ class Progress:
 
     def only_optimiser(self) -> OptimiserRecord:
         if len(self.optimisers) != 1:
-            raise UserError(f"This needs a module with one optimiser, and this one has {len(self.optimisers)}.")
+            raise UserError(
+                f"The method needs a module with one optimiser, but this module has {len(self.optimisers)}."
+            )
         return self.optimisers[0]

@@ -24,9 +24,9 @@ IN_PLACE = {
 }  # fmt: skip
 RETURNING = ("arrange", "select", "draw_cohort", "weigh", "broadcast", "survey", "combine_uploads")
 ONLY_ONE = {
-    "combine_uploads": "has its own rule in place of the mean",
-    "draw_cohort": "draws the cohorts in its own way",
-    "compress": "compresses the update in its own way",
+    "combine_uploads": "replaces the mean with another aggregation rule",
+    "draw_cohort": "decides how the cohorts are drawn",
+    "compress": "compresses the update",
 }
 ALWAYS_ORDERED = ("transform_upload", "revise_uploads", "personalise")
 
@@ -77,8 +77,8 @@ def arranged(plan: Plan, methods: Sequence[Method], simulate: Callable[[Method, 
     by_client = plan.publication.private_method or next(iter(personal), None)
     if by_client and len(plan.clients) != len(plan.names):
         raise UserError(
-            f"{type(changers[-1]).__name__} and {by_client} cannot be stacked: the one regroups the clients, and the "
-            "other needs them as they are."
+            f"{type(changers[-1]).__name__} and {by_client} cannot be stacked: the first regroups the clients, and "
+            "the second needs them as they were given."
         )
     _check_weights_count(plan, methods)
     privacy_rules.check_plan(plan, methods)
@@ -90,7 +90,7 @@ def _check_weights_count(plan: Plan, methods: Sequence[Method]) -> None:
     if not any(weights):
         return
     if not all(weights):
-        raise UserError("Only some clients have ClientData's weight. Give it to all of them, or to none.")
+        raise UserError("Only some clients have a ClientData weight. Give a weight to all of them, or to none.")
     ignoring = [type(method).__name__ for method in methods if method.weighting or uses(method, "combine_uploads")]
     if plan.weighting == "uniform" or ignoring:
         cause = ignoring[0] if ignoring else 'weighting="uniform"'
@@ -124,8 +124,8 @@ def _check_spelling(kind: type[Method]) -> None:
         if arguments[1:2] in (["server"], ["client"]) or difflib.get_close_matches(name, alike, cutoff=0.8):
             nearest = "".join(f" Did you mean {hook!r}?" for hook in difflib.get_close_matches(name, HOOKS, n=1))
             raise UserError(
-                f"{kind.__name__}.{name} is no hook, and would never run.{nearest} The hooks are {', '.join(HOOKS)}; "
-                "begin a helper's name with an underscore."
+                f"{kind.__name__}.{name} is not a hook, so it would never run.{nearest} The hooks are "
+                f"{', '.join(HOOKS)}. If it is a helper, begin its name with an underscore."
             )
 
 
@@ -139,7 +139,7 @@ def check_result(method: Method, hook: str, result: Any, own: Sequence[Any] = ()
                 f"{name} returns a {type(result).__name__}, which would be ignored. Change {IN_PLACE[hook]} in place."
             )
     if hook in RETURNING and result is None:
-        raise UserError(f"{name} must return its result, and returns None.")
+        raise UserError(f"{name} must return its result, but it returns None.")
 
 
 def are_tied(first: Method, second: Method) -> bool:

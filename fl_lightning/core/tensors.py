@@ -84,7 +84,7 @@ class ModelTensors:
             layer, name = next((now | self._first_structure)[key] for key in now.keys() ^ self._first_structure.keys())
             raise UserError(
                 f"Training adds, removes or reshapes {type(layer).__name__}.{name}, so the clients' models cannot be "
-                "averaged. Make all parameters and buffers in __init__ or setup."
+                "averaged. Create all parameters and buffers in __init__ or setup."
             )
 
     def on(self, twin: nn.Module) -> "ModelTensors":

@@ -1,4 +1,4 @@
-"""The user's own module on one worker, and what it is put back to between pieces of work."""
+"""The user's module on one worker, and the states that it is restored to between pieces of work."""
 
 import copy
 import gc

@@ -55,7 +55,7 @@ def load(
     """
     name, columns = known_name(dataset), columns or {}
     if name and classes:
-        raise UserError(f"--classes is for your own data, and {name} has its own.")
+        raise UserError(f"--classes does not apply to {name}, whose classes are fixed. Leave it out.")
     if name == "digits":
         _check_no_columns(columns, name)
         return formats.read_digits_splits()
@@ -73,7 +73,7 @@ def load(
         raise UserError(f"The data has the class {unlisted[0]!r}, which --classes does not list.{hint}")
     classes = classes or found.classes or _sorted_classes(train.labels)
     if name:
-        cure = f"To train on it under its own name, give its path: --dataset {path.absolute()}"
+        cure = f"To train on it as a custom dataset, give its path: --dataset {path.absolute()}"
         _check_classes(name, path, [len(classes), len(set(train.labels))], cure)
     if held_out and held_out[0] != "test":
         log.info(f"There is no labelled test split, so the {held_out[0]} split takes its place.")
@@ -125,7 +125,7 @@ def _list(path: Path, by_client: bool, columns: Mapping[str, str]) -> listing.Fo
             found = listing.list_folder(path, by_client=by_client)
             has_test = any(found.splits[split].files for split in HELD_OUT)
             if error.has_splits and not has_test and columns.get("split") != "none":
-                cure = "Or pass over its splits, and train on all the class folders, with --split-column none."
+                cure = "Or ignore its splits, and train on all the class folders, with --split-column none."
                 raise UserError(f"{error} {cure}") from None
             return found
     _check_no_columns(columns, path)
@@ -197,7 +197,7 @@ def locate(name: str, data: str | Path | None, *, own_folder: bool = True) -> Pa
     """Where a named dataset lies as class folders, for a guiding task that reads only some of them."""
     path = _find(name, data, own_folder=own_folder)
     classes = listing.subfolders(next(iter(listing.split_folders(path, "train")), path))
-    cure = f"To guide with it under its own name, give its path: --guide-data {path.absolute()}"
+    cure = f"To use it as custom guiding data, give its path: --guide-data {path.absolute()}"
     _check_classes(name, path, [len(classes)], cure)
     return path
 

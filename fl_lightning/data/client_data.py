@@ -123,7 +123,7 @@ def read_clients(clients: Any, reading: Reading) -> Clients:
     given = clients if isinstance(clients, Mapping) else dict(enumerate(clients))
     found = Clients([str(name) for name in given], [], {})
     if len(set(found.names)) < len(given):
-        raise UserError("Two clients have names that read the same, as 1 and '1' do.")
+        raise UserError("Two clients have the same name once it is written as a string, as 1 and '1' do. Rename one.")
     for client, (name, data) in enumerate(zip(found.names, given.values(), strict=True)):
         site = read_site(data, client, name, reading)
         found.train.append(site.train)
@@ -209,14 +209,19 @@ def check_scorable(shard: Shard, name: str) -> Shard:
 def _parts_of(data: Any, name: str, seed: int, reading: Reading) -> ClientData:
     if isinstance(data, ClientData):
         if datamodules.is_datamodule(data.train):
-            raise UserError(f"{name} has a LightningDataModule inside ClientData. Give it as the client itself.")
+            raise UserError(
+                f"{name} has a LightningDataModule inside ClientData. Give the DataModule in place of the ClientData."
+            )
         return data
     if datamodules.is_datamodule(data):
         return ClientData(*datamodules.client_loaders(data, f"{name}'s {type(data).__name__}", seed, reading.trainer()))
     if type(data) in (tuple, list, dict):
         members = data.values() if isinstance(data, dict) else data[:1]
         if any(isinstance(member, Dataset | DataLoader) for member in members):
-            raise UserError(f"{name} is a {type(data).__name__} of datasets. Say which is which with ClientData.")
+            raise UserError(
+                f"{name} is a {type(data).__name__} of datasets. Say which is for training and which for evaluation, "
+                "as ClientData(train, val=..., test=...)."
+            )
     return ClientData(data)
 
 

@@ -91,7 +91,9 @@ def choose(table: Table, given: Mapping[str, str], kinds: Iterable[str] = IMAGE_
             )
             raise NotAList(
                 f"{table.path} has no {kind} column among {', '.join([*table.images, *table.cells])}.{arrays} "
-                + ("Save one encoded image a row." if arrays and kind == "path" else f"Name it with --{kind}-column."),
+                + (
+                    "Save one encoded image per row." if arrays and kind == "path" else f"Name it with --{kind}-column."
+                ),
                 table.cells,
             )
         elif given.get(kind, "auto") not in ("auto", "none"):
@@ -133,7 +135,7 @@ def _is_like_a_split(heading: str, cells: list[str]) -> bool:
 def _doubt(table: Table, heading: str, kind: str) -> UserError:
     return UserError(
         f"{table.path}: the column {heading!r} looks like a {kind}. Use it with --{kind}-column {heading!r}, "
-        f"or pass it over with --{kind}-column none."
+        f"or ignore it with --{kind}-column none."
     )
 
 
@@ -169,8 +171,8 @@ def splits_of_rows(table: Table, chosen: Mapping[str, str], given: Mapping[str, 
         meanings = {value: split or answers.get(value.lower().removesuffix(".0")) for value, split in meanings.items()}
     if is_named and not any(meanings.values()):
         raise UserError(
-            f"{table.path}: the splits in {heading!r} are {', '.join(list(meanings)[:FEW])}, and tools differ on which "
-            "is which. Write train, val or test in their place."
+            f"{table.path}: the splits in {heading!r} are {', '.join(list(meanings)[:FEW])}, and it is not clear "
+            "which of them is for training. Write train, val or test in their place."
         )
     for value in (value for value, split in meanings.items() if not (split or is_named)):
         cure = f"--split-column {heading!r} leaves such rows out, and " if heading else ""

@@ -38,7 +38,9 @@ def client_loaders(datamodule: Any, name: str, seed: int, trainer: Any) -> tuple
         seed_all(seed)  # each stage may split at random, and must split as the other does
         datamodule.setup(stage="test")
         if fingerprint([read_loaders(train, name, None, training=True)]) != before:
-            raise UserError(f'{name} changes its training data in setup("test"). Give the test set its own dataset.')
+            raise UserError(
+                f'{name} changes its training data in setup("test"). Give the test set a separate dataset object.'
+            )
         return train, val, _loaders(datamodule, "test")
 
 

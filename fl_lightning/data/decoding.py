@@ -77,8 +77,8 @@ def stored_side(sample: Iterable[Encoded], size: int | None) -> int:
             peaks[name] = 255 if (levels := _levels(image)) is None else levels.max()
     if max(peaks.values()) < FAINT:
         raise UserError(
-            f"The images, such as {name}, would be nearly black: they fill under a sixteenth of their range, as "
-            "12 bits stored in 16 do. Scale them to the full range, or save them with 8 bits."
+            f"The images, such as {name}, would be nearly black: they use less than a sixteenth of their value range, "
+            "as 12-bit images in 16-bit files do. Scale them to the full range, or save them with 8 bits."
         )
     return min(sorted(sides)[len(sides) // 2], size or LARGEST_DEFAULT_SIDE)
 

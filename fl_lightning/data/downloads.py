@@ -138,7 +138,7 @@ def _check_no_other_data(folder: Path, checksums: Checksums) -> None:
         return
     cure_for_own = "give their path as --dataset" if folder.name in KNOWN else f"name them {', '.join(wanted)}"
     raise UserError(
-        f"{place} holds other files than {folder.name}, such as {others[0]}. "
+        f"{place} holds files that are not part of {folder.name}, such as {others[0]}. "
         f"To train on those, {cure_for_own}. To download {folder.name}, {cure}."
     )
 
@@ -162,7 +162,7 @@ def _from_any(sources: Sequence[str], md5: str, path: Path) -> Path:
             return part.rename(path)
         except ConnectionError as error:
             failures.append(f"{source}{path.name}: {error}")
-            log.warning(f"That failed: {error}")
+            log.warning(f"The download failed: {error}")
     raise ConnectionError("; ".join(failures))
 
 
@@ -178,7 +178,7 @@ def _download(url: str, md5: str, part: Path) -> None:
             return
     part.unlink()
     if not is_resumed:
-        raise ConnectionError("what came has a wrong checksum")
+        raise ConnectionError("the downloaded file has the wrong checksum")
     _download(url, md5, part)  # the damage may have come from an earlier source
 
 

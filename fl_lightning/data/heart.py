@@ -26,7 +26,10 @@ def read_heart(root: Path) -> Records:
     tables = [np.delete(_read(file), MOSTLY_MISSING, 1) for file in files]
     whole = [table[~np.isnan(table).any(1)] for table in tables]
     rows = np.concatenate(whole)
-    log.info(f"Heart disease: {len(rows)} rows; {sum(map(len, tables)) - len(rows)} more have gaps, and are not used.")
+    log.info(
+        f"Heart disease: {len(rows)} rows; {sum(map(len, tables)) - len(rows)} more have missing values, and are not "
+        "used."
+    )
     encoded, levels = zip(*(one_hot(rows[:, column], NAMES[column]) for column in CATEGORIES), strict=True)
     names = [*np.delete(NAMES, CATEGORIES).tolist(), *(name for own in levels for name in own)]
     features = np.concatenate([np.delete(rows[:, :-1], CATEGORIES, 1), *encoded], 1)
@@ -41,4 +44,4 @@ def _read(file: Path) -> np.ndarray:
             -1, COLUMNS
         )
     except ValueError as error:
-        raise UserError(f"{file} is not a table of {COLUMNS} numbers a row: {error}") from error
+        raise UserError(f"{file} is not a table of {COLUMNS} numbers per row: {error}") from error

@@ -121,7 +121,10 @@ class Instructions(LightningDataModule):
         """The tokens, labels and client of each row, by split and shortest first."""
         tokenizer = tokenizer_named(self.tokenizer)
         if tokenizer.eos_token_id is None:
-            raise UserError(f"The tokenizer {self.tokenizer} has no token for the end of a text, to end answers with.")
+            raise UserError(
+                f"The tokenizer {self.tokenizer} has no end-of-text token (eos_token), which must end each answer. "
+                "Use another tokenizer."
+            )
         is_named = self._download and not names_files(self.data)
         source = gsm8k(catalog.data_folder(self.data)) if is_named else required(self.data)  # type: ignore[arg-type]
         examples = read_examples(source, self._columns, self._column_names)
@@ -141,7 +144,10 @@ class Instructions(LightningDataModule):
         if not samples:
             raise UserError(f"Every {split} prompt has {self.max_length} tokens or more. Raise max_length.")
         if too_long := len(examples) - len(samples):
-            log.warning(f"Not used: {too_long:,} {split} rows whose prompts have {self.max_length} tokens or more.")
+            log.warning(
+                f"{too_long:,} {split} rows are not used, since their prompts have {self.max_length} tokens or more. "
+                "Raise max_length to use them."
+            )
         return sorted(samples, key=lambda sample: len(sample[0]))
 
     @cached_property

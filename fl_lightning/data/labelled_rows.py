@@ -54,7 +54,10 @@ def read_rows(
         clients = names_in(table, chosen["client"], "client")
     splits = _splits(table, chosen, given, origins)
     if len(set(clients)) > 1 and (strays := np.flatnonzero((np.array(clients) == NOBODY) & (splits == "train"))).size:
-        raise UserError(f"{origins[strays[0]].file} is no client's, though the files beside it are. Move it away.")
+        raise UserError(
+            f"{origins[strays[0]].file} belongs to no client, though the files beside it do. Name it after a client, "
+            "or move it away."
+        )
     return Rows(table, chosen, np.array(clients), splits)
 
 
@@ -65,14 +68,20 @@ def _splits(
         splits = columns.splits_of_rows(table, chosen, given) or []
         for part, split in zip(origins, splits, strict=True):
             if part.split in names.HELD_OUT and split == "train":
-                raise UserError(f"{part.file} is named as the {part.split} split, but has rows marked train.")
+                raise UserError(
+                    f"{part.file} is named as the {part.split} split, but has rows marked train. Rename the file, or "
+                    "correct the rows."
+                )
     elif any(part.split for part in origins):
         splits = [part.split or "train" for part in origins]
     else:
         return None
     held_out = [split for split in names.HELD_OUT if split in splits]
     if "train" not in splits or not held_out:
-        raise UserError(f"{table.path} must mark rows for training and for testing. Or give --split-column none.")
+        raise UserError(
+            f"{table.path} must mark some rows for training and some for testing. To train on every row, give "
+            "--split-column none."
+        )
     meanings = {"train": "train"} | dict(zip(held_out, ("test", "val"), strict=False))
     if spare := sorted(set(splits) - meanings.keys()):
         log.warning(f"Not used from {table.path}: the rows of the split {', '.join(spare)}.")

@@ -69,7 +69,10 @@ def split_folders(folder: Path, split: str) -> list[Path]:
 
 def images_in(folder: Path, *, deep: bool = True, depth: int = 0) -> list[Path]:
     if depth > MAX_FOLDER_DEPTH:
-        raise UserError(f"{folder} lies deeper than the limit of {MAX_FOLDER_DEPTH} folders. Is a link a loop?")
+        raise UserError(
+            f"{folder} lies deeper than the limit of {MAX_FOLDER_DEPTH} folders. Check for a symbolic link that leads "
+            "in a loop."
+        )
     files: list[Path] = []
     for name, is_folder in _entries(folder):
         if is_folder:
@@ -95,9 +98,15 @@ def list_folder(root: Path, *, by_client: bool) -> Found:
         if not by_client:
             _add_class(member, found.splits["train"])
         elif images_in(member, deep=False):
-            raise UserError(f"--partition client needs <client>/<class>/<image>, but {member} holds bare images.")
+            raise UserError(
+                f"--partition client needs <client>/<class>/<image>, but {member} holds images outside any class "
+                "folder."
+            )
         elif names.splits_in(member.name):
-            raise UserError(f"{member} looks like a split, not a client. Rename it, to train or test if it is one.")
+            raise UserError(
+                f"{member} looks like a split, not a client. If it is a split, rename it to train or test. Otherwise "
+                "give it another name."
+            )
         else:
             for folder in _training_folders(member, found, member.name):
                 _add_class(folder, found.splits["train"], member.name)
@@ -105,7 +114,10 @@ def list_folder(root: Path, *, by_client: bool) -> Found:
     if not train.files:
         raise UserError(f"No images were found in class folders under {root}. Check --data, or name a CSV of labels.")
     if split := names.held_out_among(set(train.labels)):
-        raise UserError(f"{split!r} under {root} looks like a split, not a class. Rename it, to test if it is one.")
+        raise UserError(
+            f"{split!r} under {root} looks like a split, not a class. If it is a split, rename it to test. Otherwise "
+            "give it another name."
+        )
     are_letters = all(len(label) == 1 for label in train.labels)  # A and a are then two classes
     names.check("class", train.labels, ", or rename the folder", stop=not are_letters)
     names.check("client", train.clients, ", or rename the folder", stop=True)

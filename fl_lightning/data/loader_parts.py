@@ -27,7 +27,8 @@ class LoaderParts:
         if shard.members != [shard] or shard.loader is None or not shard.is_complete:
             raise UserError(
                 f"The samples of {self._owner} cannot be divided, since they do not come as one DataLoader with a "
-                "fixed set of samples. Give each client its own under `sites:`, and no holdout."
+                "fixed set of samples. Give each client a DataModule under `sites:`, and leave out holdout and "
+                "client_holdout."
             )
         self._loader, self._positions = shard.loader, positions_of(shard.loader, self._owner)[0]
 
@@ -54,8 +55,8 @@ class LoaderParts:
             return {"shuffle": kind is SubsetRandomSampler}
         if kind not in (RandomSampler, WeightedRandomSampler):
             raise UserError(
-                f"{self._owner} has a sampler of its own, which cannot be made for a part of its samples. Give it a "
-                "method train_dataloader_of(rows), or give each client its own DataModule under `sites:`."
+                f"{self._owner} has a custom sampler, which cannot be rebuilt for one client's part of the samples. "
+                "Give it a method train_dataloader_of(rows), or give each client a DataModule under `sites:`."
             )
         draws = max(1, round(sampler.num_samples * len(positions) / len(self._positions)))
         if kind is RandomSampler:

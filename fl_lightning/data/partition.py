@@ -149,7 +149,7 @@ def _check_indices(lists: Any, path: str | Path) -> None:
 def _groups(labels: Any) -> list[np.ndarray]:
     values = np.asarray(labels.cpu() if hasattr(labels, "cpu") else labels)
     if values.ndim != 1 or not len(values):
-        raise UserError(f"Labels must be one value a sample, not an array of shape {values.shape}.")
+        raise UserError(f"The labels must be one value per sample, not an array of shape {values.shape}.")
     if values.dtype.kind == "f" and np.isnan(values).any():
         raise UserError(f"The label of sample {int(np.isnan(values).argmax())} is NaN.")
     distinct, codes = np.unique(values, return_inverse=True)
@@ -169,7 +169,7 @@ def _check_room(samples: int, clients: int, min_size: int, seed: int) -> None:
     if clients * min_size > samples:
         raise UserError(
             f"{clients} clients with a min_size of {min_size} need {clients * min_size} samples, and there are "
-            f"{samples}. Use fewer clients or a smaller minimum."
+            f"{samples}. Use fewer clients or a smaller min_size."
         )
 
 

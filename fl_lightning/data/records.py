@@ -48,7 +48,7 @@ class Records:
         for name, own in self.rows.items():
             if self.scale_by == "client" and not len(own["train"]):
                 who = "The common test set" if name == NOBODY else f"The client {name!r}"
-                raise UserError(f"{who} has no training rows to be scaled by. Give --scale-by all.")
+                raise UserError(f"{who} has no training rows from which to compute its scaling. Give --scale-by all.")
             is_by_client = self.scale_by == "client"
             mean, deviation = _mean_and_deviation([self.features[own["train"]]]) if is_by_client else self.scale_of_all
             parts = {}
@@ -100,12 +100,15 @@ def read_records(
     for heading in categories:
         check_choice("column", heading, table.cells)
     if arrays := [heading for heading in (*table.others, *table.images) if heading not in unused]:
-        raise UserError(f"{table.path}: the column {arrays[0]!r} holds no plain values. Give --drop {arrays[0]!r}.")
+        raise UserError(
+            f"{table.path}: the column {arrays[0]!r} holds arrays, images or nested values. Leave it out with --drop "
+            f"{arrays[0]!r}."
+        )
     classes, labels = ([], _targets(table, label)) if regression else rows.classes()
     if not regression and (not 2 <= len(classes) <= MAX_LEVELS or any(map(_is_a_fraction, classes))):
         raise UserError(
-            f"{table.path} has {len(classes):,} different labels, such as {classes[-1]!r}. Classes are from 2 to "
-            f"{MAX_LEVELS} names or whole numbers. To predict a number, give --regression."
+            f"{table.path} has {len(classes):,} different labels, such as {classes[-1]!r}. Classification needs 2 to "
+            f"{MAX_LEVELS} labels that are names or whole numbers. To predict a number, give --regression."
         )
     headings = [heading for heading in table.cells if heading not in rows.chosen.values()]
     if not headings:
@@ -131,7 +134,7 @@ def _targets(table: columns.Table, heading: str) -> np.ndarray:
     numbers = list(map(_number, cells))
     if None in numbers:
         row = numbers.index(None)
-        raise UserError(f"{table.path}, {table.place(row)}: the label {cells[row]!r} is no number.")
+        raise UserError(f"{table.path}, {table.place(row)}: the label {cells[row]!r} is not a number.")
     _check_marks_no_thousands(set(cells), f"{table.path}: the column {heading!r}")
     return np.array(numbers, np.float32)
 
@@ -153,14 +156,14 @@ def _features(table: columns.Table, heading: str, is_category: bool) -> tuple[np
         row = next(row for row, cell in enumerate(cells) if cell and cell not in numbers)
         raise UserError(
             f"{where} holds numbers, but {cells[row]!r} in {table.place(row)}. "
-            f"Mend that, or give --categories {heading!r}."
+            f"Correct that cell, or read the column as categories with --categories {heading!r}."
         )
     if len(distinct) > min(MAX_LEVELS, max(columns.FEW, len(cells) / 2)):
         raise UserError(f"{where} has {len(distinct):,} different texts, too many for categories. {drop}.")
     if not is_category and len(distinct) > columns.FEW and all(map(WITH_A_UNIT.fullmatch, distinct)):
         raise UserError(
             f"{where} has values such as {min(distinct - numbers.keys())!r}, which may be numbers. "
-            f"Write them as plain numbers, or give --categories {heading!r}."
+            f"Write them as numbers without a unit, or give --categories {heading!r}."
         )
     cells = [csv_file.as_meant(cell) for cell in cells]
     names.check(f"category of {heading!r},", filter(None, cells), "", stop=True)
@@ -175,7 +178,10 @@ def _check_marks_no_thousands(numbers: Collection[str], where: str) -> None:
     for mark, name, is_in_doubt in ((",", "comma", True), (".", "point", has_hundreds)):
         marked = [cell for cell in numbers if mark in cell]
         if is_in_doubt and marked and all(map(THOUSANDS.fullmatch, marked)):
-            raise UserError(f"{where} has {min(marked)}, where the {name} may mark thousands. Write it without.")
+            raise UserError(
+                f"{where} has {min(marked)}, where the {name} may mark thousands. Write the numbers without thousands "
+                "separators."
+            )
 
 
 def _number(cell: str) -> float | None:

@@ -39,11 +39,14 @@ def check_loader(loader: DataLoader[Any], name: str) -> None:
     if loader.batch_sampler is None:
         raise UserError(f"{name} has batch_size=None, so its samples cannot be counted. Give a batch_sampler.")
     if iterates_its_own_way(loader):
-        raise UserError(f"{name} is a {type(loader).__name__}, which iterates in its own way. Use a plain DataLoader.")
+        raise UserError(
+            f"{name} is a {type(loader).__name__}, which overrides how a DataLoader iterates. Use "
+            "torch.utils.data.DataLoader itself."
+        )
     sampler = getattr(loader.batch_sampler, "sampler", None)
     if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1 and sampler.shuffle:
         raise UserError(
-            f"{name} has a DistributedSampler, which deals out other samples in each epoch. "
+            f"{name} has a DistributedSampler, which gives it different samples in each epoch. "
             "For a fixed part, use Subset(dataset, list(sampler))."
         )
 
@@ -155,7 +158,9 @@ class SeededBatches(_ShowsTheUsers):
             for batch in self._twin:
                 batches.append(list(map(int, batch)))
                 if (room := room - len(batches[-1]) - 1) < 0:
-                    raise UserError("its epoch does not end. With local_steps, a sampler that ends is begun again.")
+                    raise UserError(
+                        "its epoch does not end. Use a finite sampler, which local_steps restarts as often as needed."
+                    )
         return batches
 
     def size_of(self, index: int) -> int:

@@ -32,7 +32,9 @@ def read_loaders(data: Any, name: str, collate: Callable[..., Any] | None, *, tr
     if training and any(member.loader is None for member in members):
         raise UserError(f"{name} holds several datasets. Give a DataLoader for each, or one ConcatDataset.")
     if not all(member.batches_an_epoch(1) for member in members):
-        raise UserError(f"{name} holds a loader that makes no batch.")
+        raise UserError(
+            f"{name} holds a loader that makes no batch. Remove it, turn drop_last off, or lower the batch size."
+        )
     source = _SideBySide(data, members)
     return SeveralLoaders(source, np.arange(len(source)), _as_it_is, mode=mode, is_complete=False)
 

@@ -41,7 +41,7 @@ def parts_of(source: Source) -> list[Part]:
             raise UserError(f"The files in {path} spell a client as {other!r} and as {client!r}. Use one spelling.")
     stems = Counter(part.file.with_suffix("") for part in parts)
     if twice := next((stem for stem, count in stems.items() if count > 1), None):
-        raise UserError(f"{twice} is there in two formats, whose rows would count twice. Keep one of them.")
+        raise UserError(f"{twice} exists in two formats, so its rows would count twice. Keep one of them.")
     return parts
 
 

@@ -38,7 +38,7 @@ def list_tables(path: Path, given: Mapping[str, str]) -> Found:
         doubt = f"{path} is named as a {marks[0]} split"
         if path.suffix.lower() == ".parquet":
             raise UserError(f"{doubt}. Give its folder, or train on it with --split-column none.")
-        log.warning(f"{doubt}, and is trained on.")
+        log.warning(f"{doubt}, but it is the only data given, so it is trained on.")
     if 0 < len(train.clients) < len(train.files):
         raise UserError(f"Only some of the training files in {path} have a client column. Try --client-column none.")
     for kind, values in (("label", [] if found.classes else train.labels), ("client", train.clients)):

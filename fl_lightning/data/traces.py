@@ -23,7 +23,7 @@ def read_trace(path: str | Path) -> list[TraceRow]:
                 key = int(columns["round"][row]) if "round" in columns else 0, client, name
                 value = float(columns[name][row])
             except ValueError as error:
-                raise UserError(f"{path}, {table.place(row)}: a number is not a plain one ({error}).") from None
+                raise UserError(f"{path}, {table.place(row)}: a value cannot be read as a number ({error}).") from None
             if found.setdefault(key, value) != value:
-                raise UserError(f"{path}, {table.place(row)}: the client {client} has another {name} already.")
+                raise UserError(f"{path}, {table.place(row)}: the client {client} already has a different {name}.")
     return [(*key, value) for key, value in found.items()]

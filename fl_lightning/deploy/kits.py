@@ -38,11 +38,15 @@ class Kit:
     def read(cls, folder: str | Path, *, of_coordinator: bool) -> "Kit":
         folder = Path(folder).expanduser().absolute()
         if not (folder / KIT_FILE).is_file():
-            raise UserError(f"{folder} holds no kit. `fl-lightning deploy init` makes them, and `deploy accept` one.")
+            raise UserError(
+                f"{folder} holds no kit. Make one with `fl-lightning deploy init`, or finish a site's with "
+                "`fl-lightning deploy accept`."
+            )
         kit = cls(folder, **read_json(folder / KIT_FILE))
         if (kit.name == COORDINATOR) != of_coordinator:
-            whose = "a site's kit, and this needs the coordinator's" if of_coordinator else "the coordinator's kit"
-            raise UserError(f"{folder} is {whose}.")
+            whose = "a site's kit" if of_coordinator else "the coordinator's kit"
+            needed = "the coordinator's" if of_coordinator else "a site's"
+            raise UserError(f"{folder} is {whose}, but this command needs {needed}.")
         return kit
 
     def write(self) -> None:
@@ -157,7 +161,10 @@ def sign(coordinator: Kit, asked: Path) -> Path:
 def accept(folder: Path, signed: Path, fingerprint: str) -> Kit:
     folder = folder.absolute()
     if not (folder / "request").is_dir():
-        raise UserError(f"{folder} waits for no certificate. `fl-lightning deploy request` comes first, and only once.")
+        raise UserError(
+            f"{folder} has no open request for a certificate. Run `fl-lightning deploy request` first. A request can "
+            "be accepted only once."
+        )
     _package(signed, folder / "request", fingerprint, folder)
     settings = json.loads((folder / "startup/fed_client.json").read_text())
     host, _, port = settings["servers"][0]["service"]["target"].rpartition(":")

@@ -63,7 +63,10 @@ def ending_on_sigterm() -> Iterator[None]:
 def serve(kit: Kit, settings: Settings, limits: Limits, links: Links | None = None) -> FederatedTrainer:
     names, links = site_names(settings), links or Links(limits.max_message_mb)
     if strangers := [name for name in names if name not in kit.sites]:
-        raise UserError(f"The experiment has the site {strangers[0]}, and {kit.folder} only {', '.join(kit.sites)}.")
+        raise UserError(
+            f"The experiment has the site {strangers[0]}, but the kit in {kit.folder} knows only "
+            f"{', '.join(kit.sites)}."
+        )
     sites = RemoteSites(names, links, deadline=limits.deadline, quorum=limits.quorum)
     if settings.out:
         check_free(Path(settings.out).expanduser(), settings.resume)

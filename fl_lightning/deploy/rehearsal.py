@@ -75,7 +75,7 @@ def _watch(sites: Mapping[str, BaseProcess], links: Links, stop: threading.Event
     """Nobody will start a site again, so the coordinator must not wait for it."""
     while not stop.wait(0.5):
         if ended := [name for name, site in sites.items() if site.exitcode]:
-            links.give_up(UserError(f"The site {ended[0]} has stopped, and with it the rehearsal."))
+            links.give_up(UserError(f"The site {ended[0]} has stopped, so the rehearsal stops too."))
             return
 
 

@@ -135,7 +135,7 @@ class _RelayJobs:
             listed = [own["status"] for own in session.list_jobs(id_prefix=job.id)]
             if listed and not listed[0].startswith("FINISHED") and now - job.submitted < START_SECONDS:
                 return True
-            log.warning(f"{site} has dialled in, but its relay did not start ({''.join(listed)}). Trying again.")
+            log.warning(f"{site} has connected, but its relay did not start ({''.join(listed)}). Trying again.")
             return False
         # A site that was restarted counts as connected, but has no job. One that does not answer may have a bad link.
         rows = session.get_client_job_status([site]) or []

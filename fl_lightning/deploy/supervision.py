@@ -72,7 +72,10 @@ def _keep_running(kit: Kit, socket: str, stop: threading.Event) -> None:
             process.wait()
         if not stop.is_set():
             last_words = (kit.folder / DAEMON_LOG).read_text(errors="replace").strip().rpartition("\n")[2]
-            log.warning(f"NVFlare has ended, and is started again. {kit.folder / DAEMON_LOG} ends: {last_words}")
+            log.warning(
+                f"NVFlare has stopped, and is being restarted. The last line of {kit.folder / DAEMON_LOG} is: "
+                f"{last_words}"
+            )
             stop.wait(PAUSE_SECONDS)
 
 

@@ -26,8 +26,8 @@ def site_names(settings: Settings) -> list[str]:
     """In the order of the simulation's clients. What the sites could compute only together is refused."""
     if "sites" not in settings.arguments:
         raise UserError(
-            "A deployment needs `sites:`, with each site's own arguments for the DataModule under `data`. This "
-            "experiment divides one dataset, which only a simulation can."
+            "A deployment needs `sites:`, with each site's arguments for the DataModule under `data`. This "
+            "experiment divides one dataset, which only a simulation can do."
         )
     for name in ("compile", "landscape", "test_samples"):
         if getattr(settings, name):
@@ -36,7 +36,10 @@ def site_names(settings: Settings) -> list[str]:
     if "" not in specs:
         return list(specs)
     if (kind := class_at(specs[""]["class_path"])) is Tables and specs[""].get("init_args.scale_by") != "client":
-        raise UserError("Real sites cannot be scaled by each other's rows. Give data.init_args.scale_by: client.")
+        raise UserError(
+            "In a deployment, a site cannot scale its features by other sites' rows. Give data.init_args.scale_by: "
+            "client."
+        )
     for name in ("holdout", "client_holdout", "train_fraction"):
         if getattr(settings, name) != getattr(Settings, name):
             raise UserError(f"{name} draws from the rows of all sites' {kind.__name__} at once. Leave it out.")
@@ -45,7 +48,7 @@ def site_names(settings: Settings) -> list[str]:
 
 def load_own_data(settings: Settings, site: str) -> Data:
     if site not in (names := site_names(settings)):
-        raise UserError(f"The kit is {site}'s, and the experiment's sites are {', '.join(names)}.")
+        raise UserError(f"The kit belongs to {site}, but the experiment's sites are {', '.join(names)}.")
     check_private_data(settings)
     data = load_datamodules(settings, only_site=site)
     return replace(data, settings=splitting.with_clients(settings, len(names)))
@@ -61,7 +64,8 @@ def ask_about_data(settings: Settings, sites: RemoteSites) -> Data:
             part = min(parts, key=lambda name: name == "offers")
             raise UserError(
                 f"The sites' data differ in their {printable(part)}: {first} has {printable(inputs.get(part))}, and "
-                f"{site} has {printable(own.get(part))}. Fix them in the DataModule's arguments or its code."
+                f"{site} has {printable(own.get(part))}. Set the same ones for all sites in the DataModule's "
+                "arguments or its code."
             )
     return Data(settings, _as_inputs(inputs), {}, None, None)
 

@@ -48,8 +48,8 @@ def load_datamodules(settings: Settings, only_site: str | None = None) -> Data:
         specs[""]["init_args.data"] = {only_site: specs[""]["init_args.data"][only_site]}
     if _asks_the_data(settings, specs) and not reads_as_public(settings, CLASSES):
         raise UserError(
-            "A private run cannot take its classes or its scaling from the data, since no epsilon covers them. Use a "
-            f"module and a DataModule of your own, in which they are fixed. {SIMULATING}"
+            "A private run cannot take its classes or its scaling from the data, since the privacy guarantee would "
+            f"not cover them. Use a custom module and DataModule, in which they are fixed. {SIMULATING}"
         )
     reading, datamodules, sites = _reading(settings), [], []
     for position, (name, spec) in enumerate(specs.items()):
@@ -80,7 +80,10 @@ def specs_of(settings: Settings) -> dict[str, dict[str, Any]]:
     files = {name: spec.pop("init_args.data", None) for name, spec in specs.items()}
     first = next(iter(specs.values()))
     if any(spec != first for spec in specs.values()) or not all(files.values()):
-        raise UserError("Sites of Tables or Texts each give their `data`, and share all other arguments.")
+        raise UserError(
+            "With Tables or Texts, each entry under `sites:` must give `data`, and all other arguments must be the "
+            "same for all sites."
+        )
     return {"": first | {"init_args.data": files}}
 
 
@@ -120,7 +123,7 @@ def _of_images(settings: Settings, sites: Sequence[SiteData], classes: list[str]
     if len(shape) != 3 or shape[1] != shape[2]:
         raise UserError(
             f"{settings.model} takes square images, and the DataModule's samples have the shape {tuple(shape)}. "
-            "Give a module of your own, as --model module:Class."
+            "Give a custom module, as --model module:Class."
         )
     if not classes:
         shards = [shard for site in sites for shard in (site.train, *site.held_out.values())]
@@ -142,7 +145,7 @@ def _as_sites(settings: Settings, inputs: Inputs, sites: Sequence[SiteData]) -> 
         train, held_out = site.train, dict[str, Any](site.held_out)
         if settings.holdout or settings.client_holdout or settings.train_fraction < 1:
             if settings.client_holdout and "test" in held_out:
-                raise UserError(f"The site {site.name} has test data of its own. Leave out client_holdout.")
+                raise UserError(f"The site {site.name} already has test data. Leave out client_holdout.")
             parts = LoaderParts(train)
             split = splitting.split_rows(settings, len(train), _no_labels, [site.name] * len(train), None)
             train = parts.for_training(split.used.train[0])
@@ -183,7 +186,7 @@ def _divided(settings: Settings, inputs: Inputs, whole: SiteData, saved: SavedPa
         if len(found) != len(whole.train):
             raise UserError(
                 f"The partition {settings.partition} needs one class label for each sample, and {whole.name} has "
-                "none. Give `partition: iid`, or each client's own data under `sites:`."
+                "none. Give `partition: iid`, or each client's data under `sites:`."
             )
         return found
 
@@ -203,7 +206,7 @@ def _divided(settings: Settings, inputs: Inputs, whole: SiteData, saved: SavedPa
     clients = {}
     for position, name in enumerate(names):
         if used.test[position].size and "test" in own[name]:
-            raise UserError(f"The client {name} has test data of its own. Leave out client_holdout.")
+            raise UserError(f"The client {name} already has test data. Leave out client_holdout.")
         val, test = (own[name].get(part) or parts.for_scoring(getattr(used, part)[position]) for part in SPLITS)
         clients[name] = ClientData(parts.for_training(used.train[position]), val, test)
     for name in [name for name in own if name not in clients]:  # a site that is only tested on

@@ -57,7 +57,7 @@ class Description:
         if is_module and not data and is_null(flat.get("dataset")) and is_null(flat.get("data")):
             raise UserError(
                 f"{model} has no data. Give a LightningDataModule as data.class_path or as --dataset module:Class, "
-                "or images as --dataset NAME. A module's own train_dataloader is not used."
+                "or images as --dataset NAME. A train_dataloader on the module is not used."
             )
         optimizer = flat.get("optimizer.class_path") or flat.get("optimizer")
         optimizer_class = None if is_null(optimizer) else class_at(str(optimizer), "torch.optim")
@@ -95,7 +95,7 @@ class Description:
         ]
         if key in self.replaced and not taken:
             classes = " or ".join(kind.__name__ for kind in owners.values() if kind)
-            raise UserError(f"{key} would have no effect, since it is no argument of {classes}.")
+            raise UserError(f"{key} would have no effect, since it is not an argument of {classes}.")
         return taken or [key]
 
     def sections(self, flat: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -116,7 +116,7 @@ class Description:
                 kind = class_at(spec.get("class_path", ""), package)
                 found[section] = checked(section, kind, spec, [supplied_name])
         if "lr_scheduler" in found and "optimizer" not in found:
-            raise UserError("`lr_scheduler` needs `optimizer` too, and would else have no effect.")
+            raise UserError("`lr_scheduler` would have no effect without `optimizer`. Give both.")
         return {section: own for section, own in found.items() if own}
 
     def _data_sections(self, spec: dict[str, Any], flat: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -153,7 +153,7 @@ def check_reaches_a_site(settings: Settings, keys: Iterable[str]) -> None:
     specs = site_specs({}, settings.arguments.get("sites", {})).values()
     for key in under("data", dict.fromkeys(settings.stands_for.get(key, key) for key in keys)):
         if specs and all(key in spec for spec in specs):
-            raise UserError(f"data.{key} would have no effect, since every site has its own. Give sites.NAME.KEY.")
+            raise UserError(f"data.{key} would have no effect, since every site overrides it. Give sites.NAME.KEY.")
 
 
 def _as_data(spec: Mapping[str, Any]) -> dict[str, Any]:

@@ -57,7 +57,7 @@ def _as_the_sites_images(settings: Settings, inputs: Inputs) -> Inputs:
     if not specs or any(class_at(spec["class_path"]) is not Images for spec in specs):
         raise UserError(
             "FedEGG's guiding images cannot be made to look like a DataModule's samples. "
-            "In Python, give FedEGG a dataset of your own."
+            "In Python, pass FedEGG a guiding dataset in the form of those samples."
         )
     half = [0.5] * inputs.offered["in_channels"]
     return replace(inputs, mean=half, std=half)

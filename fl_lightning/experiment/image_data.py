@@ -50,7 +50,10 @@ def load_images(settings: Settings) -> Data:
         exact_size=bool(settings.classes) and not reads_as_public(settings, SIZES),
     )
     if splits.has_clients_test_samples and not reads_as_public(settings, SCORES):
-        log.warning("The test samples are the clients' own, so the run is not scored on them: no epsilon covers that.")
+        log.warning(
+            "The test samples belong to the clients, so the run is not scored on them: the privacy guarantee would "
+            "not cover those scores."
+        )
         splits = replace(splits, test=None, test_client_ids=None)
     if splits.client_ids and is_open:
         settings = replace(settings, partition="client")
@@ -104,4 +107,7 @@ def _add_own_test_data(
     for name, client in clients.items():
         clients[name] = ClientData(client.train, client.test, own.pop(name, None))
     if own:
-        log.warning(f"{len(own):,} clients, such as {next(iter(own))}, have only test data. It counts in test/ alone.")
+        log.warning(
+            f"{len(own):,} clients, such as {next(iter(own))}, have only test data. It counts in the test/ metrics, "
+            "but not in the clients/ metrics."
+        )

@@ -97,8 +97,9 @@ class Inputs:
 def _mean_and_std(text: str, channels: int) -> tuple[list[float], list[float]]:
     """From --normalise: one number for both, a mean and a deviation, or each channel's mean and then its deviation."""
     refusal = UserError(
-        f"normalise cannot be {text!r}. Give model; one number, as 0.5; a mean and a deviation above 0, as 0,1; "
-        f"or the means of the {channels} channels and then their deviations."
+        f"normalise cannot be {text!r}. Give one of these: the word `model`; one number, such as 0.5; a mean and a "
+        f"positive standard deviation, such as 0,1; or the means of the {channels} channels and then their standard "
+        "deviations."
     )
     try:
         numbers = [float(part) for part in text.replace(",", " ").split()]
@@ -167,7 +168,8 @@ def _own_model(settings: Settings, inputs: Inputs) -> nn.Module:
         is_taken = name in accepted or (name == "lr" and "learning_rate" in accepted)
         if not is_taken and name in settings.flagged:
             raise UserError(
-                f"{settings.model} has its own optimiser and no argument {name}, so that flag would be ignored."
+                f"{settings.model} configures its optimiser itself and takes no argument {name}, so that flag would "
+                "be ignored. Leave it out, or add the argument to the module."
             )
     return model
 
@@ -230,7 +232,8 @@ def _load_all_but_head(network: nn.Module, path: Path) -> None:
         if name not in fitting and not (name.startswith(f"{head}.") or name.endswith("num_batches_tracked"))
     ]:
         raise UserError(
-            f"{path} does not fit the model: {len(missing)} tensors are missing or misshapen, such as {missing[0]}."
+            f"{path} does not fit the model: {len(missing)} tensors are missing or have another shape, such as "
+            f"{missing[0]}."
         )
     network.load_state_dict(fitting, strict=False)
 

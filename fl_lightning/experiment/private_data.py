@@ -29,8 +29,8 @@ def reads_as_public(settings: Settings, fact: str) -> bool:
 def check_private_data(settings: Settings) -> None:
     if settings.holdout and not reads_as_public(settings, SCORES):
         raise UserError(
-            "--holdout, and so `tune:`, would publish exact scores on the clients' own samples, which no epsilon "
-            f"covers. Tune on public data, and give the values that it finds. {SIMULATING}"
+            "--holdout, which `tune:` also uses, would publish exact scores on the clients' samples, and the privacy "
+            f"guarantee does not cover those. Tune on public data, and give the values that it finds. {SIMULATING}"
         )
     if "data" not in settings.arguments:
         public_classes(settings)
@@ -47,7 +47,7 @@ def public_classes(settings: Settings) -> Sequence[str]:
         return list(read_json(out / "model.json")["classes"])  # the run has published them already
     if not settings.classes:
         raise UserError(
-            "A private run cannot read its classes off the data, since a rare one would give its client away. "
+            "A private run cannot read its classes off the data, since a rare one would reveal its client. "
             f"List all that could occur, as --classes healthy,flu. {SIMULATING}"
         )
     if settings.image_size is None:

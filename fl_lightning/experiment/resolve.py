@@ -153,7 +153,10 @@ def _settings_from(written: dict[str, Any], lowest: dict[str, Any], layers: list
 def _check_known(flat: Mapping[str, Any]) -> None:
     for key, value in flat.items():
         if key == "ckpt_path" and not is_null(value):
-            raise UserError("ckpt_path cannot apply. Go on with a run by --resume, or start from a file by --weights.")
+            raise UserError(
+                "ckpt_path is not supported. Continue a run with --resume, or start from a file of weights with "
+                "--weights."
+            )
         if "." not in key and key not in (*TYPES, *SECTIONS, "ckpt_path"):
             hint = suggestion(key.replace("learning_rate", "lr"), TYPES)
             raise UserError(f"Unknown setting {key!r}.{hint} --help lists them all.")

@@ -65,6 +65,6 @@ def _refuse_if_rows_are_lost(path: Path) -> None:
     config = path.with_name("config.yaml")
     if config.exists() and path.with_name("model.json").exists() and float(read_yaml(config).get("client_holdout", 0)):
         raise UserError(
-            f"{path} lacks the rows that its run held out, so --client-holdout would test on rows that it trained on. "
-            f"For the same clients, give --config {config} in place of --partition."
+            f"{path} does not record which rows its run held out, so --client-holdout would test on rows which that "
+            f"run trained on. For the same clients, give --config {config} in place of --partition."
         )

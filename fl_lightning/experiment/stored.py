@@ -62,7 +62,10 @@ def load_latest_weights(network: nn.Module, run: Path, build_base: Callable[[], 
         load_some(network, build_base().state_dict())
     prefix = getattr(network, "export_prefix", "")
     if changed := changes_in_base(network, {prefix + key.removeprefix(prefix): base[key] for key in base}):
-        raise UserError(f"The run in {run} had another frozen base: {changed[0]} differs. Load or seed it as then.")
+        raise UserError(
+            f"The run in {run} had another frozen base: {changed[0]} differs. Load the same pretrained weights, or "
+            "use the same seed, as that run."
+        )
     state = network.state_dict()
     for key in load_some(network, weights):
         is_in_base = key.removeprefix(prefix) in base or (base and ".original_module." in key)
@@ -128,7 +131,10 @@ def _own_tensors(run: Path, client: str | int | None) -> dict[str, Tensor]:
     models = ClientModels.of_run(run)
     if client is None:
         if models and not models.has_global_model:
-            log.warning(f"The run in {run} has no global model: its local tensors are the server's. Give client=.")
+            log.warning(
+                f"The run in {run} has no global model, since its clients keep some tensors local. Those tensors are "
+                "untrained in the model returned. Give client= to load a client's trained model."
+            )
         return {}
     if models is None and private_folder.find(run):
         private_folder.require(run)

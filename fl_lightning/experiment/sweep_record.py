@@ -1,4 +1,4 @@
-"""What a sweep notes in a run's folder, since the run's own settings do not say it: its case, row and tuning."""
+"""What a sweep notes in a run's folder, since the run's own settings do not say it: its condition, row and tuning."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -33,7 +33,7 @@ class Trial:
 
 @dataclass
 class Choice:
-    """The outcome of tuning one method in one case."""
+    """The outcome of tuning one method in one condition."""
 
     chosen: dict[str, Any]
     metric: str
@@ -71,7 +71,7 @@ class Choice:
 
 
 def budget_warnings(trials: Mapping[str, int]) -> list[str]:
-    """From the number of trials of each method in one case."""
+    """From the number of trials of each method in one condition."""
     if len(set(trials.values())) < 2:
         return []
     counts = ", ".join(f"{label} {count}" for label, count in trials.items())
@@ -81,7 +81,7 @@ def budget_warnings(trials: Mapping[str, int]) -> list[str]:
 @dataclass
 class SweepRecord:
     role: Literal["final", "trial", "superseded"] = "final"
-    case: dict[str, Any] = field(default_factory=dict)  # None for a setting that only other cases give
+    case: dict[str, Any] = field(default_factory=dict)  # None for a setting that only other conditions give
     choice: Choice | None = None
     row: int = 0  # its method's place in the sweep's list, and so in the tables
 

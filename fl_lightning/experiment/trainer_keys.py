@@ -67,5 +67,7 @@ def objects_under(name: str, kept: Mapping[str, Any]) -> list[Any]:
     try:
         check_callbacks(objects if name == "callbacks" else [])
     except UserError as error:
-        raise UserError(f"{error} Or take it out of trainer.callbacks; --trainer.callbacks null unsets all.") from error
+        raise UserError(
+            f"{error} Or remove it from trainer.callbacks. --trainer.callbacks null removes all callbacks."
+        ) from error
     return objects

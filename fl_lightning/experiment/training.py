@@ -157,7 +157,7 @@ def _why_no_landscape(methods: list[Method]) -> str | None:
         if uses(method, "keep_local"):
             return f"{type(method).__name__} has no global model"
         if roles.PROMISES_PRIVACY in method.roles:
-            return f"{type(method).__name__} does not cover it"
+            return f"the privacy guarantee of {type(method).__name__} does not cover it"
     return None
 
 

@@ -38,7 +38,7 @@ class _Loader(yaml.SafeLoader):
         if isinstance(node, yaml.SequenceNode):
             return list(map(self.construct_document, node.value))
         if not all(isinstance(key, yaml.ScalarNode) for key, _ in node.value):
-            raise yaml.YAMLError("a key must be a plain name")
+            raise yaml.YAMLError("a key must be a name, not a list or a mapping")
         if twice := [key for key, count in Counter(spelt(key.value) for key, _ in node.value).items() if count > 1]:
             raise yaml.YAMLError(f"the key {twice[0]} is given twice")
         self.flatten_mapping(node)

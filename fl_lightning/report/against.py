@@ -59,7 +59,7 @@ def arrange(runs: Sequence[Run], name: str, metric: Metric, last: int | None) ->
                 if len(others) > is_column:  # a column moves only because some setting does
                     warnings.append(f"Against {name}, the points of {own} also differ in {', '.join(others)}.")
     if not any(point.x is not None for lines in panels.values() for line in lines.values() for point in line):
-        raise UserError(f"--against {name}: no run has both that and a final {metric.name}.")
+        raise UserError(f"--against {name}: no run has both a value of {name} and a final {metric.name}.")
     return panels, list(dict.fromkeys(warnings))
 
 
@@ -88,7 +88,7 @@ def _points(runs: Sequence[Run], name: str, is_column: bool, metric: Metric, las
     names = [*differing(runs), "rounds", name]
     points = []
     for seeds in grouped(runs, lambda run: repr([run.config.get(setting) for setting in names])).values():
-        # A method that a case does not touch has run once in each, to the same result.
+        # A method that a condition does not touch has run once in each, to the same result.
         results = {
             (run.seed, y): run for run in finished(seeds) if math.isfinite(y := value_of(run, metric.name, last))
         }

@@ -1,4 +1,4 @@
-"""Sorting runs into cases that can be compared, and saying where a comparison is not fair."""
+"""Sorting runs into conditions that can be compared, and saying where a comparison is not fair."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -36,7 +36,7 @@ FAIR_IN_ROUNDS = (
 
 @dataclass
 class Case:
-    """Runs on one dataset, split and cohort size, and in one case of their sweep, by label."""
+    """Runs on one dataset, split and cohort size, and in one condition of their sweep, by label."""
 
     parts: tuple[str, ...]  # of its title
     groups: dict[str, list[Run]]
@@ -81,7 +81,7 @@ def choice_of(runs: Sequence[Run]) -> Choice | None:
 
 
 def sort_into_cases(runs: Sequence[Run], by: Sequence[str] = ()) -> list[Case]:
-    """`by` names settings that make a case, besides those of a sweep's cases."""
+    """`by` names settings that make a condition, besides those of a sweep's conditions."""
     by_title = grouped(runs, title_parts)
     # A setting parts the runs only if it would otherwise part the runs of one method.
     names = [
@@ -102,7 +102,7 @@ def sort_into_cases(runs: Sequence[Run], by: Sequence[str] = ()) -> list[Case]:
 
 
 def _in_case(run: Run, name: str) -> str:
-    """The record comes first: a method without DP has no dp.epsilon, and yet it ran in that case."""
+    """The record comes first: a method without DP has no dp.epsilon, and yet it ran in that condition."""
     value = run.record.case.get(name, run.config.get(name))
     in_title = name in SPLIT and run.config.get("partition") in ("dirichlet", "shards")
     return "" if value is None or in_title else described({name: value})
@@ -151,7 +151,7 @@ def _warnings(groups: dict[str, list[Run]]) -> list[str]:
     ended = [run for run in with_rounds if run.summary]
     if (changes := late_changes(ended)) and not all(late_change_in(run.history) for run in ended):
         found.append(
-            f"Only some of the runs end with {changes[0]}, so their final accuracies also differ by what it gains."
+            f"Only some of the runs end with {changes[0]}, so the differences in final accuracy include its gain."
         )
     if len({run.summary.get("test_fingerprint") for run in summarised} - {None}) > 1:
         found.append("The runs are not comparable: they were scored on different test data.")
@@ -165,7 +165,7 @@ def _warnings(groups: dict[str, list[Run]]) -> list[str]:
     if len({tuple(run.seed for run in group) for group in groups.values()}) > 1:
         found.append("The methods have different seeds; differences use the seeds that they share with the baseline.")
     found += [
-        f"{label} has one seed more than once."
+        f"{label} has several runs with the same seed."
         for label, group in groups.items()
         if len({run.seed for run in group}) < len(group)
     ]

@@ -123,13 +123,13 @@ def _each_once(runs: list[Run]) -> list[Run]:
 def _metric(runs: list[Run], name: str | None, mode: str | None) -> Metric:
     if name is None:
         if mode:
-            raise UserError("--mode is the direction of --metric. Name that too.")
+            raise UserError("--mode says whether a lower or a higher --metric is better. Give --metric too.")
         if (name := default_metric(runs)) != ACCURACY:
             scores = ", ".join(
                 own for own in columns_of(runs) if own.startswith(EVALUATED) and not own.endswith(SPREAD)
             )
             is_for_own_models = name.startswith("clients/") and any(run.is_personal for run in runs)
-            why = "Some clients have models of their own" if is_for_own_models else f"Not every run has {ACCURACY}"
+            why = "Some clients have personalised models" if is_for_own_models else f"Not every run has {ACCURACY}"
             print(f"{why}, so the runs are compared by {name}. --metric takes: {scores}.\n")
     check_column(name, runs)
     return Metric.of(name, runs, mode_of(name, mode))
@@ -142,7 +142,7 @@ def _check_axes(runs: list[Run], by: Sequence[str], x: str, against: Sequence[st
             raise UserError(f"--by {name}: no run has such a setting.{nearest(name, settings)}")
     check_choice("--x", x, compare_plots.X_AXES)
     if not any(compare_plots.X_AXES[x][0] in run.columns for run in runs):
-        raise UserError(f"--x {x}: none of the runs records that.")
+        raise UserError(f"--x {x}: none of the runs records {x}.")
     for name in against:
         check_against(name, runs)
 

@@ -104,7 +104,7 @@ def _curve(axes: Any, runs: Sequence[Run], name: str, unit: float, x: str, style
 
 def axis_warnings(table: Table, x: str) -> list[str]:
     found = [
-        f"{label} has no curve against {x}, since its runs do not record that."
+        f"{label} has no curve against {x}, since its runs do not record it."
         for label, runs in table.case.groups.items()
         if any(run.history and X_AXES[x][0] not in run.columns for run in runs)
     ]

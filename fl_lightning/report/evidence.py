@@ -1,4 +1,4 @@
-"""What stands behind a case's table: each seed's difference from the baseline, and the scores of tuning."""
+"""What stands behind a condition's table: each seed's difference from the baseline, and the scores of tuning."""
 
 import math
 from html import escape

@@ -84,7 +84,8 @@ def scale_warnings(metric: Metric, runs: Sequence[Run]) -> list[str]:
     if len(kinds) < 2 or not MEASURED_ACCURACY.fullmatch(metric.name):
         return []
     return [
-        f"Some runs log their own {metric.name}, which is shown as they log it. Do they log a share, as the others?"
+        f"In some runs the module logs {metric.name} itself, and that value is shown unscaled. Check that it is a "
+        "fraction from 0 to 1, as in the other runs."
     ]
 
 

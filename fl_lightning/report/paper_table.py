@@ -1,4 +1,4 @@
-"""One table of methods by cases, as papers print it."""
+"""One table of methods by conditions, as papers print it."""
 
 import re
 import statistics

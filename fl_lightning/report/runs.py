@@ -38,7 +38,7 @@ class Run:
     summary: dict[str, Any]  # empty if the run has not finished
     surface: dict[str, Any]  # of its loss landscape; empty if it has none
     record: SweepRecord = field(default_factory=SweepRecord)
-    module: dict[str, Any] = field(default_factory=dict)  # its class and plain arguments, where they are stored
+    module: dict[str, Any] = field(default_factory=dict)  # its class and simple arguments, where they are stored
 
     @staticmethod
     def read_config(folder: Path) -> dict[str, Any]:

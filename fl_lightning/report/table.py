@@ -1,4 +1,4 @@
-"""The table of one case, and their forms as text."""
+"""The table of one condition, and its forms as text."""
 
 import math
 import statistics
@@ -25,7 +25,7 @@ TARGET_SHARE = 0.95
 
 @dataclass
 class Line:
-    """One method in one case. Each list has a value for each seed that has one."""
+    """One method in one condition. Each list has a value for each seed that has one."""
 
     label: str
     seeds: int
@@ -123,7 +123,7 @@ def _to_target(run: Run, metric: Metric, target: float) -> tuple[float, float, f
 
 
 def _baseline_in(case: Case, name: str | None) -> str:
-    """The one of that name, or else plain averaging, a stack on that, or the first."""
+    """The one of that name, or else federated averaging, a stack on that, or the first."""
     by_name = {label.lower(): label for label in case.groups}
     stacks = {label: str(runs[0].config["method"]).split("+") for label, runs in case.groups.items()}
     fallback = min(stacks, key=lambda label: (stacks[label] != [PLAIN_AVERAGING], PLAIN_AVERAGING not in stacks[label]))
@@ -181,7 +181,10 @@ def gaps(table: Table) -> list[str]:
         if not any(name in run.columns for run in runs):
             found.append(f"{label} has no {name}.")
         elif seeds := [str(run.seed) for run in runs if math.isnan(run.final(name))]:
-            found.append(f"{label} has no finite {name} at the end with seed {', '.join(seeds)}; its means lack that.")
+            found.append(
+                f"{label} has no finite {name} at the end with seed {', '.join(seeds)}, so its means leave that seed "
+                "out."
+            )
     return found
 
 

@@ -1,4 +1,4 @@
-"""What a checkpoint holds of the server, and how that is put back."""
+"""What a checkpoint holds of the server, and how that is restored."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

@@ -45,7 +45,8 @@ class ClientModels:
         file = self._file(position_of(client, self.names))
         if self.with_files and not file.exists():
             raise UserError(
-                f"There is no {file}. The clients' models are written as a run ends, where rank 0 or their site runs."
+                f"There is no {file}. The clients' models are written when a run ends: on rank 0's machine in a "
+                "simulation, and at each site in a deployment."
             )
         return load_file(file) if self.with_files else {}
 

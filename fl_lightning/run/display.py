@@ -44,7 +44,7 @@ def describe_data(plan: Plan) -> str:
     text += f", and {plan.server_sets.get('test', 0):,} to test on"
     for split, verb in (("val", "validate"), ("test", "test")):
         if sizes := [own[split] for own in plan.held_out.values() if split in own]:
-            text += f"; {counted(len(sizes), 'client')} with {sum(sizes):,} of their own to {verb} on"
+            text += f"; {counted(len(sizes), 'client')} with {sum(sizes):,} local samples to {verb} on"
     return text
 
 

@@ -81,7 +81,7 @@ def code_fingerprint(classes: Iterable[Any]) -> str:
 
 
 def blueprint(module: Any, code: str | None = None) -> dict[str, Any]:
-    """How to build the module again, as far as it shows: its class, its plain arguments, and a hash to check by.
+    """How to build the module again, as far as it shows: its class, its simple arguments, and a hash to check by.
     `code` is the fingerprint of its code, if that is at hand."""
     kind, known = type(module), {**vars(module), **getattr(module, "hparams", {})}
     arguments = {name: known[name] for name in inspect.signature(kind).parameters if _is_plain(known.get(name, kind))}

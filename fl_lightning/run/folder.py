@@ -49,7 +49,7 @@ def _check_nothing_is_in_the_way(path: Path, names: Iterable[str]) -> None:
     for name in names:
         if (taken := path / name).is_file() or any(file.is_file() for file in taken.rglob("*")):
             raise UserError(
-                f"{taken} is not part of a run that can go on, and a new run would write there. "
+                f"{taken} is not part of a run that can be resumed, and a new run would overwrite it. "
                 "Choose another --out, or move it away."
             )
 
@@ -250,7 +250,7 @@ def without_sparse(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def exported(module: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
-    """The tensors of a state dict under the names of the plain architecture."""
+    """The tensors of a state dict under the names of the unwrapped architecture."""
     prefix = getattr(module, "export_prefix", "")
     return {name.removeprefix(prefix): value for name, value in state.items() if hasattr(value, "shape")}
 

@@ -65,7 +65,8 @@ class FrozenBase:
         inside = {parameter for model in models.values() for parameter in model.parameters()}
         if any(tensors[name] in inside for name in tensors.local):
             log.warning(
-                "Each client has its own adapter, so none is written. Save those of client_model or load_model."
+                "Each client has its own adapter, so none is written. To save a client's, get its model from "
+                "client_model or load_model(client=...)."
             )
             return
         for name, model in models.items():
@@ -81,7 +82,10 @@ class FrozenBase:
         if models and not self._first_buffers.equal(tensors.read_statistics()):
             beside.append("a buffer, such as BatchNorm's")
         if beside:
-            log.warning(f"The run has changed {beside[0]}, which no adapter holds. model.safetensors has it.")
+            log.warning(
+                f"The run has changed {beside[0]}, which no adapter holds. The adapter alone is therefore not the "
+                "trained model: load model.safetensors."
+            )
 
 
 def changes_in_base(module: nn.Module, hashes: Mapping[str, str]) -> list[str]:

@@ -89,13 +89,13 @@ def _check_server_sets_are_unseen(inputs: Inputs, of_datamodules: Sequence[str])
     for split, shard in inputs.server_sets.items():
         if private and inputs.clients.holds_samples_of(shard):
             raise UserError(
-                f"The {split} data holds samples that clients train on, and {private} would not cover scores on them. "
-                f"Give public data as {split}=, or none."
+                f"The {split} data holds samples that clients train on, and the privacy guarantee of {private} would "
+                f"not cover scores on them. Give public data as {split}=, or none."
             )
         if split in of_datamodules and any(_overlaps(shard, own) for own in inputs.clients.train):
             raise UserError(
-                f"The {split} DataModule holds samples that clients train on. Each DataModule is set up under a seed "
-                "of its own, so give a random split a generator with a fixed seed. To score on such samples on "
+                f"The {split} DataModule holds samples that clients train on. Each DataModule is set up under a "
+                "different seed, so give a random split a generator with a fixed seed. To score on such samples on "
                 f"purpose, give {split}= a DataLoader."
             )
 

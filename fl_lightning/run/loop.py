@@ -241,7 +241,7 @@ class RunLoop:
         self.trainer.publish(self.state.history[-1])
 
     def _score_again_if_changed(self, scored_version: int) -> int:
-        """The last row describes the model that is saved, even if a callback has put an earlier one back."""
+        """The last row describes the model that is saved, even if a callback has restored an earlier one."""
         if self._model_version() != scored_version and self.plan.evaluates:
             log.info("The model was changed after its last round, so it is evaluated again.")
             self._record(self._between_rounds(self.state.round), time.perf_counter(), is_conclusion=True)
@@ -268,4 +268,4 @@ class RunLoop:
                 self.trainer.call("on_exception", error)
             self.outputs.tracker.close(succeeded=False)
         if self.folder and self.folder.state_file.exists() and not isinstance(error, UserError):
-            error.add_note(f"The checkpoint in {self.folder.path} stands; fit(..., resume=True) goes on from it.")
+            error.add_note(f"The checkpoint in {self.folder.path} is intact. fit(..., resume=True) continues from it.")

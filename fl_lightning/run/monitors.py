@@ -35,9 +35,9 @@ def _monitors(callbacks: Sequence[Any]) -> list[tuple[str, str]]:
 
 def _refusal(callback: str, monitor: str) -> UserError:
     return UserError(
-        f"{callback} monitors {monitor!r}, which means validation data, and no validation gives it. That takes fit's "
-        "val= or the clients' own, and a validation_step that logs the name. The test set is read only by a whole "
-        "column's name, such as test/loss."
+        f"{callback} monitors {monitor!r}, but no validation gives that metric. Give validation data, as fit's val= "
+        "or at the clients, and log the name in validation_step. To monitor the test set, give the column's full "
+        "name, such as test/loss."
     )
 
 

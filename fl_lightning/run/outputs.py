@@ -87,7 +87,9 @@ class Outputs:
         now = _times_of_plots(folder)
         for name, draw in plots.items():
             if name in now and now[name] != self._earlier_plots.get(name):
-                log.info(f"A callback or method has written {folder / name}, so the run's own is not drawn.")
+                log.info(
+                    f"A callback or method has written {folder / name}, so the built-in plot of that name is not drawn."
+                )
             else:
                 draw(folder / name)
         # LossLandscape logs its own.

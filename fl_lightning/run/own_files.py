@@ -28,8 +28,9 @@ def check_replaceable(folder: Path, names: Iterable[str]) -> None:
     foreign = [file.name for file in present if not file.is_file() or _hash(file) not in recorded.get(file.name, ())]
     if foreign:
         raise UserError(
-            f"This would replace {', '.join(foreign)} in {folder}, which fl-lightning has no record of writing as it "
-            "now stands. Nothing was changed. Choose another --out, or move what you want to keep and delete the rest."
+            f"This would replace {', '.join(foreign)} in {folder}, which fl-lightning did not write, or which has "
+            "been edited since. Nothing was changed. Choose another --out, or move what you want to keep and delete "
+            "the rest."
         )
 
 

@@ -39,8 +39,8 @@ class Fitted:
         own = self._models.tensors_of(client)
         if self._why_no_copy:
             raise UserError(
-                f"client_model gives a copy of the module, and {self._why_no_copy}. Fit with out=, and load into a "
-                "module of your own with load_model(out, module=..., client=...)."
+                f"client_model gives a copy of the module, but {self._why_no_copy}. Fit with out=, build a new "
+                "module, and load into it with load_model(out, module=..., client=...)."
             )
         model = copy_of_module(self._module).train()  # as the tensors were saved: `eval` may merge an adapter
         load_some(model, self._shared | own)

@@ -93,11 +93,11 @@ def _introduce(federation: Federation, options: Options, folder: RunFolder | Non
     if plan.publication.allows("fact", SIZES):
         log.info(display.describe_clients(plan, federation.label_counts))
     if folder and plan.publication.private_method:
-        log.info(f"The run's key and what else is private go to {folder.private_folder()}. A resume needs it.")
+        log.info(f"The run's key and its other private files go to {folder.private_folder()}. A resume needs it.")
     if plan.rounds:
         lr, is_by_client = federation.base_lr * options.lr_factor(1), options.schedule.local_steps is not None
         log.info(display.describe_rounds(plan, lr, federation.has_scheduler, is_by_client=is_by_client))
-        loop = f"Lightning's Trainer, since {why_not_plain}" if why_not_plain else "the lean loop"
+        loop = f"Lightning's Trainer, since {why_not_plain}" if why_not_plain else "the built-in loop"
         log.info(f"The module runs in {loop}.")
 
 

@@ -65,7 +65,10 @@ def exchange(
     federation, number, timeline = current.federation, current.result.round, current.result.timeline
     store, start = federation.store, federation.model.working.start
     if trained.totals:
-        raise UserError(f"{next(iter(trained.totals))[0]} sums its clients' replies, which asynchronous rounds cannot.")
+        raise UserError(
+            f"{next(iter(trained.totals))[0]} sums its clients' replies, which is not possible in asynchronous "
+            "rounds. Use it with a synchronous method."
+        )
     federation.executor.commit()
     fresh = {upload.client: upload for upload in trained.each}
     timeline.note_replies(trained.each)

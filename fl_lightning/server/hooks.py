@@ -113,7 +113,7 @@ class ServerHooks:
         for method in self.methods:
             message = self._call(method, "broadcast")
             if callable(message):
-                refuse_revealing(self.current.plan, method, "sends each client a message of its own")
+                refuse_revealing(self.current.plan, method, "sends each client a different message")
                 if self.current.plan.masks_uploads:
                     raise UserError(
                         f"SecureAggregation and {type(method).__name__} cannot be stacked: a message to one client "

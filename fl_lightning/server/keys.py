@@ -33,9 +33,14 @@ class Secrets:
         kept = load_tree(path) if path.exists() else None
         is_another_key = kept is not None and given not in (None, kept["given"])
         if self._is_resumed and kept is None:
-            raise UserError(f"{path} is missing. Without its key, the run would spend privacy twice on a round.")
+            raise UserError(
+                f"{path} is missing. Without its key, the run would spend its privacy budget twice on a round. "
+                "Restore the file, or start a new run."
+            )
         if self._is_resumed and is_another_key:
-            raise UserError(f"The run began with another {method}.key. Leave it out to go on.")
+            raise UserError(
+                f"The run began with another {method}.key. Leave out {method}.key to resume with the saved one."
+            )
         # A run that was killed before its first checkpoint may have released something, and must repeat it.
         if kept is None or is_another_key or (kept["run"] != run and not self._is_resumed):
             save_tree(path, kept := new, durable=True)

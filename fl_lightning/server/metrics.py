@@ -57,7 +57,12 @@ def _over_cohort(current: CurrentRound, name: str, by_client: Mapping[int, Logge
     if not counted:
         return math.nan
     if lacking := [plan.name_of(client) for client in by_client if client not in counted]:
-        current.federation.notice([f"{name} leaves out a client in a round in which it has no value: {lacking[0]}."])
+        current.federation.notice(
+            [
+                f"{name} leaves out a client in any round in which that client's value is NaN, as happened for client "
+                f"{lacking[0]}."
+            ]
+        )
     entries = [(entry.value, entry.weight or plan.sizes[client]) for client, entry in counted.items()]
     return reduced(entries, next(iter(counted.values())).reduction)
 

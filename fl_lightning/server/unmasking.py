@@ -23,7 +23,7 @@ def with_masking(jobs: Sequence[Job], plan: Plan) -> list[Job]:
     cohort = sorted(job.client for job in jobs)
     if len(cohort) < LEAST_COHORT:
         raise UserError(
-            f"A method asks {len(cohort)} of the clients, and SecureAggregation needs {LEAST_COHORT} or more."
+            f"A method asks only {len(cohort)} of the clients, but SecureAggregation needs {LEAST_COHORT} or more."
         )
     masking = Masking(secrets.token_hex(16), cohort, float(sum(map(plan.weight_of, cohort))))
     return [replace(job, masking=masking) for job in jobs]

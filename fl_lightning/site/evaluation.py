@@ -32,7 +32,7 @@ def hits_of(prediction: Prediction | None) -> np.ndarray | None:
 def score_batches(
     working: WorkingModel, shard: Shard, size: int, rank: int, ranks: int, adapt: Callable[[], Any]
 ) -> list[BatchScore]:
-    """This rank's batches. A step may change the module, so it is put back before each, and then `adapt` runs."""
+    """This rank's batches. A step may change the module, so it is restored before each, and then `adapt` runs."""
     scores = []
     for index, part in list(enumerate(shard.evaluation_batches(size)))[rank::ranks]:
         working.reset(working.ready)
@@ -106,5 +106,8 @@ def missing_metrics(evaluation: Evaluation, working: WorkingModel, split: str) -
             )
         notices.append(f"There is no {split}/loss: {cause}.")
     if f"{split}/accuracy" not in names:
-        notices.append(f"There is no {split}/accuracy: could not find the logits. Log `accuracy` in validation_step.")
+        notices.append(
+            f"There is no {split}/accuracy, since the module's logits could not be found. Log `accuracy` in "
+            "validation_step."
+        )
     return notices

@@ -18,18 +18,23 @@ from fl_lightning.site.continued_fit import extra_states
 from fl_lightning.site.local_training import LocalTraining
 
 CURE = (
-    'Give local_state="keep" (--local-state keep) to let each client\'s fit go on from round to round, or '
-    'local_state="reset" if each round shall start afresh.'
+    'Give local_state="keep" (--local-state keep) to continue each client\'s fit from round to round, or '
+    'local_state="reset" to start each round afresh.'
 )
 
 
 def check_nothing_is_lost(training: LocalTraining, extra_states_before: Mapping[str, Any]) -> None:
     if rate_is_still_rising(training):
-        raise UserError(f"Its learning rate is still warming up as local training ends, and would start again. {CURE}")
+        raise UserError(
+            "The learning rate is still warming up when local training ends, and the warm-up would start again in "
+            f"each round. {CURE}"
+        )
     if lost := _changed_counter(training) or _changed_extra_state(training.module, extra_states_before):
         raise UserError(f"Training changes {lost}, which is not averaged, and would be lost in each round. {CURE}")
     if _holds_an_accountant(training):
-        raise UserError(f"The module's privacy accountant would forget in each round what it has spent. {CURE}")
+        raise UserError(
+            f"The module's privacy accountant would be reset in each round, and so report too small an epsilon. {CURE}"
+        )
 
 
 def rate_is_still_rising(training: LocalTraining) -> bool:

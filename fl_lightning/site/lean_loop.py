@@ -1,4 +1,4 @@
-"""Local training for a plain module: `training_step`, one optimiser and `self.log`."""
+"""The built-in loop, for a module that needs only `training_step`, one optimiser and `self.log`."""
 
 from collections.abc import Callable, Iterator
 from functools import cache, partial

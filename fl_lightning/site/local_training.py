@@ -78,7 +78,7 @@ class LocalTraining:
         return self._orders[epoch]
 
     def batches(self, epoch: int, most: int | None) -> Iterator[Any]:
-        """On the device, for the lean loop."""
+        """On the device, for the built-in loop."""
         size, device = self.plan.batch_size, self.working.device
         if self.loader is None:
             return self.shard.batches(size, device, self.order(epoch)[: most and most * size], training=True)
@@ -123,8 +123,8 @@ class LocalTraining:
             if not lacks_head:
                 raise
             raise UserError(
-                f"{type(method).__name__} adds a term on the head's input or output, and in this step the head has not "
-                "run with gradients. Under gradient checkpointing, give use_reentrant=False."
+                f"{type(method).__name__} adds a loss term on the head's input or output, but in this step the head "
+                "has not run with gradients. Under gradient checkpointing, give use_reentrant=False."
             ) from error
 
     def note_loss(self, loss: Tensor) -> None:

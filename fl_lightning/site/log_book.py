@@ -69,16 +69,18 @@ class ClientLogger(DummyLogger):
     It also stands in on a server that has no logger.
     """
 
-    def __init__(self, book: LogBook, users: str = "clients give") -> None:
+    def __init__(self, book: LogBook, where: str = "On clients") -> None:
         super().__init__()
-        self.book, self._users = book, users
+        self.book, self._where = book, where
 
     def log_metrics(self, metrics: Any, *_: Any, **__: Any) -> None:
         for name, value in metrics.items():
             self.book.log(name, value)
 
     def _note(self, name: str) -> None:
-        self.book.notices.append(f"What {self._users} to self.logger.{name} is dropped. Numbers go through self.log.")
+        self.book.notices.append(
+            f"{self._where}, anything written to self.logger.{name} is dropped. Log numbers with self.log."
+        )
 
     @cached_property
     def _folder(self) -> TemporaryDirectory[str]:

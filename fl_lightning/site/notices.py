@@ -24,7 +24,7 @@ def gathering_notices() -> Iterator[list[str]]:
 
     def drop(*_: Any, **__: Any) -> None:
         """It would reach the run's record from rank 0's clients alone, and whether or not the run is private."""
-        notices.append("What clients give to wandb.log is dropped. Numbers go through self.log.")
+        notices.append("On clients, anything passed to wandb.log is dropped. Log numbers with self.log.")
 
     with diverting_wandb(drop), patched(warnings, showwarning=note_warning):
         yield notices

@@ -30,7 +30,7 @@ class Stepper:
         self.training, self._step, self._factor = training, step, training.lr_factor
         self._optimizer, self._rates, self._has_gradients = optimizer, list[Any](), False
         if self._factor != 1 and any(group.get("lr") is None for group in self._groups):
-            raise UserError(f"lr_schedule multiplies the learning rate, and this {type(optimizer).__name__} has none.")
+            raise UserError(f"lr_schedule multiplies the learning rate, but this {type(optimizer).__name__} has none.")
         record = OptimiserRecord(optimizer, self._factor, is_wrapped=is_wrapped, is_continued=bool(training.kept))
         self.record = record
         progress = training.progress

@@ -51,14 +51,17 @@ class Site:
         return upload
 
     def _in_either_loop(self, job: Job) -> tuple[Upload, States | None]:
-        """A job that the lean loop cannot finish starts again."""
+        """A job that the built-in loop cannot finish starts again."""
         if self.host.prepared.why_not_plain or why_data_needs_the_trainer(self.data.train):
             return self._do(job, lean=False)
         try:
             return self._do(job, lean=True)
         except TrainerNeeded as need:
             upload, states = self._do(job, lean=False)
-            upload.notices.append(f"The module asks for trainer.{need}; where it does, Lightning's Trainer runs it.")
+            upload.notices.append(
+                f"The module uses trainer.{need}, which the built-in loop lacks, so those jobs run again in "
+                "Lightning's Trainer."
+            )
             return upload, states
 
     def _do(self, job: Job, *, lean: bool) -> tuple[Upload, States | None]:

@@ -1,4 +1,4 @@
-"""Local training by Lightning's own Trainer, for every module that is not plain."""
+"""Local training by Lightning's own Trainer, for every module that the built-in loop cannot run."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -98,8 +98,8 @@ class TrainerLoop:
             if self._can_validate:
                 raise UserError(str(error)) from error
             raise UserError(
-                f"{error}. To validate as it trains, a client needs validation data of its own (ClientData's val, or "
-                "a val_dataloader), and the module a validation_step."
+                f"{error}. To validate as it trains, a client needs validation data (ClientData's val, or a "
+                "val_dataloader), and the module needs a validation_step."
             ) from error
 
     def _log(self, layer: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
@@ -175,7 +175,9 @@ class TrainerLoop:
         self.training.book.end_epoch(reset=False)
         self._epoch_has_ended = True
         if trainer.max_epochs == -1 and trainer.global_step == self._steps_at_epoch:
-            raise UserError("local_steps counts steps of self.optimizers(), and an epoch took none. Use local_epochs.")
+            raise UserError(
+                "local_steps counts steps of self.optimizers(), but a whole epoch took no such step. Use local_epochs."
+            )
         if self._steps_at_epoch < trainer.global_step < trainer.max_steps:
             _allow_epoch(trainer, trainer.current_epoch + 1)
         self._steps_at_epoch = trainer.global_step

@@ -94,8 +94,9 @@ def _check_no_way_round(methods: Sequence[Method], upload: Upload, read_as_sent:
         floats = sum(own.numel() for own in entries if isinstance(own, Tensor) and own.is_floating_point())
         if floats >= length > 1:
             raise UserError(
-                f"{type(transform).__name__} and {type(method).__name__} cannot be stacked: the other's reply is "
-                "as large as the model, and would get round it. Take the clients' updates in combine_uploads."
+                f"{type(transform).__name__} and {type(method).__name__} cannot be stacked: the reply of "
+                f"{type(method).__name__} is as large as the model, and would bypass {type(transform).__name__}. Read "
+                "the clients' updates in combine_uploads instead."
             )
 
 
@@ -153,4 +154,7 @@ def _check_methods_were_served(
         if training.lr_factor != 1:
             waiting.append("lr_schedule")
         if waiting:
-            raise UserError(f"{waiting[0]} acts at an optimiser's step, and the weights changed without one.")
+            raise UserError(
+                f"{waiting[0]} acts at an optimiser's step, but the weights changed without one. Update them through "
+                "optimizer.step()."
+            )

@@ -137,7 +137,7 @@ def test_doubtful_files_are_refused_with_the_cause(monkeypatch):
     save("odd/north.csv", of("north"), ["weight"]), save("odd/south.csv", of("south"))
     with pytest.raises(UserError, match="has the column 'weight'"):
         clients(data="odd")
-    with pytest.raises(UserError, match="no epsilon covers them"):
+    with pytest.raises(UserError, match="the privacy guarantee would not cover them"):
         clients({"method": "dp", "dp": {"epsilon": 1}}, data="all.csv")
     name = save("all.parquet", ROWS)
     monkeypatch.setitem(sys.modules, "pyarrow", None)

@@ -121,7 +121,7 @@ def test_sites_keep_their_states_and_go_on_from_the_checkpoint():
     simulated(whole := Net(), [Scaffold()], rounds=5, clients_per_round=3)
     assert torch.equal(flat(resumed), flat(whole))
     assert not list(Path("run").rglob("client-*")) and 1 <= len(list(Path("west").glob("run-*/*"))) <= 3
-    with pytest.raises(UserError, match="as a simulation, since its sites hold their own states"):
+    with pytest.raises(UserError, match="as a simulation, since the clients' states are at its sites"):
         simulated(Net(), [Scaffold()], rounds=6, resume=True, allow_changes=True, **options)
 
 

@@ -76,7 +76,7 @@ def test_a_site_that_comes_back_with_other_data_is_refused():
         sites.make_data = lambda _: data_of("south")
         sites.start("west", later=True)
         sites.on_request = on_request
-        with pytest.raises(UserError, match="In round 2, west has come back with other data"):
+        with pytest.raises(UserError, match="In round 2, west has reconnected with data that differs"):
             sites.fit()
 
 
@@ -150,5 +150,5 @@ def test_a_quorum_goes_on_and_records_who_was_missing(caplog):
 
 
 def test_asynchronous_rounds_take_no_quorum():
-    with pytest.raises(UserError, match="Drop quorum"):
+    with pytest.raises(UserError, match="Leave out --quorum"):
         Federation(Net, lambda: [FedBuff(buffer=2)]).fit(quorum=2)

@@ -116,8 +116,8 @@ def with_another_model_for_north(name, request):
 @pytest.mark.parametrize(
     ("dishonesty", "message"),
     [
-        (with_the_coordinators_key, "masking key does not fit"),
-        (with_another_key_under_the_signature, "masking key does not fit"),
+        (with_the_coordinators_key, "masking key does not match"),
+        (with_another_key_under_the_signature, "masking key does not match"),
         (without_masks, "not one that its experiment describes"),
         (with_all_the_weight_on_north, "not one that its experiment describes"),
         (again_without_west, "not one that its experiment describes"),
@@ -137,7 +137,7 @@ def test_a_misshapen_term_and_a_quorum_are_refused(sites):
             answer.content.masked[0].words = answer.content.masked[0].words[:, 1:].clone()
 
     with Federation(Net, secure, **sites) as federation:
-        with pytest.raises(UserError, match="Drop quorum"):
+        with pytest.raises(UserError, match="Leave out --quorum"):
             federation.fit(quorum=3)
         federation.on_answer = cut_short
         with pytest.raises(UserError, match="east's answer is refused: a term has the shape"):

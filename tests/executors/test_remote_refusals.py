@@ -133,7 +133,7 @@ BAD_UPLOADS = [
     (lambda own: setattr(own, "change", None), "the change of the model is missing"),
     (lambda own: setattr(own, "client", 0), "in another site's name"),
     (lambda own: setattr(own, "loss", "low"), "loss has the wrong type"),
-    (lambda own: own.notices.append("Text"), "not a site's to say"),
+    (lambda own: own.notices.append("Text"), "only the coordinator may set"),
     (lambda own: own.replies.clear(), "a method's reply is missing"),
     (lambda own: own.logged.update({"\x1b[2J": Logged(1.0)}), "not printable"),
     (lambda own: summed(own).update(rows=Gram(torch.zeros(2, 2))), "the features of single samples"),
@@ -168,7 +168,7 @@ def test_other_machines_are_named(monkeypatch, caplog):
         usual = remote_sites.this_machine
         monkeypatch.setattr(remote_sites, "this_machine", lambda device: usual(device) | {"torch": "2.11.9"})
         sites.fit()
-    assert "the last bits may not be the simulation's: torch is 2.11.9 here and" in caplog.text
+    assert "from a simulation's in the last bits: torch is 2.11.9 here and" in caplog.text
     assert "and 2.11.9 at the coordinator" in Path("west.log").read_text()
 
 
@@ -233,7 +233,7 @@ def test_a_marked_sample_is_in_no_byte_that_leaves(methods, rounds):
 
 
 def test_an_errors_text_stays_at_the_site():
-    with Federation(Failing, list, marked, ["west"]) as sites, pytest.raises(UserError, match="text stays there"):
+    with Federation(Failing, list, marked, ["west"]) as sites, pytest.raises(UserError, match="text stays at the site"):
         sites.fit()
     assert any(isinstance(answer, Description) for answer in sites.answers("west"))
     assert not traces_in(b"".join(sites.arrived["west"]), [MARK]) and NAME in Path("west.log").read_text()

@@ -127,13 +127,16 @@ def test_images_is_the_long_name_of_the_image_flags_and_a_named_network_takes_an
         (["--momentum", "0.9"], "momentum would have no effect"),
         (["--image-size", "8"], "image_size would have no effect"),
         (["--data", "elsewhere"], "data would have no effect"),
-        (["--ckpt_path", "last.ckpt"], "ckpt_path cannot apply"),
+        (["--ckpt_path", "last.ckpt"], "ckpt_path is not supported"),
         (["--data.root", "${oc.env:HOME}"], "resolvers are not run"),
         (["--partition", "dirichlet"], "Give `partition: iid`"),
         (["--data.order", "own"], "train_dataloader_of"),
         (["--sites.north.size", "9"], "the clients are those under `sites:`"),
         (["--method", "fedegg"], "guiding images"),
-        (["--lr_scheduler.class_path", "ExponentialLR", "--lr_scheduler.gamma", "0.5"], "needs `optimizer`"),
+        (
+            ["--lr_scheduler.class_path", "ExponentialLR", "--lr_scheduler.gamma", "0.5"],
+            "no effect without `optimizer`",
+        ),
     ],
 )
 def test_what_cannot_apply_is_refused_by_name(flags, message, refused):
@@ -188,7 +191,7 @@ def test_another_keyword_or_default_is_other_code(old, new):
 
 def test_an_argument_that_every_site_sets_is_not_tuned(refused):
     Path("sweep.yaml").write_text(PROJECT + "sites: {a: {size: 9}, b: {size: 8}}\ntune: {size: [10, 20]}")
-    assert "every site has its own" in refused("sweep", "sweep.yaml", "--methods", "fedavg")
+    assert "every site overrides it" in refused("sweep", "sweep.yaml", "--methods", "fedavg")
 
 
 def test_code_with_a_descriptor_has_a_fingerprint():

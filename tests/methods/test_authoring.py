@@ -20,7 +20,7 @@ def method(name, **members):
     [
         ({"agregate": lambda self, server: None}, "Did you mean 'aggregate'"),
         ({"adjust_gradient": lambda self, c: None}, "Did you mean 'adjust_gradients'"),
-        ({"on_round_end": lambda self, server: None}, "on_round_end is no hook"),
+        ({"on_round_end": lambda self, server: None}, "on_round_end is not a hook"),
         ({"aggregate": lambda self, server: 2 * server.update}, "Change server.update in place"),
         ({"refine": lambda self, server: server.weights()}, "Change server.model in place"),
         ({"adjust_gradients": lambda self, client: [client.weights()]}, "Change the gradients in place"),

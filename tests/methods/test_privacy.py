@@ -185,7 +185,7 @@ def test_the_seed_does_not_give_the_noise_away_and_the_key_is_kept_for_a_resume(
     with pytest.raises(UserError, match="which DP does not allow"):
         fit(Net(), federation(classes=(0, 1)), methods=[dp(key=None)], out="lost", allow_changes=True, **options)
     (private_folder.find(Path("lost")) / "dp-key.safetensors").unlink()
-    with pytest.raises(UserError, match="spend privacy twice"):
+    with pytest.raises(UserError, match="spend its privacy budget twice"):
         fit(Net(), methods=[dp(key=None)], out="lost", **options)
 
 

@@ -100,5 +100,5 @@ def test_each_client_gets_its_own_message_and_pays_for_it():
     trainer = fit(Net(), rounds=1, methods=[Addressed()], devices=2)
     assert trainer.summary["traffic"]["down"] == 4 * MODEL_BYTES + 4 * (1 + 2 + 3 + 4)
     del Addressed.reply
-    with pytest.raises(UserError, match="a message of its own"):
+    with pytest.raises(UserError, match="a different message"):
         fit(Net(), methods=[Addressed(), DP(noise_multiplier=1.0)])

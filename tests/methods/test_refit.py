@@ -174,7 +174,7 @@ class Tempered(nn.Linear):
 def test_a_head_that_would_not_use_the_solution_is_refused(method, change):
     module = Net()
     module.head = change(module.head)
-    with pytest.raises(UserError, match="computes with others"):
+    with pytest.raises(UserError, match="derives its weights from other tensors"):
         fit(module, methods=[method()])
 
 

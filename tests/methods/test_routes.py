@@ -24,7 +24,7 @@ class OwnMean(Method):
 def test_faults_and_compression_reach_a_users_rule_or_refuse_it(transform):
     expected = weights_after(Net(norm=True), methods=[transform], weighting="uniform", rounds=1)
     torch.testing.assert_close(weights_after(Net(norm=True), methods=[transform, OwnMean()], rounds=1), expected)
-    with pytest.raises(UserError, match="would get round it"):
+    with pytest.raises(UserError, match="would bypass"):
         fit(Net(), methods=[transform, ThroughItsReply()])
 
 

@@ -176,7 +176,7 @@ class SinglesOut(Method):
         ({"methods": [Telling()]}, "reads each client's own 'secret'"),
         ({"methods": [ReadsLosses()]}, "a single client's loss"),
         ({"methods": [OnlyOneSends()]}, "only some clients sent alone"),
-        ({"methods": [AsksOne()]}, "asks 1 of the clients"),
+        ({"methods": [AsksOne()]}, "asks only 1 of the clients"),
         ({"methods": [SinglesOut()]}, "single out"),
         ({"clients": [*federation(), blobs(9)], "poison": True}, "client 4 returned NaN"),
     ],

@@ -236,7 +236,7 @@ def test_an_accuracy_in_percent_is_not_multiplied_again(figures, capsys):
     assert "warning" not in capsys.readouterr().err
     write_run("r/b", [0.1, 0.5, 0.7], method="other")
     cli.main(["compare", "r"])
-    assert "Some runs log their own test/accuracy" in capsys.readouterr().err
+    assert "the module logs test/accuracy itself" in capsys.readouterr().err
 
 
 IN_PERCENT = """

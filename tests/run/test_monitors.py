@@ -54,7 +54,7 @@ def test_without_the_servers_it_means_the_clients_validation_data():
 @pytest.mark.parametrize("own_test_data", [False, True])
 def test_without_validation_data_a_monitor_is_refused(name, own_test_data):
     clients = [ClientData(own, test=own if own_test_data else None) for own in federation()]
-    with pytest.raises(UserError, match=f"EarlyStopping monitors '{name}', which means validation data"):
+    with pytest.raises(UserError, match=f"EarlyStopping monitors '{name}', but no validation gives"):
         fit(Scored(name), clients, None if own_test_data else blobs(30), callbacks=[EarlyStopping(name, strict=False)])
 
 

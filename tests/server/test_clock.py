@@ -292,7 +292,7 @@ def test_a_stack_resumes_with_jobs_in_flight_on_other_workers():
     ("options", "message"),
     [
         ({"methods": lambda: [FedBuff(), Scaffold()]}, "counts on a cohort"),
-        ({"methods": lambda: [FedBuff(), Median()]}, "its own rule"),
+        ({"methods": lambda: [FedBuff(), Median()]}, "another aggregation rule"),
         ({"methods": lambda: [FedBuff(5)]}, "only 4 clients are at work"),
         ({"methods": lambda: [FedAsync()], "clock": Clock(deadline=1)}, "takes no deadline"),
         ({"methods": lambda: [DP(noise_multiplier=1.0)], "clock": Clock()}, "does not cover a clock"),

@@ -252,7 +252,7 @@ def test_a_wrong_compiler_and_a_missing_one_are_noticed_and_a_resume_keeps_the_c
     assert run(compile=True, out="missing", resume=True)[0].summary["weights_sha256"] == eager
     run(compile=True, rounds=1, out="captured")
     monkeypatch.setattr(capture, "compiled_by_inductor", missing)
-    with pytest.raises(UserError, match="had a captured step"):
+    with pytest.raises(UserError, match="had a captured training step"):
         run(compile=True, out="captured", resume=True)
 
 

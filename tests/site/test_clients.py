@@ -223,8 +223,8 @@ class Prefetching(DataLoader):
     [
         (DataLoader(blobs(5), 8, drop_last=True), "Client a would never train"),
         (DataLoader(blobs(5), None), "batch_size=None"),
-        (Prefetching(blobs(5)), "iterates in its own way"),
-        (DataLoader(blobs(8), sampler=data.DistributedSampler(blobs(8), 2, 0)), "other samples in each epoch"),
+        (Prefetching(blobs(5)), "overrides how a DataLoader iterates"),
+        (DataLoader(blobs(8), sampler=data.DistributedSampler(blobs(8), 2, 0)), "different samples in each epoch"),
         (ClientData(blobs(5), test=DataLoader(blobs(5), 8, drop_last=True)), "test data makes no batch"),
         ((blobs(5), blobs(5)), "ClientData"),
         ([(torch.ones(size), 0) for size in (5, 6)], "collate_fn"),

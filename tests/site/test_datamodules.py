@@ -187,7 +187,7 @@ def test_a_setup_that_cannot_be_served_is_refused():
             self.head = nn.Linear(8, 3 + self.trainer.datamodule.number)
 
     sites = [Hospital(number) for number in range(3)]
-    with pytest.raises(UserError, match=r"setup builds another model.*head\.weight"):
+    with pytest.raises(UserError, match=r"setup builds different models.*head\.weight"):
         fit(SizedBySite(), sites)
     with pytest.raises(UserError, match="LightningDataModule of public data"):
         fit(BufferFilledInSetup(), sites, methods=[DP(noise_multiplier=1)])
@@ -292,7 +292,7 @@ class StopsEarly(Scored):
 @pytest.mark.parametrize("kind", [OnPlateau, StopsEarly])
 def test_a_site_validates_as_it_trains_where_something_monitors_that(kind):
     assert "train/val_loss" not in assert_as_stock(kind, validates=True, epochs=5).history[-1]
-    with pytest.raises(UserError, match=r"val_loss.*needs validation data of its own"):
+    with pytest.raises(UserError, match=r"val_loss.*a client needs validation data"):
         fit(kind(), test=blobs(9))
 
 
@@ -358,7 +358,7 @@ def test_a_personal_head_is_named_or_seen_to_give_the_output():
         trainer = fit(module, methods=[FedPer()], **options)
         first, second = (trainer.client_model(client).state_dict() for client in (0, 1))
         assert [name for name in first if not torch.equal(first[name], second[name])] == ["head.weight", "head.bias"]
-    with pytest.raises(UserError, match="head='head' is no Linear layer"):
+    with pytest.raises(UserError, match="head='head' is not a Linear layer"):
         fit(Segmenter(), methods=[MOON()], head="head")
 
 
@@ -367,7 +367,7 @@ def test_a_term_on_features_without_gradients_is_refused():
         def forward(self, x):
             return torch.utils.checkpoint.checkpoint(self.head, self.body(x), use_reentrant=True)
 
-    with pytest.raises(UserError, match=r"MOON adds a term.*use_reentrant=False"):
+    with pytest.raises(UserError, match=r"MOON adds a loss term.*use_reentrant=False"):
         fit(Saving(), methods=[MOON()])
 
 
@@ -390,8 +390,8 @@ def test_the_logger_has_a_folder_at_a_client_and_on_a_server_without_loggers(cap
             self.logger.experiment.add_text("note", "text")
 
     fit(Writes(), [Hospital(0)], val=blobs(9))
-    assert "a run without logger= gives to self.logger.experiment" in caplog.text
-    assert "clients give to self.logger.log_dir" in caplog.text
+    assert "without logger=, anything written to self.logger.experiment" in caplog.text
+    assert "On clients, anything written to self.logger.log_dir" in caplog.text
 
 
 class Imbalanced(Hospital):

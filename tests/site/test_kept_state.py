@@ -321,7 +321,7 @@ def test_what_cannot_be_kept_is_refused_by_name():
         fit(Unsaved(), local_state="keep")
     with pytest.raises(UserError, match="remember nothing"):
         fit(Net(), local_state="keep", clients_per_round=2, methods=[DP(noise_multiplier=1)])
-    with pytest.raises(UserError, match="a fit of its own"):
+    with pytest.raises(UserError, match="in a separate fit"):
         fit(WarmsUp(), local_state="keep", methods=[Ditto()])
     with pytest.raises(UserError, match="local_state"):
         fit(Net(), local_state="continue")

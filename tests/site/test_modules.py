@@ -122,7 +122,11 @@ def test_other_optimisers_learn(kind):
 
 @pytest.mark.parametrize(
     ("kind", "loop"),
-    [(Net, "the lean loop"), (zoo.MeanTeacher, "the lean loop"), (zoo.Freezes, "since it has on_train_epoch_end")],
+    [
+        (Net, "the built-in loop"),
+        (zoo.MeanTeacher, "the built-in loop"),
+        (zoo.Freezes, "since it has on_train_epoch_end"),
+    ],
 )
 def test_the_run_says_which_loop_it_takes(kind, loop, caplog):
     fit(kind(), rounds=1, enable_progress_bar=True)
@@ -158,11 +162,11 @@ class SparselyOptimised(Net):
         (TwoOptimisers(), [], "multiple optimizers is only supported with manual"),
         (WaitsForValidation(), [], "val_accuracy(.|\n)*needs validation data"),
         (TrainsALooseTensor(), [], r"shape \(3,\) that is none of its parameters"),
-        (zoo.GAN(), [FedNova()], "FedNova needs one optimiser, and GAN has 2"),
+        (zoo.GAN(), [FedNova()], "FedNova needs one optimiser, but GAN has 2"),
         (zoo.Manual(), [FedNTD()], "FedNTD needs the loss of training_step"),
         (zoo.Private(), [MOON()], "MOON .* Opacus"),
-        (zoo.BehindALambda(), [MOON()], "MOON needs a second model.* closure"),
-        (zoo.Reparametrised(), [FedNTD()], "FedNTD needs a second model.* cannot be copied"),
+        (zoo.BehindALambda(), [MOON()], "MOON needs a copy of the model.* closure"),
+        (zoo.Reparametrised(), [FedNTD()], "FedNTD needs a copy of the model.* cannot be copied"),
         (SparselyOptimised(), [Scaffold()], "Scaffold .* SparseAdam"),
     ],
 )

@@ -21,7 +21,7 @@ CURES = {
     "too old": f"{OTHER_BUILD}, or update the NVIDIA driver",
     "insufficient": f"{OTHER_BUILD}, or update the NVIDIA driver",
     "not compiled": "Install a CUDA build of torch",
-    "out of memory": "Another process fills it; see nvidia-smi, or choose others with CUDA_VISIBLE_DEVICES",
+    "out of memory": "Another process fills its memory; see nvidia-smi, or choose others with CUDA_VISIBLE_DEVICES",
     "busy or unavailable": "Another process holds it; see nvidia-smi, or choose others with CUDA_VISIBLE_DEVICES",
 }
 

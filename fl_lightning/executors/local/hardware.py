@@ -40,7 +40,7 @@ def launcher() -> Launcher | None:
     if (size := int(environ.get("SLURM_STEP_NUM_TASKS", 1))) > 1 and SLURMEnvironment.detect():
         return Launcher("SLURM", size, int(environ["SLURM_PROCID"]) == 0, _tasks_per_node())
     if int(environ.get("OMPI_COMM_WORLD_SIZE") or environ.get("PMI_SIZE") or 1) > 1:
-        raise UserError("Under mpirun every process would believe itself rank 0. Use torchrun or srun.")
+        raise UserError("mpirun is not supported, since every process would act as rank 0. Use torchrun or srun.")
     return None
 
 
@@ -94,7 +94,9 @@ class Hardware:
     ) -> "Hardware":
         check_choice("accelerator", accelerator, ("auto", "cpu", "gpu", "cuda"))
         if str(precision).startswith("16"):
-            raise UserError(f"precision {precision} is not supported, since it scales gradients. Give bf16-mixed.")
+            raise UserError(
+                f"precision {precision} is not supported, since it needs gradient scaling. Give bf16-mixed."
+            )
         check_choice("precision", str(precision), PRECISIONS)
         check_choice("strategy", strategy, ("auto", "ddp", "ddp_fork"))
         check_count("workers_per_device", workers_per_device)
@@ -118,8 +120,8 @@ class Hardware:
             start = "external"
         elif num_nodes > 1 and not {"NODE_RANK", "MASTER_ADDR", "MASTER_PORT"} <= set(os.environ):
             raise UserError(
-                f"num_nodes={num_nodes}, but nothing tells this process its rank, so each node would believe itself "
-                "rank 0. Start it with torchrun or srun."
+                f"num_nodes={num_nodes}, but nothing tells this process its rank, so each node would act as rank 0. "
+                "Start it with torchrun or srun."
             )
         elif local * num_nodes == 1:
             start = "single"
@@ -127,7 +129,10 @@ class Hardware:
             forks = strategy == "ddp_fork" or (strategy == "auto" and not _can_rerun_script())
             start = "fork" if forks and num_nodes == 1 else "rerun"
         if start == "fork" and not hasattr(os, "fork"):
-            raise UserError("On this system only a script can have several workers. Run it as one, or use devices=1.")
+            raise UserError(
+                "This system cannot fork, so only a script can have several workers. Run your code as a script, or "
+                "use devices=1."
+            )
         if gpus and not (start == "fork" and forks_work("cuda")):
             check_gpu(local_rank() % devices)
         return cls("cuda" if gpus else "cpu", devices, workers_per_device, num_nodes, PRECISIONS[str(precision)], start)
@@ -156,8 +161,7 @@ def _check_outside_launch(outside: Launcher, local: int, num_nodes: int) -> None
     if (local, local * num_nodes) != (per_node, outside.size):
         raise UserError(
             f"{outside.name} started {outside.size} processes, {per_node} on each node, but the settings say {local} "
-            f"on each of {num_nodes} nodes; they would not form one run with one rank 0. "
-            f"Pass --devices {per_node} --num-nodes {outside.size // per_node}."
+            f"on each of {num_nodes} nodes. Pass --devices {per_node} --num-nodes {outside.size // per_node}."
         )
 
 

@@ -15,7 +15,10 @@ from fl_lightning.executors.local.kernels import read_switches, write_switches
 
 PLACE_VARIABLE = "FL_LIGHTNING_WORKER"  # its rank, the port and its parent
 READY = "ready"
-WHY = "This process has used CUDA or autograd beside a GPU, so its workers cannot be forked and must be sent the run"
+WHY = (
+    "This process has already used CUDA, or autograd on a machine with a GPU, so its workers cannot be forked and "
+    "the run must be pickled for them"
+)
 CURE = "Restart the kernel, run this as a script, or use devices=1."
 
 

@@ -50,7 +50,7 @@ class Admission:
     def _check_job(self, job: Job) -> None:
         agreement, plan = self._agreement, self._prepared.working.plan
         methods = {method.name: method for method in agreement.methods}
-        _agreed(job.client == self._client, "it is another site's")
+        _agreed(job.client == self._client, "it is meant for another site")
         first = 1 if job.kind == "train" else 0
         _agreed(first <= job.round <= plan.rounds, f"it is for round {job.round}, and rounds is {plan.rounds}")
         factor, steps = agreement.lr_factor(max(job.round, 1)), None
@@ -82,11 +82,11 @@ class Admission:
         others = self._prepared.working.start.others
         for _, name in extras.settings:
             _agreed(False, f"it sets the module's attribute {printable(name)}, as a callback on the coordinator may")
-        _agreed(extras.requires_grad == self._requires_grad, "it freezes or thaws a parameter")
+        _agreed(extras.requires_grad == self._requires_grad, "it freezes or unfreezes a parameter")
         _agreed(extras.bypassed in ([], list(self._prepared.head_only_layers)), "it skips layers of the model")
         if extras.embedding_head or extras.predicting_head:
             _agreed(any(uses(method, "survey") for method in self._agreement.methods), "it brings another head")
-        require(extras.tensors.keys() <= others.keys(), "it has a tensor that the model has not")
+        require(extras.tensors.keys() <= others.keys(), "it has a tensor that the model does not have")
         for name, value in extras.tensors.items():
             check_like(value, others[name].shape, others[name].dtype, name)
 

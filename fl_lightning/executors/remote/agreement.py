@@ -109,7 +109,7 @@ def other_machine_message(here: Mapping[str, str], there: Mapping[str, str], oth
     if here == there:
         return None
     differences = side_by_side(here, there, other_party)
-    message = f"The machines differ, so the last bits may not be the simulation's: {differences}."
+    message = f"The machines differ, so the results may differ from a simulation's in the last bits: {differences}."
     if here["Python"] != there.get("Python"):
-        message += " Under two versions of Python, the code of the module and the methods is not compared."
+        message += " As the versions of Python differ, the code of the module and the methods is not compared."
     return message

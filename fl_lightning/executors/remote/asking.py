@@ -151,7 +151,7 @@ class Caller:
             return None  # to an earlier request
         if isinstance(content, Refusal):
             which = f" in {', '.join(map(printable, content.names[:20]))}" if content.names else ""
-            raise SiteFailure(f"{name} refuses: {REASONS[content.reason]}{which}. The site's own output says more.")
+            raise SiteFailure(f"{name} refuses: {REASONS[content.reason]}{which}. The output at that site says more.")
         if isinstance(content, NotReady):
             log.info(f"{name} has been restarted, and rejoins.")
             self.model_versions.pop(client, None)

@@ -67,7 +67,9 @@ def check_findings(findings: Findings, module: nn.Module) -> None:
 def check_upload(upload: Upload, job: Job, working: WorkingModel, methods: Sequence[Method]) -> None:
     """Values that are not finite pass. They leave the site out of the round, as in a simulation."""
     require(upload.client == job.client, "it is in another site's name")
-    require(not (upload.notices or upload.staleness or upload.missed), "it fills in what is not a site's to say")
+    require(
+        not (upload.notices or upload.staleness or upload.missed), "it sets fields that only the coordinator may set"
+    )
     sizes = [upload.change_bytes, *(size for reply in upload.replies.values() for size in reply.compressed.values())]
     require(all(0 <= size < 2**53 for size in sizes), "a size is out of range")
     require(upload.accepted or job.kind in ("train", "survey"), "it is marked as diverged, though nothing trained")

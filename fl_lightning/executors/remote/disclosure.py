@@ -33,8 +33,8 @@ def check_enough_samples(data: SiteData, min_samples: int) -> None:
     for part, size in sizes.items():
         if 0 < size < min_samples:
             raise UserError(
-                f"{data.name} has {size} {part} samples, and what it sends could give so few away. It takes part with "
-                f"at least {min_samples}, unless --min-samples says otherwise."
+                f"{data.name} has {size} {part} samples, so few that what it sends could reveal them. A site needs at "
+                f"least {min_samples}. To take part all the same, lower --min-samples."
             )
 
 

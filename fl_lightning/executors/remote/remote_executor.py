@@ -87,7 +87,7 @@ class RemoteExecutor:
         noted |= {job.id: {"site": names[job.client], "round": job.round, "job": job.kind} for job in missed}
         if missed:
             absent = ", ".join(names[job.client] for job in missed)
-            log.warning(f"Going on {occasion} without {absent}, who did not {missed[0].kind}.")
+            log.warning(f"Going on {occasion} without {absent}, who did not {missed[0].kind} in time.")
         if noted != self._missed:
             self._missed = noted
             self._store.put(MISSED_JOBS, self._round, noted)

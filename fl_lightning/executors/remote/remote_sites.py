@@ -82,7 +82,10 @@ class RemoteSites:
     ) -> tuple[list[ClientInfo], dict[int, dict[str, int]]]:
         """Each site's training data, and the sizes of the held-out data of those that have any."""
         if self.quorum and (method := next((own for own in agreement.methods if own.uploads_per_step), None)):
-            raise UserError(f"{type(method).__name__} keeps its own time, and cannot do without a site. Drop quorum.")
+            raise UserError(
+                f"{type(method).__name__} is asynchronous, and needs an answer from every site that it asks. Leave "
+                "out --quorum."
+            )
         machine = this_machine(device)
         steps = {
             client: Step(
@@ -101,14 +104,17 @@ class RemoteSites:
     def _check_description(self, client: int, machine: Mapping[str, str], description: Description) -> None:
         check_description(description)
         if self._descriptions.setdefault(client, description) != description:
-            raise SiteFailure(f"{self.names[client]} has come back with other data than it began with.")
+            raise SiteFailure(
+                f"{self.names[client]} has reconnected with data that differs from what it began with. Restore its "
+                "data, and start it again."
+            )
         if message := other_machine_message(machine, description.machine, self.names[client]):
             log.warning(message)
 
     def prepare(self, worker: Worker, asked: Plan) -> None:
         """The largest site tries the module on its data. The others, and the server's worker, take its findings."""
         if self.quorum and worker.plan.masks_uploads:
-            raise UserError("Under SecureAggregation the masks cancel only if every site answers. Drop quorum.")
+            raise UserError("Under SecureAggregation the masks cancel only if every site answers. Leave out --quorum.")
         keys = [own.masking_key for _, own in sorted(self._descriptions.items()) if own.masking_key]
         question, largest = Prepare(census_of(asked), masking_keys=keys), int(np.argmax(asked.sizes))
         step = Step(lambda: question, Preparation, lambda answer: require(answer.findings, "it has no findings"))
@@ -132,7 +138,9 @@ class RemoteSites:
                 raise SiteFailure(f"The modules' optimisers differ: {difference}.")
         if hashes := [answer.hashes for answer in answers.values() if answer.hashes]:
             if any(not own.keys() == hashes[0].keys() <= set(worker.working.tensors.names) for own in hashes):
-                raise SiteFailure("The module's setup builds other tensors at one site than at another.")
+                raise SiteFailure(
+                    "The module's setup builds different tensors at different sites. Give every site the same model."
+                )
             worker.take_site_tensors(names := names_that_differ(hashes, worker.plan))
             step = Step(partial(KeepTensors, names), NoneType)
             self.caller.greet({client: step for client, _ in enumerate(self.names)}, self.deadline)
@@ -144,7 +152,10 @@ class RemoteSites:
         steps = {client: Step(Finish, NoneType) for client, _ in enumerate(self.names)}
         told = dict(self.caller.ask(steps, "at the end", min(self.deadline, FAREWELL_SECONDS), needed=0))
         if others := [name for client, name in enumerate(self.names) if client not in told]:
-            log.warning(f"Not known to have heard that the run has finished: {', '.join(others)}.")
+            log.warning(
+                "These sites have not confirmed that the run has finished, and may need to be stopped by hand: "
+                f"{', '.join(others)}."
+            )
 
 
 def stand_in(blank_batch: Any, samples: int, own_data: list[Shard]) -> Shard:
@@ -153,5 +164,8 @@ def stand_in(blank_batch: Any, samples: int, own_data: list[Shard]) -> Shard:
         datamodule = next((shard.datamodule for shard in own_data if shard.datamodule is not None), None)
         return Shard(range(samples), np.arange(samples), lambda _: copy_of(blank_batch), datamodule=datamodule)
     if not own_data:
-        raise UserError("The clients' batches are objects that cannot be described. Give the server val= or test=.")
+        raise UserError(
+            "The clients' batches are custom objects, so the coordinator cannot build an example batch. Give the "
+            "coordinator data as val= or test=."
+        )
     return own_data[0]

@@ -119,9 +119,9 @@ REASONS: dict[Reason, str] = {
     "not agreed": "the job is not one that its experiment describes",
     "too often": "it has answered other jobs of this kind in this round. It must be restarted to answer more",
     "no state": "its folder no longer holds the state that it had in this run",
-    "prepared": "it has set its module up already, and must be restarted to do so anew",
-    "keys": "another site's masking key does not fit the certificate that it has of that site",
-    "failed": "its code or data has raised an error, whose text stays there",
+    "prepared": "it has set its module up already, and must be restarted to set it up again",
+    "keys": "another site's masking key does not match its copy of that site's certificate",
+    "failed": "its code or data has raised an error, whose text stays at the site",
 }
 
 

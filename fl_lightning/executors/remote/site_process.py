@@ -71,7 +71,9 @@ def serve_site(
         while not desk.is_closed:
             desk.serve(connect())
     if desk.disagreement:
-        raise UserError(f"{name} does not take part, since its experiment is another: {desk.disagreement}.")
+        raise UserError(
+            f"{name} does not take part, since its experiment differs from the coordinator's: {desk.disagreement}."
+        )
     log.info("The run has finished.")
 
 
@@ -136,7 +138,8 @@ class _Desk:
             return _packed(request, Refusal("malformed"))
         except Exception as error:
             log.error(
-                f"The coordinator is told only that this failed: {error}", exc_info=not isinstance(error, UserError)
+                f"A job has failed, and the coordinator is not told the reason: {error}",
+                exc_info=not isinstance(error, UserError),
             )
             return _packed(request, Refusal("failed"))
 

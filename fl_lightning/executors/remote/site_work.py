@@ -173,7 +173,7 @@ class SiteWork:
         self._has_model = True
         files = StateFiles(self._folder / f"run-{work.run}", durable=True)
         if job.state and not (needed := files.path(self._client, job.state)).exists():
-            raise Refused("no state", f"{needed} is missing. Put it back")
+            raise Refused("no state", f"{needed} is missing. Restore it")
         self._admission.count(work)
         # The job says which state counts. One that an earlier job left is dropped unless the coordinator took it.
         for file in files.folder.glob("client-*.safetensors"):
@@ -189,11 +189,11 @@ class SiteWork:
         if job.kind == "export":
             tensors = files.load(job.client, version_after(job.id))[EXPORTED] if upload.has_state else {}
             save_tensors(files.folder / OWN_MODEL, tensors, durable=True, format="pt")
-            log.info(f"The site's own tensors are in {files.folder / OWN_MODEL}.")
+            log.info(f"The site's local tensors are in {files.folder / OWN_MODEL}.")
         if job.masking:
             if job.kind == "evaluate":  # nobody else learns them
                 scores = ", ".join(f"{name} {own.value:.4g}" for name, own in upload.logged.items())
-                log.info(f"The site's own scores after round {job.round}: {scores}.")
+                log.info(f"The site's scores after round {job.round}: {scores}.")
             upload = masked(upload, job, working, self._secrets)
         for notice in upload.notices:
             if notice not in self._noticed:
