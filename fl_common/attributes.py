@@ -156,6 +156,31 @@ class Attributes:
             if name in self._dicts[path][1] and not _is_setting(name, live[name]) and not path.endswith("/_buffers")
         ]
 
+    def added(self) -> list[tuple[str, Any, dict[Any, Any]]]:
+        """In the same form, the new entries that are no numbers, flags or texts."""
+        return [
+            (path, name, live)
+            for path, name, live in self._assigned()
+            if name not in self._dicts[path][1] and not _is_setting(name, live[name])
+        ]
+
+    def edited(self) -> dict[str, Any]:
+        """By path, the lists, arrays and tensors whose content has changed, and the replaced non-persistent buffers."""
+        found: dict[str, Any] = {}
+        for path, (collection, items) in self._collections.items():
+            if len(collection) != len(items) or any(map(is_not, collection, items)):
+                found[path] = collection
+        for path, (tensor, value) in self.tensors.items():
+            if tensor.shape != value.shape or not torch.allclose(tensor, value, 0, 0, equal_nan=True):
+                found[path] = tensor
+        for path, (array, values) in self._arrays.items():
+            if array.tobytes() != values.tobytes():
+                found[path] = array
+        for path, name, live in self._assigned():
+            if path.endswith("/_buffers") and f"{path}/{name}" in self.tensors:
+                found[f"{path}/{name}"] = live[name]
+        return found
+
     def _assigned(self) -> Iterator[tuple[str, Any, dict[Any, Any]]]:
         for path, (live, saved) in self._dicts.items():
             for name, value in live.items() if _differs(live, saved) else ():

@@ -1,4 +1,4 @@
-"""`fl-lightning sweep`: tune each method, then run it in each case with each seed."""
+"""`fl-lightning sweep`: tune each method, then run it under each condition with each seed."""
 
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -107,7 +107,7 @@ def _plan_keeping_defaults(
 
 
 def _first_stored(run: Planned, out: Path) -> dict[str, Any]:
-    """The settings of a seed or a trial of this run's method and case, if there is one."""
+    """The settings of a seed or a trial of this run's method and condition, if there is one."""
     folders = [*run.folder.parent.glob("seed*"), *tuning.folder_of_trials(run, out).glob("*/seed*")]
     return next((Run.read_config(folder) for folder in sorted(folders) if holds_run(folder)), {})
 

@@ -30,7 +30,7 @@ LOSSES = ("test/loss", "clients/test/loss", "val/loss", "clients/val/loss")
 
 @dataclass
 class Search:
-    """One method in one case."""
+    """One method under one condition."""
 
     finals: list[Planned]
     trials: list[Planned]

@@ -1,4 +1,4 @@
-"""The lean loop with its step captured: forward, loss, backward, corrections and update are one call."""
+"""The built-in loop with its step captured: forward, loss, backward, corrections and update are one call."""
 
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -104,7 +104,7 @@ class CapturedLoop:
         attach(working.module, self._log)
         optimizer = only_optimizer(working.module.configure_optimizers())
         if rule_of(optimizer) != self._optimiser.rule or _needs_each_gradient(training, optimizer):
-            working.take_attributes(working.fresh)  # the lean loop configures its own
+            working.take_attributes(working.fresh)  # the built-in loop configures its own
             return False
         record = Stepper(training, optimizer, do_nothing).record
         for group in optimizer.param_groups:

@@ -1,4 +1,4 @@
-"""Before round 1: capture the training step, and prove it against the lean loop."""
+"""Before round 1: capture the training step, and prove it against the built-in loop."""
 
 from collections.abc import Sequence
 from itertools import chain, count, islice

@@ -1,5 +1,6 @@
 import copy
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from fl_callbacks.maths.guidance import Gate, log_similarity
 from fl_common.training_data import spread
 from fl_lightning import UserError
 from fl_lightning.methods import FedEGG
+from fl_lightning.run.migration import migrate
 from support import Net, blobs, federation, fit, flat, weights_after
 
 
@@ -128,6 +130,11 @@ def test_under_manual_optimisation_the_gate_must_be_told_to_read_the_running_los
         fit(Halves(), [blobs(30)], rounds=1, methods=[FedEGG(blobs(20))])
     (row,) = fit(Halves(), [blobs(30)], rounds=1, methods=[FedEGG(blobs(20), client_loss="running")]).history
     assert row["fedegg/task_loss"] == pytest.approx(row["train/loss"])
+
+    saved = {"identity": {"fedegg.client_loss": "trained"}, "jobs_issued": 1, "columns_name_their_split": True}
+    inputs = SimpleNamespace(plan=SimpleNamespace(server_sets={"test": 1}))
+    for module, made_with in ((Halves(), "running"), (Net(), "trained")):
+        assert migrate(saved, module, inputs)["identity"]["fedegg.client_loss"] == made_with
 
 
 def test_measuring_steps_no_scheduler():

@@ -333,3 +333,9 @@ def test_the_model_is_scored_on_the_clients_training_data():
     inputs, labels = (torch.cat(column) for column in zip(*(own.tensors for own in clients), strict=True))
     expected = float((module(inputs).argmax(1) == labels).double().mean())
     assert trainer.history[-1]["clients/train/accuracy_weighted"] == pytest.approx(expected)
+
+
+def test_a_module_with_metrics_of_its_own_is_not_asked_for_an_accuracy(caplog):
+    module = with_step(NO_CLASSIFIERS["autoencoder"])
+    type(module).validation_step = lambda self, batch, _: self.log("mae", self(batch[0]).abs().mean())
+    assert "test/mae" in fit(module, test=TEST, rounds=1).history[-1] and "There is no" not in caplog.text

@@ -106,6 +106,22 @@ def test_what_a_callback_assigns_and_no_client_gets_is_refused(name, assign):
         fit(Keeps(), callbacks=[LambdaCallback(on_train_epoch_end=lambda _, module: assign(module))])
 
 
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("class_weights", lambda module: module.class_weights.mul_(2)),
+        ("stages", lambda module: module.stages.append("hot")),
+        ("mask", lambda module: setattr(module, "mask", torch.zeros(3))),
+        ("teacher", lambda module: setattr(module, "teacher", torch.rand(3))),
+    ],
+)
+def test_what_a_callback_changes_in_place_or_adds_is_refused_too(name, change):
+    module = Keeps()
+    module.register_buffer("mask", torch.ones(3), persistent=False)
+    with pytest.raises(UserError, match=f"LambdaCallback .* the module's {name}"):
+        fit(module, callbacks=[LambdaCallback(on_train_epoch_end=lambda _, module: change(module))])
+
+
 def test_a_callback_may_run_the_model_read_a_metric_and_empty_the_outputs():
     losses = []
 
