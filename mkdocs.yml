@@ -8,6 +8,8 @@ exclude_docs: /_site/
 watch: [README.md]
 hooks: [docs/_site/home.py]
 
+extra_css: [site.css]
+
 theme:
   name: material
   font: false
@@ -30,7 +32,7 @@ nav:
   - Methods: methods.md
   - Results: results.md
   - Reference:
-      - reference/index.md
+      - Contents: reference/index.md
       - Arguments:
           - api/commands.md
           - api/trainer.md
