@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint reference docs benchmark gpu-check test-lowest
+.PHONY: demo test test-slow lint reference docs benchmark gpu-check test-lowest
 
 demo: $(VENV)/.installed
 	$(BIN)/fl-lightning demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -77,6 +77,7 @@ def test_bits_that_differ(examine, monkeypatch):
     assert list(failures(examine()[0])) == ["same bits"]
 
 
+@pytest.mark.slow
 def test_under_torchrun():
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={find_free_network_port()}"]
     output = python(*launcher, "-m", "fl_lightning", "doctor", check=False).stdout

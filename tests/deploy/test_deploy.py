@@ -41,7 +41,7 @@ def enter_a_network_of_loopback_alone():
 
 
 def test_the_manuals_rehearsal_ends_in_the_bits_of_the_simulation():
-    pages = "".join((ROOT / "docs" / page).read_text() for page in ("projects.md", "deploy.md"))
+    pages = "".join((ROOT / "docs/guides" / page).read_text() for page in ("your-project.md", "deploy.md"))
     for name, content in re.findall(r'```\w+ title="(.*?)"\n(.*?)```', pages, re.S):
         Path(name).write_text(content)
     commands = re.findall(r"^fl-lightning (.* --method scaffold .*)", pages, re.M)
@@ -50,15 +50,15 @@ def test_the_manuals_rehearsal_ends_in_the_bits_of_the_simulation():
         if not enter_a_network_of_loopback_alone():
             return None
         for command in commands:
-            cli.main([*command.split(), "--wandb", "disabled", "--devices", "1"])
+            cli.main([*command.split(), "--wandb", "disabled", "--devices", "1", "--rounds", "3"])
         own = os.readlink("/proc/self/ns/net")
         return [process.cmdline() for process in psutil.process_iter() if network_of(process) == own]
 
     if (processes := in_a_fork(run, seconds=300)) is None:
         pytest.skip("no network namespace can be made here")
     assert len(processes) == 1, "only the rehearsal's own process is left"
-    assert summary("runs/trial")["weights_sha256"] == summary("runs/simulated")["weights_sha256"]
-    entries = [json.loads(line) for line in Path("runs/trial-sites/south/sent.jsonl").read_text().splitlines()]
+    assert summary("runs/rehearsed")["weights_sha256"] == summary("runs/simulated")["weights_sha256"]
+    entries = [json.loads(line) for line in Path("runs/rehearsed-sites/south/sent.jsonl").read_text().splitlines()]
     assert [entry["round"] for entry in entries if entry["asked"] == "train"] == [1, 2, 3]
 
 
@@ -80,7 +80,7 @@ def test_each_site_makes_its_own_key(capsys, refused):
     deploy("sign", "study/coordinator", "north/north.request.zip")
     accept = ("accept", "north", "north/north.signed.zip", "--fingerprint")
     assert "ingerprint" in refused("deploy", *accept, "SHA256:" + ":".join(["00"] * 32))
-    assert "will dial hub.invalid:8002" in deploy(*accept, fingerprint)
+    assert "will connect to hub.invalid:8002" in deploy(*accept, fingerprint)
 
     kit = kits.Kit.read("north", of_coordinator=False)
     key = load_pem_private_key(kit.private_key.read_bytes(), None)

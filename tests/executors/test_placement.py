@@ -42,10 +42,20 @@ def test_the_pretence_refuses_what_cuda_would(pretend):
         pretend(1, lambda: torch.ones(2, device="cuda").double(), quirks=["mps"])
 
 
-@pytest.mark.parametrize("case", [case for case in on_gpu.CASES if case != "attention"])
+CASES = [case for case in on_gpu.CASES if case != "attention"]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_tensor_is_in_its_place_on_two_gpus(pretend, case):
+    assert pretend(2, on_gpu.outcome, *on_gpu.CASES[case], GPU | {"rounds": 2}, 60)[1][1] is not None
+
+
+@pytest.mark.parametrize(
+    "case", [case if case in ("fedegg", "scaffold") else pytest.param(case, marks=pytest.mark.slow) for case in CASES]
+)
 def test_the_same_bits_on_one_gpu_and_two(pretend, case):
     one, two = (pretend(gpus, on_gpu.outcome, *on_gpu.CASES[case], GPU | {"rounds": 2}, 60) for gpus in (1, 2))
-    assert one == two and one[1][1] is not None
+    assert one == two
 
 
 @pytest.mark.parametrize("quirks", [[], ["mps"]], ids=["cuda", "mps"])

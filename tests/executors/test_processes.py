@@ -91,7 +91,7 @@ def wait_for_rounds(process, out):
     return [process, *process.children(recursive=True)]
 
 
-@pytest.mark.parametrize(("victim", "is_redirected"), [(0, True), (1, False)])
+@pytest.mark.parametrize(("victim", "is_redirected"), [(0, True), pytest.param(1, False, marks=pytest.mark.slow)])
 def test_a_rerun_script_leaves_no_orphan(start, victim, is_redirected):
     variables = {"REDIRECTOR": redirector()} if is_redirected else {}
     process = start("script.py", json.dumps([{"devices": 2, "out": "run", "rounds": 10**6}]), **variables)
@@ -108,7 +108,9 @@ def test_kills_at_random_moments_and_during_a_save():
     assert in_a_fork(lambda: run_trials(3, Path())) == ["rank 0", "a worker", "a save"]
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.parametrize(
+    ("number", "status"), [pytest.param(signal.SIGINT, 130, marks=pytest.mark.slow), (signal.SIGTERM, 143)]
+)
 def test_a_signal_keeps_the_last_finished_round(start, number, status):
     process = start("-m", "fl_lightning", "train", *f"{DIGITS} {QUIET} --devices 2 --rounds 1000000 --out run".split())
     ranks = wait_for_rounds(process, "run")
@@ -188,7 +190,7 @@ def two_nodes(start, tmp_path, launcher, **second):
     return [(node.communicate(timeout=180)[0], node.returncode) for node in nodes]
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "slurm"])
+@pytest.mark.parametrize("launcher", [pytest.param("torchrun", marks=pytest.mark.slow), "slurm"])
 def test_two_nodes_with_separate_folders_give_the_bits_of_one(start, tmp_path, launcher):
     results = two_nodes(start, tmp_path, launcher)
     assert [status for _, status in results] == [0, 0], results
