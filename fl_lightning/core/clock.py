@@ -104,14 +104,17 @@ class Timing:
             _check_names("trace", [client], positions)
             self._changes.setdefault((name, positions[client]), []).append((first_round, _checked(name, value)))
         given = {name: getattr(clock, name) for name in ("step_seconds", "bytes_per_second", "availability")}
+        for name in ("step_seconds", "bytes_per_second"):
+            first_rounds = {client: first for first, client, own, _ in sorted(trace, reverse=True) if own == name}
+            lacking = [client for client in names if first_rounds.get(client, math.inf) > 1]
+            if given[name] is None and first_rounds and lacking:
+                raise UserError(
+                    f"clock.trace has no {name} for the client {lacking[0]!r} in round 1. Add it, or give "
+                    f"clock.{name} for what the trace leaves out."
+                )
         if clock.step_seconds is None:
             given["step_seconds"] = 1.0
-            timed = {client for _, client, name, _ in trace if name == "step_seconds"}
-            if timed and (lacking := [name for name in names if name not in timed]):
-                raise UserError(
-                    f"clock.trace has no step_seconds for the client {lacking[0]!r}. Add it, or give "
-                    "clock.step_seconds for those that the trace leaves out."
-                )
+        self.bytes_take_time = clock.bytes_per_second is not None or any(row[2] == "bytes_per_second" for row in trace)
         self._clients, self._chain = len(names), None
         if str(clock.availability).lstrip().startswith("chain"):
             self._chain = OnOffChain(given.pop("availability"), len(names), seed)

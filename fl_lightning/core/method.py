@@ -200,7 +200,8 @@ class Method:
     def transform_upload(self, client: Client, upload: Upload) -> None:
         """On a client, after local training, change `upload.change` in place, and set `upload.change_bytes` to match.
 
-        In this hook and in `compress`, the method with the highest `order` runs first.
+        In this hook and in `compress`, the method with the highest `order` runs first. Where a clock must know an
+        upload's size before training, as for a deadline, only `compress` may make it smaller.
         """
 
     def compress(self, vector: Tensor, memory: dict[str, Any], generator: torch.Generator) -> tuple[Tensor, int]:
@@ -230,7 +231,7 @@ class Method:
         return None
 
     def revise_uploads(self, server: Server, uploads: list[Upload]) -> None:
-        """On the server, change the cohort's `uploads` in place before they are combined.
+        """On the server, change the `uploads` in place before they are combined, or remove some from the list.
 
         With this hook or `combine_uploads`, the server holds every upload of the cohort in memory.
         """
@@ -317,7 +318,13 @@ def usual_update_bytes(methods: Sequence[Method], like: Tensor) -> int:
     if compressor is None:
         return like.nbytes
     generator = torch.Generator().manual_seed(0)
-    return compressed(compressor, torch.randn(len(like), generator=generator).to(like), {}, generator)[1]
+    try:
+        return compressed(compressor, torch.randn(len(like), generator=generator).to(like), {}, generator)[1]
+    except AttributeError as error:
+        raise UserError(
+            f"The server calls {type(compressor).__name__}.compress on a random vector to learn an upload's size, and "
+            f"that failed: {error}. If `prepare` sets this attribute, set it in `setup` too."
+        ) from error
 
 
 def arguments_of(method: Method) -> dict[str, Any]:

@@ -45,7 +45,10 @@ def dispatch(current: CurrentRound, hooks: ServerHooks, uploads_per_step: int) -
             seconds = expected_seconds(current, hooks, client, found.invitation.bytes_down[client])
             timeline.in_flight.append((timeline.seconds + seconds, client, number, timeline.seconds))
         if not timeline.in_flight:
-            break  # too few can be reached
+            raise UserError(
+                f"In round {number} the server waits for {uploads_per_step} uploads, but only {len(found.arrivals)} "
+                "clients can be reached. Use a smaller buffer, more clients or a higher clock.availability."
+            )
         timeline.in_flight.sort()
         timeline.seconds = timeline.in_flight[0][0]
         due = [own for own in timeline.in_flight if own[0] == timeline.seconds][

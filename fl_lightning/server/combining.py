@@ -27,11 +27,11 @@ def combine(current: CurrentRound, hooks: ServerHooks, jobs: Sequence[Job], uplo
     shares = normalised(shares) if is_short else shares
     current.answers = {method.name: current.answers_to(method.name, uploads, shares) for method in hooks.methods}
     if hooks.holds_uploads:
-        hooks.revise(uploads.accepted)
-        change = hooks.combine(uploads.accepted) if hooks.has_own_rule else _mean(uploads.accepted, kept)
-        if isinstance(change, torch.Tensor):  # the rule is for the weights alone
-            change = replace(_mean(uploads.accepted, kept), update=change.to(working.update.dtype, copy=True))
-        return move_data_to_device(change, working.device)
+        revised = uploads.accepted
+        hooks.revise(revised)
+        if revised:
+            return move_data_to_device(_of_whole_uploads(hooks, revised, kept), working.device)
+        kept = []
     if not kept:
         return Change(torch.zeros_like(working.start.weights), torch.zeros_like(working.start.statistics))
     change = Change(**uploads.sums_of(MODEL), frozen=uploads.sums_of(FROZEN))
@@ -40,6 +40,21 @@ def combine(current: CurrentRound, hooks: ServerHooks, jobs: Sequence[Job], uplo
         for part in (change.statistics, *change.frozen.values()):
             part /= math.fsum(job.statistics_weight for job in kept) or 1.0
     return change
+
+
+def _of_whole_uploads(hooks: ServerHooks, uploads: list[Upload], jobs: Sequence[Job]) -> Change:
+    clients = {upload.client for upload in uploads}
+    jobs = [job for job in jobs if job.client in clients]
+    if not hooks.has_own_rule:
+        return _mean(uploads, jobs)
+    change = hooks.combine(list(uploads))
+    if isinstance(change, Change):
+        has_buffers = any(upload.change and upload.change.statistics.numel() for upload in uploads)
+        if change.statistics.numel() or not has_buffers:
+            return change
+        change = change.update
+    mean = _mean(uploads, jobs)  # the rule is for the weights alone
+    return replace(mean, update=change.to(mean.update.dtype, copy=True))
 
 
 def _mean(uploads: Sequence[Upload], jobs: Sequence[Job]) -> Change:

@@ -92,7 +92,13 @@ class ServerHooks:
             return all(math.isclose(first[client], second[client], abs_tol=1e-12) for client in weights)
 
         def step(weights: dict[int, float], method: Method) -> dict[int, float]:
-            return normalised(self._call(method, "weigh", dict(weights)))
+            given = self._call(method, "weigh", dict(weights))
+            if not isinstance(given, dict) or given.keys() != weights.keys():
+                raise UserError(
+                    f"{type(method).__name__}.weigh must return a dict with a weight for each client of the cohort. "
+                    "To leave a client out, give it 0."
+                )
+            return normalised(given)
 
         weights = self._chain("weigh", step, weights, agree)
         if any(uses(method, "weigh") for method in self.methods):  # the one hook that runs after the broadcast
@@ -133,7 +139,13 @@ class ServerHooks:
     def revise(self, uploads: list[Upload]) -> None:
         for method in self.methods:
             if uses(method, "revise_uploads"):
+                before = {upload.client for upload in uploads}
                 self._call(method, "revise_uploads", uploads)
+                after = [upload.client for upload in uploads]
+                if len(set(after)) < len(after) or not before.issuperset(after):
+                    raise UserError(
+                        f"{type(method).__name__}.revise_uploads may change or remove uploads, but not add any."
+                    )
 
     def combine(self, uploads: list[Upload]) -> Change | Tensor:
         assert self._rule is not None

@@ -8,7 +8,7 @@ from fl_lightning.server.combining import apply, check_finite, combine
 from fl_lightning.server.current_round import CurrentRound
 from fl_lightning.server.federation import Federation
 from fl_lightning.server.hooks import ServerHooks
-from fl_lightning.server.sampling import pass_the_time, sample
+from fl_lightning.server.sampling import check_expected_sizes, pass_the_time, sample
 from fl_lightning.server.schedule import asynchronous_method
 from fl_lightning.server.state import RoundResult, ServerState
 
@@ -44,6 +44,7 @@ def run_round(
     current.check(uploads, f"round {result.round}", is_full_cohort=len(jobs) == plan.clients_per_round)
     events.uploads_arrived()
     if stepping:
+        check_expected_sizes(current, hooks, uploads)
         jobs, uploads = asynchronous.exchange(current, uploads, departures.arrivals, hooks.weighting)
     elif federation.schedule.timing:
         pass_the_time(current, hooks, invited, uploads)

@@ -4,8 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from fl_common.errors import UserError
 from fl_lightning.core.masked import LEAST_COHORT, WORDS
 from fl_lightning.core.messages import Job, Message, Uploads, size_of
+from fl_lightning.core.method import uses
 from fl_lightning.server.current_round import CurrentRound
 from fl_lightning.server.hooks import Broadcast, ServerHooks
 
@@ -43,21 +45,43 @@ def expected_seconds(current: CurrentRound, hooks: ServerHooks, client: int, byt
 
 
 def expected_upload(current: CurrentRound, hooks: ServerHooks) -> int:
+    return _expected_change(current, hooks) + current.result.timeline.reply_bytes
+
+
+def check_expected_sizes(current: CurrentRound, hooks: ServerHooks, uploads: Uploads) -> None:
+    """For a round in which sizes have decided who is late, or which upload arrives first."""
+    transform = next((method for method in hooks.methods if uses(method, "transform_upload")), None)
+    timing = current.federation.schedule.timing
+    if not (transform and timing and timing.bytes_take_time) or any(uses(own, "compress") for own in hooks.methods):
+        return
+    if any(upload.change_bytes < _expected_change(current, hooks) for upload in uploads.accepted):
+        raise UserError(
+            f"{type(transform).__name__}.transform_upload makes an upload smaller, but a deadline, over-selection and "
+            "asynchronous rounds need its size before training. Compress it in the hook `compress`."
+        )
+
+
+def _expected_change(current: CurrentRound, hooks: ServerHooks) -> int:
     buffers = current.federation.model.working.tensors.statistics.tensors
     if current.plan.masks_uploads:
         buffer_bytes = 8 * WORDS["wide"] * sum(buffer.numel() for buffer in buffers)
     else:
         buffer_bytes = sum(buffer.nbytes for buffer in buffers)
-    return hooks.update_bytes + buffer_bytes + current.result.timeline.reply_bytes
+    return hooks.update_bytes + buffer_bytes
 
 
 def sample(current: CurrentRound, hooks: ServerHooks) -> tuple[Invitation, list[Job]]:
     plan, timing = current.plan, current.federation.schedule.timing
-    eligible = eligible_clients(current, hooks)
+    began, eligible = current.result.timeline.seconds, eligible_clients(current, hooks)
     wanted = math.ceil(round(plan.clients_per_round * (timing.clock.over_selection if timing else 1), 6))
     invited, cohort = plan.draw_cohort(current.result.round, eligible, hooks.draw_cohort(eligible), wanted)
     invitation = invite(current, hooks.broadcast(), invited)
     if timing:
+        if timing.clock.deadline is not None and current.result.timeline.seconds > began:
+            raise UserError(
+                "A method surveys clients before it draws the cohort, and clock.deadline cannot cut a survey short. "
+                "Leave out clock.deadline or clock.bytes_per_second."
+            )
         cohort = _in_time(current, hooks, cohort, invitation)
     if plan.masks_uploads and 0 < len(cohort) < LEAST_COHORT:
         current.federation.notice(
@@ -92,11 +116,16 @@ def _in_time(current: CurrentRound, hooks: ServerHooks, cohort: list[int], invit
     assert timing is not None
     seconds = {client: expected_seconds(current, hooks, client, invitation.bytes_down[client]) for client in cohort}
     deadline = math.inf if timing.clock.deadline is None else timing.clock.deadline
-    punctual = [client for client in cohort if seconds[client] <= deadline]
+    punctual = [client for client in cohort if seconds[client] <= deadline * (1 + 1e-12)]  # 3 * 0.1 > 0.3
     if timing.clock.over_selection > 1:
         # Of equally fast clients, those drawn first. By id, the last clients would never count.
         punctual = sorted(current.plan.in_drawn_order(current.result.round, punctual), key=seconds.__getitem__)[:enough]
     invitation.late = {client: own for client, own in seconds.items() if client not in punctual}
+    if not invitation.messages and timing.clock.deadline is None:
+        raise UserError(
+            f"In round {current.result.round} no client can be reached, and the clock cannot tell how long the server "
+            "waits. Give clock.deadline, or raise clock.availability."
+        )
     # The server cannot tell a client that has dropped out from one that is late.
     if len(punctual) < min(enough, len(invitation.messages)) or not invitation.messages:
         invitation.closes_after = timing.clock.deadline
@@ -111,6 +140,8 @@ def pass_the_time(current: CurrentRound, hooks: ServerHooks, invitation: Invitat
     result, schedule = current.result, current.federation.schedule
     timeline, began = result.timeline, result.timeline.seconds
     assert schedule.timing is not None
+    if schedule.timing.clock.deadline is not None or schedule.timing.clock.over_selection > 1:
+        check_expected_sizes(current, hooks, uploads)
     in_vain = invitation.late | invitation.abandoned
     result.costs.bytes_up += len(in_vain) * expected_upload(current, hooks)
     seconds = {

@@ -25,6 +25,7 @@ from fl_lightning.methods import (
     FedProx,
     Median,
     Method,
+    PowerOfChoice,
     Reply,
     Scaffold,
     TopK,
@@ -143,7 +144,7 @@ def test_a_late_clients_state_stays_and_the_server_still_divides_by_all_clients(
 def test_a_trace_and_a_function_set_each_clients_work_by_round():
     Path("trace.csv").write_text("Client;Round;Step seconds;availability\nnorth;1;10;\nnorth;3;;0\nsouth;2;100;1\n")
     steps = {"north": 1, "south": 2}
-    clock = Clock(trace="trace.csv")
+    clock = Clock(step_seconds=1, trace="trace.csv")
     trainer = fit(
         Net(), named(NAMES[:2]), local_steps=lambda name, number: steps[name] * number, clock=clock, devices=2
     )
@@ -350,3 +351,73 @@ def test_the_command_line_takes_a_clock_and_compare_goes_by_it(capsys):
         [own[0].history[0]["clock/seconds"]] for own in table.case.groups.values()
     ]
     assert "Virtual seconds to target" in capsys.readouterr().out and Path("runs/fedavg/figures/timeline.png").exists()
+
+
+class HalfPrecision(Method):
+    def transform_upload(self, client, upload):
+        upload.change_bytes //= 2
+
+
+class KnowsItsShapes(Method):
+    def prepare(self, client):
+        self.size = 4
+
+    def compress(self, vector, memory, generator):
+        return vector, self.size
+
+
+@pytest.mark.parametrize(
+    ("methods", "clock", "message"),
+    [
+        (lambda: [HalfPrecision()], Clock(1, 100, deadline=99), "HalfPrecision.transform_upload makes an upload small"),
+        (lambda: [HalfPrecision(), FedBuff(2)], Clock(1, 100), "Compress it in the hook `compress`"),
+        (lambda: [KnowsItsShapes()], Clock(1, 100), "set it in `setup` too"),
+        (lambda: [PowerOfChoice()], Clock(1, 100, deadline=99), "cannot cut a survey short"),
+        (lambda: [], Clock(availability=0), "no client can be reached"),
+        (lambda: [FedBuff(2)], Clock(availability=dict.fromkeys(NAMES, 0) | {"north": 1}), "waits for 2 uploads"),
+    ],
+)
+def test_what_the_clock_cannot_time_is_refused(methods, clock, message):
+    with pytest.raises(UserError, match=message):
+        fit(Net(), named(), methods=methods(), clock=clock, clients_per_round=2, local_steps=1)
+
+
+@pytest.mark.parametrize("name", ["step_seconds", "bytes_per_second"])
+def test_a_trace_that_begins_late_for_a_client_is_refused(name):
+    with pytest.raises(UserError, match=f"no {name} for the client 'b' in round 1"):
+        Timing(Clock(), ["a", "b"], 0, [(1, "a", name, 5.0), (3, "b", name, 5.0)])
+
+
+def test_rounding_makes_no_client_late():
+    assert column(fit(Net(), named(), local_steps=3, clock=Clock(0.1, deadline=0.3)), "clock/late") == [0, 0, 0]
+
+
+def test_an_upload_that_a_method_removes_does_not_count():
+    class KeepsTheFirst(Method):
+        def revise_uploads(self, server, uploads):
+            del uploads[1:]
+
+    revised, alone = Net(norm=True), Net(norm=True)
+    fit(revised, named(), methods=[KeepsTheFirst()])
+    fit(alone, named(NAMES[:1]))
+    torch.testing.assert_close(revised.state_dict(), alone.state_dict())
+
+
+def test_a_change_without_buffers_leaves_them_to_the_mean():
+    class Mean(Method):
+        def combine_uploads(self, server, uploads):
+            return Change(update=torch.stack([upload.change.update for upload in uploads]).mean(0))
+
+    modules = [Net(norm=True), Net(norm=True)]
+    for module, methods in zip(modules, ([], [Mean()]), strict=True):
+        fit(module, methods=methods, weighting="uniform")
+    torch.testing.assert_close(modules[1].state_dict(), modules[0].state_dict())
+
+
+def test_weights_that_leave_out_a_client_are_refused():
+    class Forgets(Method):
+        def weigh(self, server, weights):
+            return {0: 1.0}
+
+    with pytest.raises(UserError, match="a weight for each client"):
+        fit(Net(), methods=[Forgets()])
