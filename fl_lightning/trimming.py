@@ -93,8 +93,12 @@ def trim_for(model: nn.Module, run: Callable[[AbstractContextManager[Any]], None
     )
 
 
+def trimmed_layers(model: nn.Module) -> dict[str, Any]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, _Trimmed)}
+
+
 def has_dropped_weights(model: nn.Module) -> bool:
-    return any(isinstance(layer, _Trimmed) and vars(layer)["_full"] is not None for layer in model.modules())
+    return any(vars(layer)["_full"] is not None for layer in trimmed_layers(model).values())
 
 
 def _trim(layer: Any, size: tuple[int, ...]) -> int:

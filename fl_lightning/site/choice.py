@@ -22,7 +22,7 @@ from fl_lightning.data.several_loaders import SeveralLoaders
 from fl_lightning.data.shard import Shard
 from fl_lightning.site.optimisers import innermost
 from fl_lightning.site.solo_trainer import lightning_of
-from fl_lightning.trimming import ELEMENTWISE, has_dropped_weights
+from fl_lightning.trimming import ELEMENTWISE, has_dropped_weights, trimmed_layers
 
 # The LightningModule methods that a module may override in the built-in loop. Any other hook takes the Trainer.
 PLAIN_HOOKS = ("forward", "training_step", "configure_optimizers", "prepare_data", "freeze", "unfreeze")
@@ -76,6 +76,13 @@ def check_optimisers(module: nn.Module, trainer: Any) -> None:
                 f"{others[0]} may scale a step by a whole kernel's shape or norm, which trimming has changed. Train "
                 "without trim=True and trim_convolutions (--no-trim), or with an optimiser such as torch's SGD or Adam."
             )
+    trained = {own for optimizer in trainer.optimizers for group in optimizer.param_groups for own in group["params"]}
+    for name, layer in trimmed_layers(module).items():
+        if layer.weight.requires_grad and layer.weight not in trained:
+            raise UserError(
+                f"No optimiser trains {name}, whose class and weight trimming has replaced. Make the optimiser after "
+                "trimming and pick its layers with isinstance, or freeze the layer with requires_grad_(False)."
+            )
 
 
 def notices_about(working: WorkingModel, in_eval_mode: Sequence[str]) -> list[str]:
@@ -123,6 +130,11 @@ def why_not_plain(module: Any, trainer: Any, plan: Plan, data: Shard) -> str | N
         return f"its optimiser is {type(optimizer).__name__}"
     if "dataloader_iter" in inspect.signature(module.training_step).parameters:
         return "its step takes an iterator"
+    return why_more_than_a_step(module)
+
+
+def why_more_than_a_step(module: Any) -> str | None:
+    """None if all of the module's training is in a `training_step` that does not ask how far the fit has come."""
     for hook, _ in inspect.getmembers(LightningModule, inspect.isfunction):
         is_free = hook in PLAIN_HOOKS or hasattr(nn.Module, hook) or any(stage in hook for stage in OTHER_STAGES)
         if not is_free and overrides(module, hook):

@@ -290,3 +290,37 @@ def test_a_hook_on_accumulated_gradients_runs_eagerly(replays, caplog):
     module.head.bias.register_post_accumulate_grad_hook(clip_what_the_self_check_never_meets)
     assert not run(module, compile=True)[0].summary["captured_step"]
     assert "register_post_accumulate_grad_hook" in caplog.text
+
+
+def overhanging_with(**members):
+    module = overhanging()
+    module.__class__ = type("Own", (Pictures,), members)
+    return module
+
+
+def test_trim_leaves_whole_a_kernel_that_validation_reads():
+    def validation_step(self, batch, batch_idx):
+        self.log("norm", self.body[3][1].weight.norm())
+
+    trimmed, whole = (
+        run(overhanging_with(validation_step=validation_step), test=CLIENTS[0], trim=flag)[0] for flag in (True, False)
+    )
+    assert trimmed.history[-1]["test/norm"] == whole.history[-1]["test/norm"]
+
+
+def by_exact_type(self):
+    layers = [layer for layer in self.modules() if type(layer) in (nn.Conv2d, nn.Linear)]
+    return torch.optim.SGD([own for layer in layers for own in layer.parameters()], 0.01)
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"on_train_batch_end": lambda *_: None}, "since it has on_train_batch_end"),
+        ({"penalty": lambda self: self.current_epoch}, "since it uses self.current_epoch"),
+        ({"configure_optimizers": by_exact_type}, "No optimiser trains body.3.1"),
+    ],
+)
+def test_trim_refuses_what_could_meet_a_trimmed_kernel_unseen(members, message):
+    with pytest.raises(UserError, match=message):
+        run(overhanging_with(**members), trim=True)
