@@ -10,6 +10,8 @@ from multiprocessing.connection import Client, Listener
 from pathlib import Path
 
 import torch
+from lightning.pytorch import LightningDataModule
+from torch.utils.data import DataLoader
 
 from fl_lightning import ClientData, FederatedTrainer
 from fl_lightning.executors.remote import wire
@@ -17,7 +19,7 @@ from fl_lightning.executors.remote.links import Links
 from fl_lightning.executors.remote.remote_sites import RemoteSites
 from fl_lightning.executors.remote.requests import Answer, Request
 from fl_lightning.executors.remote.site_process import serve_site
-from support import blobs, fit
+from support import Net, blobs, fit
 
 SIZES = {"north": 20, "south": 33, "east": 7, "west": 40, "centre": 24}
 USUAL = {"rounds": 3, "batch_size": 8, "devices": 1, "accelerator": "cpu", "enable_progress_bar": False}
@@ -162,3 +164,27 @@ def assert_same_bits(make_module, make_methods, make_data=data_of, test=None, ow
     local = simulated(make_module(), make_methods(), make_data, test, **options)
     assert outcome(remote) == outcome(local)
     return local, sites
+
+
+class Hospital(LightningDataModule):
+    def __init__(self, name):
+        super().__init__()
+        self.data = data_of(name)
+
+    def train_dataloader(self):
+        return DataLoader(self.data.train, 8, shuffle=True)
+
+    def test_dataloader(self):
+        return DataLoader(self.data.test, 8)
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return [batch[0] / len(self.data.train) ** 0.2, batch[1]]
+
+
+class SetUpBySite(Net):
+    def setup(self, stage):
+        self.register_buffer("centre", self.trainer.datamodule.data.train.tensors[0].mean(0))
+        self.body[0] = torch.nn.LazyLinear(8)
+
+    def forward(self, x):
+        return super().forward(x - self.centre)

@@ -52,7 +52,7 @@ def test_python_snippets_run(page):
     if page == FIRST_GUIDE:
         assert run([example], {"__name__": "snippet"})["trainer"].summary["test_accuracy"] > 0.7
     else:
-        shortened = example.replace("rounds=20", "rounds=1").replace('devices="auto"', "devices=1")
+        shortened = example.replace("rounds=20", "rounds=1")
         run([shortened, *blocks(page, "python")], {"__name__": "snippet"})
 
 

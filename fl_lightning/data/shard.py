@@ -276,7 +276,10 @@ def _stacked(samples: Any) -> Any:
     try:
         return default_collate(samples)
     except (RuntimeError, TypeError) as error:
-        raise UserError(f"The samples cannot be stacked ({error}). Give collate_fn=, or DataLoaders.") from error
+        raise UserError(
+            f"The samples cannot be stacked ({error}). Give the trainer or your DataLoaders a collate_fn that pads "
+            "them. That is needed even with a batch size of 1, since trial steps before round 1 take several samples."
+        ) from error
 
 
 def hash_tensors(tensors: Iterable[Tensor]) -> str:

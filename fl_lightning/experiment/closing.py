@@ -26,10 +26,11 @@ def closing_lines(trainer: FederatedTrainer, settings: Settings, out: Path, *, i
             f"Accuracy {shown(summary['test_accuracy'])} at the end{earlier}{best if settings.rounds else ''}."
         )
     if (mean := (own := summary.get("held_out", {})).get("clients/test/accuracy")) is not None:
-        lines.append(
-            f"Clients on their own test data: {shown(mean)} on average, {shown(own['clients/test/accuracy_p10'])} at "
-            f"the tenth percentile, {shown(own['clients/test/accuracy_min'])} at worst."
-        )
+        spread = ""
+        if "clients/test/accuracy_min" in own:  # secure aggregation withholds it
+            tenth, worst = shown(own["clients/test/accuracy_p10"]), shown(own["clients/test/accuracy_min"])
+            spread = f", {tenth} at the tenth percentile, {worst} at worst"
+        lines.append(f"Clients on their own test data: {shown(mean)} on average{spread}.")
     if not lines and (scores := scores_in(trainer.history[-1], summary["accuracy_is_share"])):
         lines.append(f"At the end: {', '.join(scores)}.")
     if share := summary["serial_share"]:

@@ -32,7 +32,7 @@ class Settings:
     local_state: Literal["keep", "reset"] | None = about(
         None,
         "whether to keep or reset a client's optimisers, schedulers and counters between rounds (default: reset, but "
-        "the run asks if that would lose something)",
+        "the run asks if that would lose a warm-up, a counter or a privacy accountant)",
     )
     batch_size: int = about(32, "the clients' batch size")
     eval_batch_size: int | None = about(

@@ -37,7 +37,8 @@ class Outputs:
         self._federation, self._options, self._folder, self.models = federation, options, folder, models
         plan = federation.plan
         self.tracker = Tracker(options.loggers, wandb_id, plan.publication)
-        self._table = ClientTable(folder.place_of("clients.csv"), plan.names) if folder and plan.held_out else None
+        shows_clients = plan.held_out and not plan.masks_uploads
+        self._table = ClientTable(folder.place_of("clients.csv"), plan.names) if folder and shows_clients else None
         self._earlier_plots = _times_of_plots(folder.place_of("figures")) if folder else {}
 
     def begin(self, state: ServerState, clients: Clients) -> None:

@@ -37,6 +37,15 @@ def check_nothing_is_lost(training: LocalTraining, extra_states_before: Mapping[
         )
 
 
+def notices_of_an_idle_scheduler(training: LocalTraining) -> list[str]:
+    """A fresh fit of one epoch is what FedAvg usually means, but the module's author may expect a decay."""
+    if training.trainer is None or not training.trainer.lr_scheduler_configs:
+        return []
+    if any(len(set(record.rates)) > 1 for record in training.progress.optimisers):
+        return []
+    return [f"The module's scheduler starts anew in each round, and has not changed the learning rate in one. {CURE}"]
+
+
 def rate_is_still_rising(training: LocalTraining) -> bool:
     """Ask after the training, since it may step the schedulers."""
     if (trainer := training.trainer) is None:

@@ -118,7 +118,7 @@ def run_own_steps(
         if stage == "test":  # validation belongs to the fit, whose `setup` has run
             stack.enter_context(patched(module, setup=partial(_set_up_keeping_the_weights, working, own_setup)))
         if task.is_clients:
-            steps.undefined = stack.enter_context(undefined_as_nan(module))
+            steps.undefined, steps.watch_new_metrics = stack.enter_context(undefined_as_nan(module))
         for layer in filter(lightning_of, module.modules()):
             stack.enter_context(patched(layer, log=partial(steps.log, layer)))
         run = trainer.validate if stage == "validation" else trainer.test
@@ -164,6 +164,7 @@ class _WatchedSteps:
         self._weights: Counter[str] = Counter()
         self._by_torchmetrics: set[str] = set()
         self.undefined: list[str] = []  # the warnings of this step's metrics
+        self.watch_new_metrics: Callable[[], None] = lambda: None
         self.notices: list[str] = []
         self._own_step = getattr(trainer.strategy, f"{task.stage}_step")
         setattr(trainer.strategy, f"{task.stage}_step", self._step)
@@ -172,6 +173,8 @@ class _WatchedSteps:
         source, loader = self._working.probe.logit_source, arguments[-1] if len(self._scores) > 1 else 0
         self._loader = loader
         self.undefined.clear()
+        if not self._scores[loader]:
+            self.watch_new_metrics()  # a hook may have made some, as by cloning a collection
         with source.watching(self._working.module, batch) if source else nullcontext() as sighting:
             output = self._own_step(batch, *arguments)
         self._loader = None

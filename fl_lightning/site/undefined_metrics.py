@@ -45,10 +45,19 @@ def defined_or_nan(metric: Metric, compute: Callable[[], Any]) -> Any:
 
 
 @contextmanager
-def undefined_as_nan(module: nn.Module) -> Iterator[list[str]]:
-    """For the module's Metric objects. Yields the warnings of metrics that are called as functions."""
+def undefined_as_nan(module: nn.Module) -> Iterator[tuple[list[str], Callable[[], None]]]:
+    """For the module's Metric objects.
+
+    Yields the warnings of metrics that are called as functions, and a function that takes in Metrics made since.
+    """
     with ExitStack() as stack:
-        for layer in module.modules():
-            if isinstance(layer, Metric):
-                stack.enter_context(patched(layer, compute=partial(defined_or_nan, layer, layer.compute)))
-        yield stack.enter_context(_noting_warnings())
+        watched: dict[int, Metric] = {}
+
+        def watch_new_metrics() -> None:
+            for layer in module.modules():
+                if isinstance(layer, Metric) and id(layer) not in watched:
+                    watched[id(layer)] = layer
+                    stack.enter_context(patched(layer, compute=partial(defined_or_nan, layer, layer.compute)))
+
+        watch_new_metrics()
+        yield stack.enter_context(_noting_warnings()), watch_new_metrics

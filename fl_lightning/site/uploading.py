@@ -20,7 +20,7 @@ from fl_lightning.core.stacking import check_result
 from fl_lightning.data.shard import Shard
 from fl_lightning.site.client_module import ClientModule
 from fl_lightning.site.continued_fit import extra_states
-from fl_lightning.site.fresh_start import check_nothing_is_lost
+from fl_lightning.site.fresh_start import check_nothing_is_lost, notices_of_an_idle_scheduler
 from fl_lightning.site.local_training import LocalTraining
 from fl_lightning.site.state_files import LOCAL, States
 
@@ -37,6 +37,7 @@ def train_and_upload(client: ClientModule, methods: Sequence[Method]) -> tuple[U
         return upload, None
     if must_lose_nothing:
         check_nothing_is_lost(training, extra_states_before)
+        upload.notices += notices_of_an_idle_scheduler(training)
     with torch.no_grad():
         upload.replies = {method.name: Reply() for method in methods}  # a transform may add to its own
         _transform(upload, methods, clients, training.progress)

@@ -5,15 +5,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch import LightningDataModule
 from safetensors.torch import load_file
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import Subset
 
 from fl_lightning import UserError, testing
 from fl_lightning.executors.remote.site_work import OWN_MODEL
 from fl_lightning.methods import AFL, DP, Centralised, Faults, FedEGG, FedFTG, Scaffold, built_in
 from quick_methods import maker
-from remote_sites import SIZES, Federation, assert_same_bits, data_of, simulated
+from remote_sites import SIZES, Federation, Hospital, SetUpBySite, assert_same_bits, simulated
 from support import Net, blobs, flat
 
 NEED_THREE = ("faults", "fedbuff", "geometricmedian", "median")
@@ -67,35 +66,20 @@ def test_a_frozen_backbone_is_skipped_at_the_sites_too(caplog):
     assert caplog.text.count("Only the head trains") == 2
 
 
-class Hospital(LightningDataModule):
-    def __init__(self, name):
-        super().__init__()
-        self.data = data_of(name)
-
-    def train_dataloader(self):
-        return DataLoader(self.data.train, 8, shuffle=True)
-
-    def test_dataloader(self):
-        return DataLoader(self.data.test, 8)
-
-    def on_after_batch_transfer(self, batch, dataloader_idx):
-        return [batch[0] / len(self.data.train) ** 0.2, batch[1]]
+def test_what_setup_computes_from_a_sites_data_does_not_leave_without_masks():
+    with Federation(SetUpBySite, list, Hospital) as sites, pytest.raises(UserError, match="setup fills centre"):
+        sites.fit(test=Hospital("west"))
 
 
-class SetUpBySite(Net):
-    def setup(self, stage):
-        self.register_buffer("centre", self.trainer.datamodule.data.train.tensors[0].mean(0))
-        self.body[0] = torch.nn.LazyLinear(8)
+def test_a_cycled_momentum_may_differ_between_sites():
+    class Cycles(Net):
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam(self.parameters())
+            steps = self.trainer.estimated_stepping_batches
+            schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=steps)
+            return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
-    def forward(self, x):
-        return super().forward(x - self.centre)
-
-
-@pytest.mark.parametrize("methods", [list, lambda: [AFL()]])
-def test_sites_with_datamodules_their_own_setup_and_kept_state(methods):
-    """The server sets its module up on its own DataModule, as the simulation does on the largest client's."""
-    options = {"local_state": "keep", "local_steps": 2}
-    assert_same_bits(lambda: SetUpBySite(momentum=0.9), methods, Hospital, Hospital("west"), **options)
+    assert_same_bits(Cycles, list, local_state="reset", batch_size=8)
 
 
 def test_a_server_that_cannot_set_the_module_up_says_what_it_needs():

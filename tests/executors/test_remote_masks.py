@@ -17,7 +17,7 @@ from fl_lightning.core.messages import Upload
 from fl_lightning.executors.remote.masking_keys import Identity, MaskingKeys
 from fl_lightning.executors.remote.requests import Prepare, Work
 from fl_lightning.methods import AFL, Scaffold, SecureAggregation
-from remote_sites import Federation, assert_same_bits, simulated
+from remote_sites import Federation, Hospital, SetUpBySite, assert_same_bits, simulated
 from support import Net
 
 NAMES = ["north", "south", "east", "west"]
@@ -148,3 +148,13 @@ def test_a_site_does_not_begin_without_the_others_certificates(sites):
     shutil.move("peers/east.crt", "east.crt")
     with pytest.raises(UserError, match=r"certificate of east .* not through the coordinator"):
         MaskingKeys("north", NAMES, sites["own"]["north"]["site"]["identity"], Path("north"))
+
+
+@pytest.mark.parametrize("methods", [lambda: [SecureAggregation()], lambda: [AFL(), SecureAggregation()]])
+def test_sites_with_datamodules_their_own_setup_and_kept_state(sites, methods):
+    """The server sets its module up on its own DataModule, as the simulation does on the largest client's."""
+    options = {"local_state": "keep", "local_steps": 2}
+    with Federation(lambda: SetUpBySite(momentum=0.9), methods, Hospital, **sites, **options) as federation:
+        remote = federation.fit(test=Hospital("west"))
+    local = simulated(SetUpBySite(momentum=0.9), methods(), Hospital, Hospital("west"), names=NAMES, **options)
+    assert remote.summary["weights_sha256"] == local.summary["weights_sha256"]

@@ -312,3 +312,8 @@ def test_a_dict_among_the_models_arguments_stays_a_dict():
     Path("own.yaml").write_text("model_args: {options: {name: adam, betas: {first: 0.9}}}")
     train("--config", "own.yaml", "--model", "nested_model:Own", "--rounds", 1, "--out", "run")
     assert summary("run")["rounds"] == 1
+
+
+def test_under_masks_a_run_ends_with_the_clients_mean_alone(caplog):
+    train("--method", "secureaggregation", "--client-holdout", 0.2, "--rounds", 1, "--out", "run")
+    assert "on average." in caplog.text and not Path("run/clients.csv").exists()

@@ -128,3 +128,19 @@ def test_a_datamodule_may_say_what_each_sample_counts_for():
     assert torch.equal(found, weights_after(clients=expected))
     with pytest.raises(UserError, match=r"Weighted\.aggregation_weight must be a finite number"):
         weights_after(clients=[Weighted(rows[0], -1)])
+
+
+def test_a_true_zero_counts_beside_an_undefined_metric_that_a_hook_made():
+    class Clones(Ranks):
+        def on_test_start(self):
+            self.both = self.both.clone()
+
+        def on_test_epoch_end(self):
+            self.log_dict(self.both.compute() | {"false_alarms": 0.0})
+
+        def test_step(self, batch, batch_idx):
+            self.both.update(self.scores(batch[0]), batch[1])
+
+    sites = [ClientData(blobs(40, 1, own), test=blobs(30, 2, own)) for own in ((0, 1), (0,))]
+    screening = list(fit(Clones(), sites, rounds=1).client_metrics.values())[1]
+    assert screening["test/false_alarms"] == 0 and math.isnan(screening["test/ap"])

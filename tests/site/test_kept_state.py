@@ -426,3 +426,16 @@ def test_the_warm_up_of_a_timm_scheduler_is_noticed(work):
 
     with pytest.raises(UserError, match="still warming up"):
         fit(Timm(), **work)
+
+
+def test_a_scheduler_that_never_acts_in_a_fresh_fit_is_pointed_out(caplog):
+    class Decays(Net):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
+
+    fit(Decays(), local_epochs=2)
+    fit(Decays(), local_state="reset")
+    assert "starts anew in each round" not in caplog.text
+    fit(Decays())
+    assert "starts anew in each round" in caplog.text

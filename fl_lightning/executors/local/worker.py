@@ -94,7 +94,8 @@ class Worker:
                 raise
             raise UserError(
                 f"The module cannot begin a fit on the server, which may not read a client's data ({error}). If it "
-                "asks for self.trainer.datamodule, give a LightningDataModule of public data as val= or test=."
+                "asks for self.trainer.datamodule, let it go on where that is None, as it is on the server. From "
+                "Python, you can instead give a LightningDataModule of public data as val= or test=."
             ) from error
 
     def hash_frozen(self) -> dict[str, str]:

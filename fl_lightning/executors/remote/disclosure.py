@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -36,6 +36,16 @@ def check_enough_samples(data: SiteData, min_samples: int) -> None:
                 f"{data.name} has {size} {part} samples, so few that what it sends could reveal them. A site needs at "
                 f"least {min_samples}. To take part all the same, lower --min-samples."
             )
+
+
+def check_may_leave(site_tensors: Sequence[str], plan: Plan) -> None:
+    """The global model gets the mean of what `setup` computes at the sites, so each site's values would leave it."""
+    if site_tensors and not plan.masks_uploads:
+        raise UserError(
+            f"The module's setup fills {site_tensors[0]} from each site's data, and the coordinator would read each "
+            "site's values. Register it with persistent=False, so that it stays at the site, or add secureaggregation "
+            "to the method, so that only their mean is seen."
+        )
 
 
 def what_will_leave(agreement: Agreement, plan: Plan, data: SiteData, inputs: Mapping[str, Any], folder: Path) -> str:

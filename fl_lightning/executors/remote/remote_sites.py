@@ -27,6 +27,7 @@ from fl_lightning.executors.remote.agreement import (
 )
 from fl_lightning.executors.remote.asking import Caller, SiteFailure, Step
 from fl_lightning.executors.remote.checks import check_description, check_findings, require
+from fl_lightning.executors.remote.disclosure import check_may_leave
 from fl_lightning.executors.remote.links import Links
 from fl_lightning.executors.remote.requests import (
     Describe,
@@ -133,15 +134,19 @@ class RemoteSites:
             {client: step for client, _ in enumerate(self.names) if client != largest}, self.deadline
         )
         optimiser = worker.host.prepared.optimiser_settings
+        # These schedulers have set the momentum already, by the number of steps that each site will take.
+        is_cycled = any(name in optimiser["scheduler"] for name in ("OneCycleLR", "CyclicLR"))
+        ignored = dict.fromkeys(("betas", "momentum")) if is_cycled else {}
         for client, answer in answers.items():
-            if difference := side_by_side(optimiser, answer.optimiser, self.names[client]):
+            if difference := side_by_side(optimiser | ignored, answer.optimiser | ignored, self.names[client]):
                 raise SiteFailure(f"The modules' optimisers differ: {difference}.")
         if hashes := [answer.hashes for answer in answers.values() if answer.hashes]:
             if any(not own.keys() == hashes[0].keys() <= set(worker.working.tensors.names) for own in hashes):
                 raise SiteFailure(
                     "The module's setup builds different tensors at different sites. Give every site the same model."
                 )
-            worker.take_site_tensors(names := names_that_differ(hashes, worker.plan))
+            check_may_leave(names := names_that_differ(hashes, worker.plan), worker.plan)
+            worker.take_site_tensors(names)
             step = Step(partial(KeepTensors, names), NoneType)
             self.caller.greet({client: step for client, _ in enumerate(self.names)}, self.deadline)
         if found.blank_example is not None:

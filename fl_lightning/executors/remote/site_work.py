@@ -105,6 +105,7 @@ class SiteWork:
             case KeepTensors() if self._prepared_by:
                 names = self._host.prepared.working.tensors.names
                 require(set(question.names) <= set(names), "it names an unknown tensor")
+                disclosure.check_may_leave(question.names, self._host.prepared.working.plan)
                 self._host.prepared.setup.site_tensors = question.names
                 return None
             case Work() if self._prepared_by and (self._has_model or question.brings_the_model):
