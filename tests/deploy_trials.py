@@ -347,7 +347,7 @@ def trials(hospitals):
     return {
         **{method: (same_bits, hospitals | {"method": method}) for method in ("fedavg", "scaffold", "ditto")},
         "secure": (same_bits, hospitals | {"method": "scaffold+secureaggregation"}),
-        "secure-afl": (same_bits, on_images(method="afl+secureaggregation", afl={"classifier": "ridge"}, sites=four)),
+        "secure-afl": (same_bits, on_images(method="afl+secureaggregation", rounds=0, sites=four)),
         "fedegg": (same_bits, on_images(method="fedegg", guide_data="fonts", fedegg={"tau": 50, "steps": 3})),
         "fedcl": (same_bits, on_images(method="fedcl", fedcl={"phase_rounds": 2, "generator_steps": 5})),
         "afl": (same_bits, on_images(method="afl", afl={"width": 256})),

@@ -100,6 +100,11 @@ class SeveralLoaders(Shard):
     def batch_size(self, default: int) -> int:
         return sum(member.batch_size(default) for member in self.members)
 
+    def size_of_batch(self, index: int) -> int:
+        """That of the first loader's, by which Lightning too weighs what a step logs."""
+        sizes = self.members[0].loader_batch_sizes
+        return sizes[index % len(sizes)]
+
     def batches_an_epoch(self, batch_size: int) -> int:
         counts = [member.batches_an_epoch(batch_size) for member in self.members]
         return min(counts) if self.mode == "min_size" else max(counts)

@@ -150,17 +150,17 @@ class Shard:
         return [self]
 
     @cached_property
-    def _loader_batch_sizes(self) -> list[int]:
+    def loader_batch_sizes(self) -> list[int]:
         assert self.loader is not None
         return list(map(len, SeededBatches(self.loader.batch_sampler, self.loader.dataset, 0))) if len(self) else []
 
     def batch_size(self, default: int) -> int:
         if self.loader is None:
             return default
-        return self.loader.batch_size or max(self._loader_batch_sizes, default=default)
+        return self.loader.batch_size or max(self.loader_batch_sizes, default=default)
 
     def batches_an_epoch(self, batch_size: int) -> int:
-        return len(self._loader_batch_sizes) if self.loader is not None else math.ceil(len(self) / batch_size)
+        return len(self.loader_batch_sizes) if self.loader is not None else math.ceil(len(self) / batch_size)
 
     def describe(self) -> ClientInfo:
         if self.members[0].loader is None:

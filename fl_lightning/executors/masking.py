@@ -103,6 +103,11 @@ def _metrics(upload: Upload, job: Job, plan: Plan, notices: list[str]) -> Iterat
         assert job.masking is not None
         if (words := encoded(values, 1.0, "wide", len(job.masking.cohort))) is not None:
             yield MaskedTerm(METRICS, f"{logged.reduction} {name}", "wide", [3], words)
+        elif math.isfinite(logged.value):
+            raise UserError(
+                f"{name} is too large to be masked: times its weight and the number of clients, it must stay below "
+                "4e15. Log it in larger units, or lower the learning rate if training has diverged."
+            )
 
 
 def _occasion(job: Job, masking: Masking, working: WorkingModel) -> list[object]:

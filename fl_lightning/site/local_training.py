@@ -89,7 +89,7 @@ class LocalTraining:
         if self.loader is None:
             self.book.batch_size = min(self.plan.batch_size, len(self.shard) - index * self.plan.batch_size)
         elif isinstance(self.shard, SeveralLoaders):
-            self.book.batch_size = self.shard.batch_size(self.plan.batch_size)
+            self.book.batch_size = self.shard.size_of_batch(index)
         else:
             self.book.batch_size = self.loader.batch_sampler.size_of(index)
 

@@ -162,6 +162,7 @@ class _WatchedSteps:
         self._scores: list[list[BatchScore]] = [[] for _ in members]
         self._loader: int | None = None  # whose step is running
         self._weights: Counter[str] = Counter()
+        self._loader_of: dict[str, int] = {}  # of each value that a step logs, where there are several loaders
         self._by_torchmetrics: set[str] = set()
         self.undefined: list[str] = []  # the warnings of this step's metrics
         self.watch_new_metrics: Callable[[], None] = lambda: None
@@ -196,6 +197,8 @@ class _WatchedSteps:
         names_loader = len(self._scores) > 1 and self._loader is not None and options.get("add_dataloader_idx", True)
         suffix = f"/dataloader_idx_{self._loader}" if names_loader else ""
         for key in (f"{name}{suffix}", f"{name}_epoch{suffix}"):
+            if len(self._scores) > 1 and self._loader is not None:
+                self._loader_of[key] = self._loader
             if type(value).__module__ == "torchmetrics.classification.accuracy":
                 self._by_torchmetrics.add(key)
             if isinstance(value, Metric):
@@ -216,7 +219,8 @@ class _WatchedSteps:
         for column, name in columns.items():
             evaluation.metrics[column] = float(logged[name])
             _, names_loader, index = name.rpartition("/dataloader_idx_")
-            if weight := self._weights[name] or (names_loader and sum(self._sizes[int(index)])):
+            loader = int(index) if names_loader else self._loader_of.get(name)
+            if weight := self._weights[name] or (loader is not None and sum(self._sizes[loader])):
                 evaluation.weights[column] = weight
         return evaluation
 

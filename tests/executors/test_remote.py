@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from torch.utils.data import Subset
 
 from fl_lightning import UserError, testing
+from fl_lightning.core.messages import Upload
 from fl_lightning.executors.remote.site_work import OWN_MODEL
 from fl_lightning.methods import AFL, DP, Centralised, Faults, FedEGG, FedFTG, Scaffold, built_in
 from quick_methods import maker
@@ -113,3 +114,19 @@ def test_sites_keep_their_states_and_go_on_from_the_checkpoint():
 def test_what_only_a_simulation_can_do_is_refused(method):
     with pytest.raises(UserError, match="only a simulation"):
         Federation(Net, lambda: [method]).fit()
+
+
+def test_a_queue_of_features_does_not_leave_a_site():
+    class Remembers(Net):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("queue", torch.zeros(2, 6))
+
+        def training_step(self, batch, batch_idx):
+            self.queue[0] = batch[0][0]
+            return super().training_step(batch, batch_idx)
+
+    with Federation(Remembers, list) as sites:
+        with pytest.raises(UserError, match="raised an error"):
+            sites.fit()
+        assert not any(isinstance(answer, Upload) for answer in sites.answers("north"))

@@ -213,3 +213,13 @@ def test_a_site_refuses_a_job_in_which_its_term_would_stand_out():
         assert "cohort" in masking.why_not_safe(replace(job, masking=replace(agreed, cohort=cohort)), plan, [])
     for weight in ("aggregation_weight", "statistics_weight"):
         assert "weight" in masking.why_not_safe(replace(job, **{weight: 0.0}), plan, [])
+
+
+def test_a_metric_that_is_too_large_to_mask_is_refused():
+    class Large(Net):
+        def training_step(self, batch, batch_idx):
+            self.log("cost", 1e16)
+            return super().training_step(batch, batch_idx)
+
+    with pytest.raises(UserError, match="train/cost is too large to be masked"):
+        fit(Large(), methods=[SecureAggregation()])

@@ -144,3 +144,26 @@ def test_a_true_zero_counts_beside_an_undefined_metric_that_a_hook_made():
     sites = [ClientData(blobs(40, 1, own), test=blobs(30, 2, own)) for own in ((0, 1), (0,))]
     screening = list(fit(Clones(), sites, rounds=1).client_metrics.values())[1]
     assert screening["test/false_alarms"] == 0 and math.isnan(screening["test/ap"])
+
+
+def numbers(values):
+    return torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.tensor(values).float()), 8)
+
+
+class LogsItsInputs(Net):
+    def training_step(self, batch, batch_idx):
+        self.log("x", batch["a"][0].mean(), on_step=False, on_epoch=True)
+        return 0 * self.head.weight.sum()
+
+    def validation_step(self, batch, batch_idx, dataloader_idx):
+        self.log(f"own{dataloader_idx}", batch[0].mean(), add_dataloader_idx=False)
+
+
+def test_under_several_loaders_a_value_counts_by_the_samples_that_gave_it():
+    train = {"a": numbers([0] * 8 + [9]), "b": numbers([0] * 9)}
+    sites = [
+        ClientData(train, [numbers([value] * first), numbers([value] * second)])
+        for value, first, second in ((0, 90, 10), (1, 10, 90))
+    ]
+    (row,) = fit(LogsItsInputs(), sites, rounds=1).history
+    assert (row["train/x"], row["clients/val/own0_weighted"]) == pytest.approx((1, 0.1))

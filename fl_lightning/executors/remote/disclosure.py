@@ -18,6 +18,7 @@ from fl_lightning.core.messages import Gram, Upload
 from fl_lightning.core.method import uses
 from fl_lightning.core.plan import Plan
 from fl_lightning.core.publication import SCORES
+from fl_lightning.core.tensors import ModelTensors
 from fl_lightning.data.client_data import SiteData
 from fl_lightning.executors.remote import wire
 from fl_lightning.executors.remote.agreement import Agreement
@@ -46,6 +47,20 @@ def check_may_leave(site_tensors: Sequence[str], plan: Plan) -> None:
             "site's values. Register it with persistent=False, so that it stays at the site, or add secureaggregation "
             "to the method, so that only their mean is seen."
         )
+
+
+def check_no_rows_leave(upload: Upload, tensors: ModelTensors) -> None:
+    """A matrix that training fills without gradients may be a queue or a memory bank, with a row for each sample."""
+    if upload.change is None:
+        return
+    changes = tensors.statistics.views(upload.change.statistics)
+    for name, change in zip(tensors.statistic_names, changes, strict=True):
+        if sum(length > 1 for length in change.shape) > 1 and change.any():
+            raise UserError(
+                f"Training changes the buffer {name}, which may hold single samples' features, as a queue does. To "
+                "keep it at the site, register it with persistent=False. If it may leave, make it an nn.Parameter "
+                "with requires_grad=False."
+            )
 
 
 def what_will_leave(agreement: Agreement, plan: Plan, data: SiteData, inputs: Mapping[str, Any], folder: Path) -> str:

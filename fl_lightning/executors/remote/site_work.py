@@ -186,6 +186,7 @@ class SiteWork:
         with working.lent():
             upload = Site(self.data, replace(self._host, files=files)).handle(job)
         if job.kind == "train":
+            disclosure.check_no_rows_leave(upload, working.tensors)
             log.info(f"Round {job.round} of {working.plan.rounds}: trained, with a loss of {upload.loss:.4g}.")
         if job.kind == "export":
             tensors = files.load(job.client, version_after(job.id))[EXPORTED] if upload.has_state else {}
