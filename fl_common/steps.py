@@ -23,10 +23,18 @@ LIGHTNING_PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 
 def overrides(owner: object, hook: str) -> bool:
     """Whether a module or a callback has a hook of its own, in place of Lightning's."""
-    if hook in vars(owner):
-        return True
-    kind = next((kind for kind in type(owner).__mro__ if hook in vars(kind)), nn.Module)
-    return kind is not nn.Module and kind.__module__.partition(".")[0] not in LIGHTNING_PACKAGES
+    return hook in vars(owner) or class_overrides(type(owner), hook)
+
+
+def class_overrides(kind: type, hook: str) -> bool:
+    definer = next((base for base in kind.__mro__ if hook in vars(base)), nn.Module)
+    return definer is not nn.Module and not is_part_of_lightning(definer)
+
+
+def is_part_of_lightning(kind: type) -> bool:
+    """A model or a DataModule that only comes with Lightning, such as BoringModel, counts as the user's."""
+    is_derived = any(base.__name__ in ("LightningModule", "LightningDataModule") for base in kind.__mro__[1:])
+    return kind.__module__.partition(".")[0] in LIGHTNING_PACKAGES and not is_derived
 
 
 class _Movable(ABC):  # noqa: B024

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import LBFGS, SparseAdam
 
 from fl_common.errors import UserError, check_choice
-from fl_common.steps import LIGHTNING_PACKAGES, overrides
+from fl_common.steps import is_part_of_lightning, overrides
 from fl_common.torch_internals import has_step_hooks
 from fl_lightning.core import method as needs
 from fl_lightning.core import privacy_rules
@@ -141,7 +141,7 @@ def why_more_than_a_step(module: Any) -> str | None:
             return f"it has {hook}"
     for layer in filter(lightning_of, module.modules()):
         theirs = [
-            kind for kind in type(layer).__mro__ if kind.__module__.split(".")[0] in (*LIGHTNING_PACKAGES, "torch")
+            kind for kind in type(layer).__mro__ if is_part_of_lightning(kind) or kind.__module__.startswith("torch.")
         ]
         if used := sorted(names_used_by(type(layer), theirs) & TRAINER_NAMES):
             return f"it uses self.{used[0]}"

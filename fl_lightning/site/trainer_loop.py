@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from fl_common.errors import UserError
 from fl_common.isolation import patched
-from fl_common.steps import loss_of, overrides
+from fl_common.steps import is_part_of_lightning, loss_of, overrides
 from fl_lightning.site.continued_fit import ContinuedFit
 from fl_lightning.site.dataset_changes import DatasetChanges
 from fl_lightning.site.local_training import LocalTraining
@@ -28,7 +28,6 @@ from fl_lightning.site.solo_trainer import (
 )
 from fl_lightning.site.trainer_loaders import evaluation_loaders, training_loaders
 
-LIBRARIES = ("lightning.", "pytorch_lightning.", "torch.")
 TRAINING_HOOKS = (
     "training_step", "on_train_batch_start", "on_train_batch_end", "on_train_epoch_start", "on_train_epoch_end",
     "on_train_end", "on_fit_end", "teardown", "lr_scheduler_step",
@@ -210,7 +209,9 @@ def _is_monitored(trainer: Any, module: Any) -> bool:
 def _names_in(kind: type, hooks: Sequence[str]) -> set[str]:
     """Those that the user's code of these hooks uses, with that of the methods that it calls."""
     waiting, names = list(hooks), set[str]()
-    own_classes = [base for base in kind.__mro__ if not base.__module__.startswith(LIBRARIES)]
+    own_classes = [
+        base for base in kind.__mro__ if not (is_part_of_lightning(base) or base.__module__.startswith("torch."))
+    ]
     for method in waiting:
         for function in filter(isfunction, (vars(base).get(method) for base in own_classes)):
             used = set(unwrap(function).__code__.co_names)

@@ -8,6 +8,7 @@ import pytest
 import torch
 import yaml
 from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.demos.boring_classes import BoringDataModule, BoringModel
 
 import own_project
 from fl_common.files import read_json
@@ -288,3 +289,16 @@ def test_a_stored_runs_arguments_run_no_code_without_trust(planted, refused):
     assert "--trust-code" in refused("sweep", "--config", "run/config.yaml", "--methods", "fedavg")
     main(["train", "--config", "run/config.yaml", "--print-config"])
     assert not Path("ran").exists()
+
+
+def test_methods_from_lightnings_demo_classes_count_as_the_users():
+    class Logging(BoringModel):
+        def validation_step(self, batch, _):
+            self.log("size", self(batch).square().mean())
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    trainer = FederatedTrainer(1, devices=1, local_steps=2)
+    trainer.fit(Logging(), {"only": BoringDataModule()})
+    assert trainer.history[-1]["train/loss"] > 0 and trainer.history[-1]["clients/val/size"] > 0
