@@ -25,6 +25,7 @@ from fl_lightning.report.runs import Run
 from fl_lightning.run.folder import new_folder
 
 HOLDOUT = 0.1
+SCORED = ("train/", "val/", "test/", "clients/val/", "clients/test/")
 LOSSES = ("test/loss", "clients/test/loss", "val/loss", "clients/val/loss")
 
 
@@ -133,6 +134,7 @@ def choose(search: Search, finished: Mapping[Path, Run], metric: str, mode: str)
     scores = {index: trial.score for index, trial in enumerate(trials) if trial.score is not None}
     if not scores:
         raise UserError("All its trials failed or diverged, so there is nothing to choose.")
+    _check_trials_differ(search, list(filter(None, runs)))
     best = (max if mode == "max" else min)(scores, key=scores.__getitem__)
     settings = search.trials[best].settings
     choice = Choice(trials[best].values, metric, mode, settings.holdout, settings.seed, trials)
@@ -140,6 +142,20 @@ def choose(search: Search, finished: Mapping[Path, Run], metric: str, mode: str)
         read_json(file)  # which refuses a file that no sweep wrote
     write_json(file, asdict(choice))
     return choice
+
+
+def _check_trials_differ(search: Search, runs: Sequence[Run]) -> None:
+    weights = {run.summary.get("weights_sha256") for run in runs}
+    # The hash is that of the global model. What clients keep local shows only in their scores.
+    scores = {str([run.final(name) for name in sorted(run.columns) if name.startswith(SCORED)]) for run in runs}
+    if len(runs) < 2 or None in weights or len(weights) > 1 or len(scores) > 1:
+        return
+    first = search.finals[0]
+    cure = "Tune another setting, or other values."
+    if "optimizer" in first.settings.arguments:
+        cure += " `optimizer:` replaces the model's configure_optimizers, so its learning rate is optimizer.lr."
+    tuned = " and ".join(name for name, values in first.grid.items() if len(values) > 1)
+    raise UserError(f"Its {len(runs)} finished trials have identical weights, so tuning {tuned} has no effect. {cure}")
 
 
 def _diverged(run: Run, metric: str, peers: Sequence[Run]) -> bool:

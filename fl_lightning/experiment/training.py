@@ -16,6 +16,7 @@ from fl_callbacks.loss_landscape import LossLandscape
 from fl_common.errors import UserError, check_range
 from fl_common.files import read_json, write_json
 from fl_common.plotting import is_wandb
+from fl_common.steps import class_overrides
 from fl_lightning.core.method import Method, uses
 from fl_lightning.data.client_data import Reading, read_clients, read_server_sets, with_training_samples
 from fl_lightning.executors.local.hardware import Hardware, is_follower
@@ -111,6 +112,12 @@ def _run_in(out: Path, settings: Settings, methods: list[Method], sites: RemoteS
     check_private_data(settings)
     data = ask_about_data(settings, sites) if sites else load_data(settings)
     settings, module, selection = data.settings, build_module(data.settings, data.inputs), None
+    if "optimizer" in settings.arguments and class_overrides(type(module), "configure_optimizers"):
+        log.warning(
+            f"`optimizer:` replaces {type(module).__name__}.configure_optimizers, so the model's own optimiser "
+            "arguments, such as a learning rate, have no effect there. Set them as --optimizer.NAME, or remove "
+            "`optimizer:`."
+        )
     for method in methods:
         if isinstance(method, FedEGG) and not is_follower():
             method.dataset, selection = load_guiding(settings, data.inputs, out)

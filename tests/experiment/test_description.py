@@ -67,6 +67,7 @@ def test_one_client_gets_the_weights_of_lightning_cli(text, monkeypatch, caplog)
     torch.testing.assert_close(ours.state_dict(), stock.state_dict())
     assert (ours.extras, ours.reduction) == (stock.extras, "none")
     assert "At the end: validation val_mae" in caplog.text
+    assert ("`optimizer:` replaces Regressor.configure_optimizers" in caplog.text) == (OPTIMISER in text)
 
 
 def test_sites_give_the_bits_of_the_python_api_and_repeat_and_resume_from_their_folder():
@@ -302,3 +303,10 @@ def test_methods_from_lightnings_demo_classes_count_as_the_users():
     trainer = FederatedTrainer(1, devices=1, local_steps=2)
     trainer.fit(Logging(), {"only": BoringDataModule()})
     assert trainer.history[-1]["train/loss"] > 0 and trainer.history[-1]["clients/val/size"] > 0
+
+
+def test_a_tuned_argument_that_changes_no_weight_is_refused(refused):
+    Path("sweep.yaml").write_text(PROJECT + "optimizer: {class_path: SGD, lr: 0.1}\ntune: {model.lr: [0.1, 0.2]}")
+    error = refused("sweep", "sweep.yaml", "--methods", "fedavg", *USUAL, *ONE)
+    assert "tuning model.lr has no effect" in error and "optimizer.lr" in error
+    assert not Path("runs/sweep/fedavg/seed3/summary.json").exists()
