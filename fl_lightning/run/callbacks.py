@@ -1,8 +1,9 @@
 """Lightning callbacks in a federated run. They run on rank 0, and see a round as an epoch of one step."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from lightning.pytorch.trainer.states import RunningStage, TrainerFn, TrainerSta
 from fl_common.attributes import Attributes
 from fl_common.errors import UserError
 from fl_common.files import atomic
-from fl_common.isolation import derive_seed, patched, seed_all
+from fl_common.isolation import derive_seed, do_nothing, patched, seed_all
 from fl_common.lightning_internals import (
     connect,
     hyperparameters_name,
@@ -39,7 +40,7 @@ CALLED_HOOKS = (
 )  # fmt: skip
 # Lightning's callbacks whose batch hooks look at no batch, so that they can run once a round.
 BATCH_HOOKS = {"LearningRateMonitor": "on_train_batch_start", "Timer": "on_train_batch_end"}
-FOR_CLIENTS = ("BaseFinetuning", "GradientAccumulationScheduler")
+FOR_CLIENTS = ("BaseFinetuning", "GradientAccumulationScheduler", "StochasticWeightAveraging")
 IN_CLIENTS = "To run it in each client, return it from the module's configure_callbacks."
 # A run has no test or prediction stage for callbacks, so not calling their hooks loses nothing.
 _FIT_HOOKS = [
@@ -88,6 +89,20 @@ def check_callbacks(callbacks: Sequence[Callback]) -> None:
                 "different state_key."
             )
         keys.add(callback.state_key)
+
+
+class _LogOfOriginal:
+    """A `log` that a deep copy of its owner does not get. A bound method would take the whole trainer into the copy,
+    and copying a WandbLogger starts its run."""
+
+    def __init__(self, log: Callable[..., None]) -> None:
+        self._log = log
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        self._log(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (do_nothing,)
 
 
 class RoundTrainer(Trainer):
@@ -158,13 +173,13 @@ class RoundTrainer(Trainer):
     @contextmanager
     def attached(self) -> Iterator[None]:
         """The global model belongs to this trainer, and its `log` adds to the round's row."""
-        module = self._model.module
+        module, log = self._model.module, _LogOfOriginal(self._log)
         with ExitStack() as stack:
             stack.callback(setattr, module, "trainer", trainer_of(module))
             connect(self, module)
-            stack.enter_context(patched(module, log=self._log))
+            stack.enter_context(patched(module, log=log))
             for callback in self.callbacks:
-                stack.enter_context(patched(callback, log=self._log, log_dict=module.log_dict))
+                stack.enter_context(patched(callback, log=log, log_dict=module.log_dict))
             yield
 
     def _log(self, name: str, value: Any, *_: Any, **__: Any) -> None:
@@ -239,6 +254,6 @@ class RoundTrainer(Trainer):
             "hparams_name": hyperparameters_name(module),
         }
         module.on_save_checkpoint(content)
-        with atomic(Path(filepath)) as partial:
-            torch.save(content, partial)
+        with atomic(Path(filepath)) as unfinished:
+            torch.save(content, unfinished)
         self.wrote_model = True

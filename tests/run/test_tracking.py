@@ -1,16 +1,19 @@
 """W&B through its real client, offline."""
 
+import copy
 import csv
 import json
 import os
+import socket
 from pathlib import Path
 
 import pytest
 import wandb
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
 
-from fl_lightning import cli
+from fl_lightning import UserError, cli
 from fl_lightning.methods import DP
 from fl_lightning.run import tracking
 from fl_lightning.run.tracking import has_wandb_key
@@ -120,3 +123,22 @@ def test_the_users_own_loggers():
         from_csv = [float(row["test/loss"]) for row in csv.DictReader(file)]
     from_wandb = [row["test/loss"] for row in wandb_history(wandb_records("wandb"))]
     assert from_csv == from_wandb == pytest.approx([row["test/loss"] for row in trainer.history])
+
+
+def test_a_callback_may_copy_the_module_when_there_is_no_key(monkeypatch):
+    class Copying(Callback):
+        def setup(self, trainer, module, stage):
+            self.twin = copy.deepcopy(module)
+
+        def on_train_epoch_end(self, trainer, module):
+            module.log("of_the_module", 1.0)
+            self.twin.log("of_the_copy", 1.0)
+
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        wandb.teardown()
+        with pytest.raises(UserError, match="StochasticWeightAveraging acts on an optimiser"):
+            fit(Net(), callbacks=[StochasticWeightAveraging(0.1)], logger=WandbLogger())
+        row = fit(Net(), callbacks=[Copying()], logger=WandbLogger(), rounds=1).history[-1]
+    assert "of_the_module" in row and "of_the_copy" not in row and list(Path("wandb").glob("offline-run-*"))
