@@ -310,3 +310,11 @@ def test_a_tuned_argument_that_changes_no_weight_is_refused(refused):
     error = refused("sweep", "sweep.yaml", "--methods", "fedavg", *USUAL, *ONE)
     assert "tuning model.lr has no effect" in error and "optimizer.lr" in error
     assert not Path("runs/sweep/fedavg/seed3/summary.json").exists()
+
+
+def test_a_split_datamodule_leaves_no_validation_set_for_a_clients_scheduler(refused):
+    text = PROJECT + "optimizer: {class_path: SGD, lr: 0.1}\n"
+    Path("project.yaml").write_text(text + "lr_scheduler: {class_path: ReduceLROnPlateau, monitor: val_mae}")
+    error = refused("train", "--config", "project.yaml", *USUAL, *ONE, "--clients", "2")
+    assert "the validation set is on the server" in error and "`sites:`" in error
+    assert train(*ONE, "--clients", "2", text=text)["rounds"] == 1
