@@ -40,11 +40,12 @@ def main(
     parser = argparse.ArgumentParser(
         description=description, epilog=flags.EPILOG, usage="%(prog)s [flags]", allow_abbrev=False, add_help=False
     )
-    flags.add_flags(parser)
+    presets = {"paper": paper, "laptop": laptop}
+    flags.add_flags(parser, presets, by_dataset)
     words = (word.partition("=") for word in (sys.argv[1:] if argv is None else argv))
     given = flags.parse(parser, [(spellings or {}).get(flag, flag) + sign + value for flag, sign, value in words])
     with plain_errors():
-        train(given, {"paper": paper, "laptop": laptop}, by_dataset or {}, preset_by_hardware=paper != laptop)
+        train(given, presets, by_dataset or {}, preset_by_hardware=paper != laptop)
 
 
 def sweep(

@@ -139,7 +139,10 @@ def _tuned(
             print(f"error: {search.label}: {error}", file=sys.stderr, flush=True)
             continue
         score = next(trial.score for trial in choice.trials if trial.values == choice.chosen)
-        print(f"{search.label}: chose {described(choice.chosen)}, with {metric} {score:.4g}.", flush=True)
+        scored = f"{metric} {score:.4g}" + " on held-out training data" * tuning.is_on_the_holdout(
+            metric, finished.values()
+        )
+        print(f"{search.label}: chose {described(choice.chosen)}, with {scored}.", flush=True)
         warnings += choice.warnings(search.label)
         finals |= {run.folder: run for run in tuning.with_choice(search, choice)}
     return [finals[run.folder] for run in runs if run.folder in finals], warnings

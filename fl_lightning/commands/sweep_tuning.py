@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -115,6 +115,12 @@ def metric_for(trials: Sequence[Run], metric: str | None, mode: str | None) -> t
     except UserError as error:
         raise UserError(f"{error} {kept}") from error
     return metric, mode_of(metric, mode)
+
+
+def is_on_the_holdout(metric: str, trials: Iterable[Run]) -> bool:
+    """The holdout takes the place of the test set, or of the validation set where there is no test set."""
+    has_test_set = any(name.startswith(("test/", "clients/test/")) for trial in trials for name in trial.columns)
+    return metric.removeprefix("clients/").startswith("test/" if has_test_set else "val/")
 
 
 def choose(search: Search, finished: Mapping[Path, Run], metric: str, mode: str) -> Choice:

@@ -2,12 +2,14 @@
 
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import Field, fields
 from typing import Any, get_args, get_origin
 
-from fl_lightning.experiment.settings import COMMON, Settings
+from fl_lightning.experiment.settings import COMMON, PRESETS, Settings
 
+Presets = Mapping[str, Mapping[str, Any]]
+SHOWING_DEFAULTS = ("clients", "alpha", "clients_per_round")
 EPILOG = (
     "Set a method's arguments as in `--fedprox.mu 0.1`; `fl-lightning methods` lists them. Set the arguments of your "
     "classes as `--model.NAME` and `--data.NAME`. Turn a switch off as in --no-trim. A flag overrides --config, which "
@@ -24,12 +26,13 @@ def add_trust_flag(parser: Any) -> None:
     parser.add_argument("--trust-code", action="store_true", help="import Python files that came with a stored run")
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, presets: Presets = PRESETS, by_dataset: Presets | None = None) -> None:
     """The parser must have `add_help=False`, or argparse would list --help before the common flags."""
     settings = {setting.name: setting for setting in fields(Settings) if setting.metadata}
+    defaults = {name: _default_of(settings[name], presets, by_dataset or {}) for name in SHOWING_DEFAULTS}
     group = parser.add_argument_group("flags that most runs need")
     for name in COMMON:
-        _add_setting(group, settings[name])
+        _add_setting(group, settings[name], defaults.get(name))
     group = parser.add_argument_group("configuration")
     group.add_argument("-h", "--help", action="help", help="show this help and stop")
     group.add_argument(
@@ -44,11 +47,21 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         if section := setting.metadata["section"]:
             group = parser.add_argument_group(section)
         if name not in COMMON:
-            _add_setting(group, setting)
+            _add_setting(group, setting, defaults.get(name))
 
 
-def _add_setting(group: Any, setting: Field[Any]) -> None:
-    options = {"default": argparse.SUPPRESS, "help": setting.metadata["help"].replace("%", "%%")}
+def _default_of(setting: Field[Any], presets: Presets, by_dataset: Presets) -> str:
+    values = {name: str(preset.get(setting.name, setting.default)).lower() for name, preset in presets.items()}
+    texts = list(set(values.values()))
+    if len(texts) > 1:
+        texts = [f"{value} in the preset {name}" for name, value in values.items()]
+    texts += [f"but {own[setting.name]} on {dataset}" for dataset, own in by_dataset.items() if setting.name in own]
+    return ", ".join(texts)
+
+
+def _add_setting(group: Any, setting: Field[Any], default: str | None) -> None:
+    text = setting.metadata["help"] + (f" (default: {default})" if default else "")
+    options = {"default": argparse.SUPPRESS, "help": text.replace("%", "%%")}
     if setting.type is bool or setting.name == "wandb":
         options |= {"nargs": "?", "const": "true", "metavar": "BOOL" if setting.type is bool else "MODE"}
     else:

@@ -36,6 +36,7 @@ def is_null(value: Any) -> bool:
 def normalised(layer: Mapping[str, Any]) -> dict[str, Any]:
     """Flat, with keys such as `fedprox.mu`, and with underscores for dashes."""
     flat: dict[str, Any] = {}
+    written_as: dict[str, str] = {}
     for key, value in _entries(layer):
         if key == "seed_everything" and (is_null(value) or str(value).lower() in ("true", "false")):
             continue  # any seed will do
@@ -45,8 +46,10 @@ def normalised(layer: Mapping[str, Any]) -> dict[str, Any]:
             value = 1
         name = SHORT_NAMES.get(key) or _in_full(key)
         if name in flat and str(flat[name]) != str(value):
-            raise UserError(f"{name} is given twice, as {flat[name]!r} and, by {key}, as {value!r}.")
-        flat[name] = value
+            raise UserError(
+                f"One setting is given twice: {written_as[name]} is {flat[name]!r}, and {key} is {value!r}. Remove one."
+            )
+        flat[name], written_as[name] = value, key
     return flat
 
 

@@ -22,6 +22,7 @@ from fl_lightning.methods import built_in
 
 log = logging.getLogger("fl_lightning")
 TRUST = "If you trust it, add --trust-code (trust_code=True)."
+FIND_THE_PROJECT = "Run from its folder, or install it. If its code is under src/, set PYTHONPATH=src."
 # Where the references of the stored run last opened were found, since the working folder may not have them.
 _folders: dict[str, Path] = {}
 _trusted_runs: set[Path] = set()  # whose files have been imported
@@ -47,11 +48,21 @@ def found_at(reference: str) -> Any:
         else:
             module = _by_name(source, folder)
     except (ModuleNotFoundError, ValueError) as error:
-        raise UserError(f"Cannot import {reference}: {error}. Run from its folder, or install it.") from error
+        raise UserError(f"Cannot import {reference}: {error}. {_how_to_import(source, error)}") from error
     if not hasattr(module, name):
         where = getattr(module, "__file__", "this notebook")
         raise UserError(f"Cannot import {reference}: {where} has no {name!r}.{suggestion(name, vars(module))}")
     return getattr(module, name)
+
+
+def _how_to_import(source: str, error: Exception) -> str:
+    missing = getattr(error, "name", None)
+    if not missing or f"{source}.".startswith(f"{missing}."):
+        return FIND_THE_PROJECT
+    return (
+        f"The project was found, but it imports {missing}. Install that dependency. If it is part of the project, "
+        "put its folder on the path, as with PYTHONPATH=src."
+    )
 
 
 def search_the_working_folder() -> None:
@@ -78,7 +89,7 @@ def admit(reference: str, run: Path | None, trust_code: bool) -> None:
     check_reference(reference)
     if not admit_module(reference, run, trust_code):
         source = reference.rpartition(":")[0]
-        raise UserError(f"Cannot import {reference}: there is no {source}. Run from its folder, or install it.")
+        raise UserError(f"Cannot import {reference}: there is no {source}. {FIND_THE_PROJECT}")
     if not (isinstance(imported(reference), type) or trust_code):
         raise UserError(f"The run in {run} names {reference}, which is a function, not a class. {TRUST}")
 

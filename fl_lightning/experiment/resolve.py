@@ -35,6 +35,7 @@ ALTERNATIVES: list[dict[str, Any]] = [
 ]
 HARDWARE = ("accelerator", "devices", "workers_per_device", "num_nodes")
 ONE_START = ("resume", "allow_changes")  # they concern one start of a run, and are not stored
+OWN_CLI = " If a custom LightningCLI adds this key, remove it: that CLI's code does not run here."
 Presets = Mapping[str, Mapping[str, Any]]
 
 
@@ -159,7 +160,7 @@ def _check_known(flat: Mapping[str, Any]) -> None:
             )
         if "." not in key and key not in (*TYPES, *SECTIONS, "ckpt_path"):
             hint = suggestion(key.replace("learning_rate", "lr"), TYPES)
-            raise UserError(f"Unknown setting {key!r}.{hint} --help lists them all.")
+            raise UserError(f"Unknown setting {key!r}.{hint} --help lists them all.{OWN_CLI * has_classes(flat)}")
 
 
 def _file_layer(config: str | Mapping[str, Any], flags: Mapping[str, Any]) -> tuple[dict[str, Any], Path | None]:
@@ -271,6 +272,7 @@ def _arguments(settings: Settings, merged: Mapping[str, Any], flags: Mapping[str
             options = [f"{owner}.{parameter}" for owner, kind in known.items() for parameter in parameters_of(kind)]
             raise UserError(
                 f"Unknown setting {key!r}.{suggestion(key, options)} `fl-lightning methods` lists the arguments."
+                + OWN_CLI * (section not in known)
             )
         if section in in_use:
             kind = get_type_hints(in_use[section].__init__).get(name, Any)

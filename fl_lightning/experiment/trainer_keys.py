@@ -11,6 +11,7 @@ from fl_common.plain_values import nested
 from fl_lightning.experiment.classes import each_built
 from fl_lightning.experiment.layers import is_null
 from fl_lightning.run.callbacks import check_callbacks
+from fl_lightning.site.solo_trainer import lightning_of
 
 BUILT = ("callbacks", "logger")
 # They decide what Lightning shows or where it writes, or ask for what every run does anyway.
@@ -61,9 +62,10 @@ def kept_keys(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def objects_under(name: str, kept: Mapping[str, Any]) -> list[Any]:
-    """The "callbacks", or each "logger"."""
+    """The "callbacks", or each "logger". A progress bar is left out, like the keys that decide what Lightning shows."""
     package = "lightning.pytorch.callbacks" if name == "callbacks" else "lightning.pytorch.loggers"
     objects = each_built(f"trainer.{name}", nested(kept).get(name, []), package)
+    objects = [own for own in objects if not lightning_of(own, "ProgressBar")]
     try:
         check_callbacks(objects if name == "callbacks" else [])
     except UserError as error:

@@ -129,8 +129,12 @@ def _metric(runs: list[Run], name: str | None, mode: str | None) -> Metric:
                 own for own in columns_of(runs) if own.startswith(EVALUATED) and not own.endswith(SPREAD)
             )
             is_for_own_models = name.startswith("clients/") and any(run.is_personal for run in runs)
-            why = "Some clients have personalised models" if is_for_own_models else f"Not every run has {ACCURACY}"
-            print(f"{why}, so the runs are compared by {name}. --metric takes: {scores}.\n")
+            opening = "The runs"
+            if is_for_own_models:
+                opening = "Some clients have personalised models, so the runs"
+            elif any(ACCURACY in run.columns for run in runs):
+                opening = f"Not every run has {ACCURACY}, so the runs"
+            print(f"{opening} are compared by {name}. --metric takes: {scores}.\n")
     check_column(name, runs)
     return Metric.of(name, runs, mode_of(name, mode))
 

@@ -54,6 +54,7 @@ class Table:
     lines: list[Line]
     metric: Metric
     extra: Sequence[Metric]
+    has_default_target: bool
 
     @property
     def late_change(self) -> str | None:
@@ -65,6 +66,8 @@ class Table:
     @property
     def caption(self) -> str:
         target = f"{self.target:.1%}" if self.metric.percent else self.metric.shown([self.target]) + self.metric.symbol
+        if self.has_default_target:
+            target += f", which is {TARGET_SHARE:.0%} of {self.baseline}'s mean over those rounds"
         target = "" if math.isnan(self.target) else f" The target is {target}."
         before = f" The last rounds count as they were before {self.late_change}." if self.late_change else ""
         return (
@@ -139,6 +142,7 @@ def tabulate(
     reference = {run.seed: run for run in finished(case.groups[baseline])}
     final, late = partial(value_of, name=metric.name), partial(value_of, name=metric.name, last=last)
     before_change = partial(_before_change, name=metric.name)
+    has_default_target = target is None
     if target is None:
         level = float(np.mean(list(map(late, reference.values()))))
         # A share of a loss, or of a negative score, is better than the baseline's own.
@@ -171,7 +175,7 @@ def tabulate(
             marks=marks_of(label, case.groups, metric.name),
         )
         lines.append(line)
-    return Table(case, baseline, target, last, lines, metric, extra)
+    return Table(case, baseline, target, last, lines, metric, extra, has_default_target)
 
 
 def gaps(table: Table) -> list[str]:

@@ -57,7 +57,7 @@ def _is_harmless(callback: Callback, hook: str) -> bool:
     if overrides(callback, hook):
         return False
     if lightning_of(callback, "ModelCheckpoint"):
-        return not saves_within_epochs(callback)
+        return True
     return any(lightning_of(callback, kind) and hook == own for kind, own in BATCH_HOOKS.items())
 
 
@@ -74,6 +74,11 @@ def check_callbacks(callbacks: Sequence[Callback]) -> None:
         if any(lightning_of(callback, kind) for kind in FOR_CLIENTS):
             raise UserError(
                 f"{name} acts on an optimiser, but callbacks run on the server, which has none. {IN_CLIENTS}"
+            )
+        if lightning_of(callback, "ModelCheckpoint") and saves_within_epochs(callback):
+            raise UserError(
+                f"{name} has every_n_train_steps or train_time_interval, but the global model changes only once a "
+                "round. Give every_n_epochs instead, which counts rounds."
             )
         own = [hook for hook in vars(Callback) if hook.startswith("on_") and _defines(callback, hook)]
         ignored = [hook for hook in own if hook in _FIT_HOOKS and hook not in CALLED_HOOKS]

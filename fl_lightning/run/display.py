@@ -41,7 +41,8 @@ def describe_data(plan: Plan) -> str:
         text = f"{plan.samples:,} samples of {counted(plan.population, 'client')}"
     if "val" in plan.server_sets:
         text += f", {plan.server_sets['val']:,} to validate on"
-    text += f", and {plan.server_sets.get('test', 0):,} to test on"
+    if "test" in plan.server_sets:
+        text += f", and {plan.server_sets['test']:,} to test on"
     for split, verb in (("val", "validate"), ("test", "test")):
         if sizes := [own[split] for own in plan.held_out.values() if split in own]:
             text += f"; {counted(len(sizes), 'client')} with {sum(sizes):,} local samples to {verb} on"
@@ -51,6 +52,8 @@ def describe_data(plan: Plan) -> str:
 def describe_clients(plan: Plan, counts: np.ndarray | None) -> str:
     sizes = [size for size in plan.sizes if size]
     text = f"Clients hold {min(sizes):,} to {counted(max(sizes), 'sample')}, {np.median(sizes):,.0f} at the median."
+    if min(sizes) == max(sizes):
+        text = f"Clients hold {counted(sizes[0], 'sample')} each."
     if counts is None:
         return text
     held = counts[counts.any(1)]

@@ -169,8 +169,8 @@ def begin_a_fit(working: WorkingModel, setup: SetUp, trial: Shard) -> Prepared:
         loop.run()
     if checkpoints := trainer.checkpoint_callbacks:
         raise UserError(
-            f"configure_callbacks gives every client a {type(checkpoints[0]).__name__}. Pass it to FederatedTrainer "
-            "as callbacks=, to save the global model."
+            f"configure_callbacks gives every client a {type(checkpoints[0]).__name__}. To save the global "
+            "model, move it to trainer.callbacks in the YAML file, or to FederatedTrainer's callbacks=."
         )
     for layer in filter(lightning_of, module.modules()):
         vars(layer)["log"] = do_nothing

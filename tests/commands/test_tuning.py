@@ -85,7 +85,11 @@ def test_a_real_sweep_tunes_on_held_out_data_and_then_uses_the_test_set(capfd):
         (0.1, 0, 2),
     ]
     assert choice()["trials"][1]["score"] == float(rows(trial)[-1]["test/accuracy"])
-    assert "2 runs go side by side" in capfd.readouterr().out
+    printed = capfd.readouterr().out
+    assert (
+        "2 runs go side by side" in printed
+        and f"{choice()['trials'][1]['score']:.4g} on held-out training data." in printed
+    )
 
 
 def test_the_best_trial_runs_on_the_seeds_and_bad_ones_are_named(sweep, capsys):

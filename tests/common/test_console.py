@@ -12,7 +12,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.loggers import CSVLogger
 
 from fl_common import console
-from fl_lightning import cli
+from fl_lightning import FederatedTrainer, cli
 from fl_lightning.experiment.closing import _baseline_of
 from fl_lightning.methods import FedEGG
 from support import Net, blobs, federation, fit, rows, summary, train
@@ -39,6 +39,11 @@ def test_a_terminal_gets_a_bar(caplog, capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     train()
     assert "3/3" in capsys.readouterr().err and "Round 1/3" not in caplog.text
+
+
+def test_equal_clients_and_no_test_set_are_described_briefly(caplog):
+    FederatedTrainer(1, devices=1, enable_progress_bar=True).fit(Net(), [blobs(10), blobs(10)])
+    assert "Clients hold 10 samples each." in caplog.text and "to test on" not in caplog.text
 
 
 def test_the_skew_by_hand(caplog):

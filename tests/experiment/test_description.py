@@ -135,6 +135,13 @@ def test_images_is_the_long_name_of_the_image_flags_and_a_named_network_takes_an
         (["--data.order", "own"], "train_dataloader_of"),
         (["--sites.north.size", "9"], "the clients are those under `sites:`"),
         (["--method", "fedegg"], "guiding images"),
+        (["--trainer.devices", "auto"], "devices is '1', and trainer.devices is 'auto'"),
+        (["--model_checkpoint.filename", "best"], "If a custom LightningCLI adds this key, remove it"),
+        (["--ignore_warnings", "true"], "If a custom LightningCLI adds this key, remove it"),
+        (
+            ["--trainer.callbacks", "{class_path: ModelCheckpoint, init_args: {every_n_train_steps: 2}}"],
+            "Give every_n_epochs",
+        ),
         (
             ["--lr_scheduler.class_path", "ExponentialLR", "--lr_scheduler.gamma", "0.5"],
             "no effect without `optimizer`",
@@ -171,7 +178,7 @@ def test_the_trainers_callbacks_and_logger_run_on_the_server():
 
 def test_lightnings_short_forms_of_callbacks_and_schedulers_are_read():
     more = """
-trainer: {logger: true, callbacks: [{class_path: LearningRateMonitor, init_args: {}}]}
+trainer: {logger: true, callbacks: [{class_path: LearningRateMonitor, init_args: {}}, TQDMProgressBar]}
 optimizer: SGD
 lr_scheduler: {class_path: ReduceLROnPlateau, init_args: {monitor: val_mae}}
 """
@@ -308,7 +315,7 @@ def test_methods_from_lightnings_demo_classes_count_as_the_users():
 def test_a_tuned_argument_that_changes_no_weight_is_refused(refused):
     Path("sweep.yaml").write_text(PROJECT + "optimizer: {class_path: SGD, lr: 0.1}\ntune: {model.lr: [0.1, 0.2]}")
     error = refused("sweep", "sweep.yaml", "--methods", "fedavg", *USUAL, *ONE)
-    assert "tuning model.lr has no effect" in error and "optimizer.lr" in error
+    assert "tuning model.init_args.lr has no effect" in error and "optimizer.lr" in error
     assert not Path("runs/sweep/fedavg/seed3/summary.json").exists()
 
 
@@ -318,3 +325,18 @@ def test_a_split_datamodule_leaves_no_validation_set_for_a_clients_scheduler(ref
     error = refused("train", "--config", "project.yaml", *USUAL, *ONE, "--clients", "2")
     assert "the validation set is on the server" in error and "`sites:`" in error
     assert train(*ONE, "--clients", "2", text=text)["rounds"] == 1
+
+
+def test_a_missing_dependency_is_told_from_a_missing_project():
+    Path("needy.py").write_text("import absent_dependency")
+    with pytest.raises(UserError, match="The project was found, but it imports absent_dependency"):
+        found_at("needy.py:Net")
+    with pytest.raises(UserError, match=r"Run from its folder.*PYTHONPATH=src"):
+        found_at("absent_project.models:Net")
+
+
+def test_the_help_gives_the_defaults_of_the_partition_and_the_cohort(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    assert all(f"(default: {value}" in text for value in ("100)", "0.01)", "20 in the preset paper, 10 in"))

@@ -125,7 +125,8 @@ def test_any_column_is_a_metric_with_its_direction(capsys, refused):
     write_columns("r/a", {"test/auc": [0.6, 0.7], "test/loss": [4, 2], "test/gap": [5, 3], "dp/epsilon": [1, 2]})
     write_columns("r/b", {"test/auc": [0.9, 0.8], "test/loss": [3, 1], "test/gap": [2, 4]}, method="scaffold")
     cli.main(["compare", "r", "--columns", "dp/epsilon"])
-    assert "compared by test/auc" in capsys.readouterr().out
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "The runs are compared by test/auc" in printed and "which is 95% of fedavg's mean" in printed
     assert [table()["scaffold"][name] for name in ("final_mean", "metric", "mode")] == ["0.8", "test/auc", "max"]
     assert [line["dp/epsilon_mean"] for line in table().values()] == ["2.0", ""]
     assert r"SCAFFOLD & \textbf{0.8000} & - \\" in Path("comparison/paper.tex").read_text()
