@@ -139,9 +139,9 @@ def _tuned(
             print(f"error: {search.label}: {error}", file=sys.stderr, flush=True)
             continue
         score = next(trial.score for trial in choice.trials if trial.values == choice.chosen)
-        scored = f"{metric} {score:.4g}" + " on held-out training data" * tuning.is_on_the_holdout(
-            metric, finished.values()
-        )
+        scored = f"{metric} {score:.4g}"
+        if tuning.is_on_the_holdout(metric, finished.values()):
+            scored += " on held-out training data"
         print(f"{search.label}: chose {described(choice.chosen)}, with {scored}.", flush=True)
         warnings += choice.warnings(search.label)
         finals |= {run.folder: run for run in tuning.with_choice(search, choice)}

@@ -157,6 +157,8 @@ def _check_trials_differ(search: Search, runs: Sequence[Run]) -> None:
     if len(runs) < 2 or None in weights or len(weights) > 1 or len(scores) > 1:
         return
     first = search.finals[0]
+    if not first.settings.rounds:
+        return  # a closed-form method in a sweep that tunes the others' learning rate
     cure = "Tune another setting, or other values."
     if "optimizer" in first.settings.arguments:
         cure += " `optimizer:` replaces the model's configure_optimizers, so its learning rate is optimizer.lr."
