@@ -140,8 +140,9 @@ class ContinuedFit:
         attributes, lost = self._attributes.changed_values()
         if lost and not overrides(module, "on_save_checkpoint"):
             raise UserError(
-                f'local_state="keep" cannot store the module\'s {lost[0]}, which training has set. Create it in '
-                "__init__, or save it in on_save_checkpoint and restore it in on_load_checkpoint."
+                f'local_state="keep" cannot store the module\'s {lost[0]}, which training sets to something '
+                "other than a number, a text, a tensor or an array. Set it only in __init__, or define "
+                "on_save_checkpoint and save there what must last."
             )
         if (iterators := self._attributes.iterators) and not overrides(module, "on_save_checkpoint"):
             raise UserError(

@@ -170,7 +170,7 @@ def stand_in(blank_batch: Any, samples: int, own_data: list[Shard]) -> Shard:
         return Shard(range(samples), np.arange(samples), lambda _: copy_of(blank_batch), datamodule=datamodule)
     if not own_data:
         raise UserError(
-            "The clients' batches are custom objects, so the coordinator cannot build an example batch. Give the "
-            "coordinator data as val= or test=."
+            "The clients' batches are custom objects, so the coordinator cannot build an example batch. Let the "
+            "loaders give tensors in lists, tuples or dicts, and build the object in the module's steps."
         )
     return own_data[0]
