@@ -74,7 +74,6 @@ def exchange(
         )
     federation.executor.commit()
     fresh = {upload.client: upload for upload in trained.each}
-    timeline.note_replies(trained.each)
     now = {"update": start.weights.cpu(), "statistics": start.statistics.cpu()}
     for _, client, first_round, _ in timeline.in_flight:
         if first_round == number:

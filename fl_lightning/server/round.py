@@ -8,7 +8,7 @@ from fl_lightning.server.combining import apply, check_finite, combine
 from fl_lightning.server.current_round import CurrentRound
 from fl_lightning.server.federation import Federation
 from fl_lightning.server.hooks import ServerHooks
-from fl_lightning.server.sampling import check_expected_sizes, pass_the_time, sample
+from fl_lightning.server.sampling import check_expected_sizes, note_extra_bytes, pass_the_time, sample
 from fl_lightning.server.schedule import asynchronous_method
 from fl_lightning.server.state import RoundResult, ServerState
 
@@ -45,6 +45,7 @@ def run_round(
     events.uploads_arrived()
     if stepping:
         check_expected_sizes(current, hooks, uploads)
+        note_extra_bytes(current, hooks, uploads)
         jobs, uploads = asynchronous.exchange(current, uploads, departures.arrivals, hooks.weighting)
     elif federation.schedule.timing:
         pass_the_time(current, hooks, invited, uploads)

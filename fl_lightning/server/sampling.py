@@ -50,15 +50,30 @@ def expected_upload(current: CurrentRound, hooks: ServerHooks) -> int:
 
 def check_expected_sizes(current: CurrentRound, hooks: ServerHooks, uploads: Uploads) -> None:
     """For a round in which sizes have decided who is late, or which upload arrives first."""
-    transform = next((method for method in hooks.methods if uses(method, "transform_upload")), None)
     timing = current.federation.schedule.timing
-    if not (transform and timing and timing.bytes_take_time) or any(uses(own, "compress") for own in hooks.methods):
+    resizing = [
+        f"{type(method).__name__}.{hook}"
+        for hook in ("transform_upload", "compress")
+        for method in hooks.methods
+        if uses(method, hook)
+    ]
+    if not (resizing and timing and timing.bytes_take_time):
         return
-    if any(upload.change_bytes < _expected_change(current, hooks) for upload in uploads.accepted):
+    expected = _expected_change(current, hooks)
+    if smaller := [upload.change_bytes for upload in uploads.accepted if upload.change_bytes < expected]:
         raise UserError(
-            f"{type(transform).__name__}.transform_upload makes an upload smaller, but a deadline, over-selection and "
-            "asynchronous rounds need its size before training. Compress it in the hook `compress`."
+            f"After {' and '.join(resizing)}, an update takes {smaller[0]:,} bytes, where the clock expected "
+            f"{expected:,}. A deadline, over-selection and asynchronous rounds need its size before training. Make it "
+            "smaller only in the hook `compress`, to a size that does not depend on its values, or leave out "
+            "clock.bytes_per_second."
         )
+
+
+def note_extra_bytes(current: CurrentRound, hooks: ServerHooks, uploads: Uploads) -> None:
+    """Replies and frozen parameters that training moves show only in an upload. The next round expects them again."""
+    if uploads.each:
+        largest = max(upload.nbytes for upload in uploads.each)
+        current.result.timeline.reply_bytes = max(0, largest - _expected_change(current, hooks))
 
 
 def _expected_change(current: CurrentRound, hooks: ServerHooks) -> int:
@@ -158,7 +173,7 @@ def pass_the_time(current: CurrentRound, hooks: ServerHooks, invitation: Invitat
         timeline.note(upload.client, began, began + seconds[upload.client], counted=upload.accepted)
     for client, own in in_vain.items():
         timeline.note(client, began, min(began + own, timeline.seconds), counted=False)
-    timeline.note_replies(uploads.each)
+    note_extra_bytes(current, hooks, uploads)
     current.record({"clock/seconds": timeline.seconds, "clock/late": len(invitation.late)})
     if schedule.timing.clock.quorum > 1:
         current.record({"clock/abandoned": float(not uploads.each)})

@@ -1,11 +1,10 @@
 """When clients work, and for how long. Without a clock, only their number of steps is decided here."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from fl_common.errors import UserError, check_count
 from fl_lightning.core.clock import Clock, Timing
-from fl_lightning.core.messages import Upload
 from fl_lightning.core.method import Method, uses, uses_any
 from fl_lightning.core.plan import Plan
 
@@ -38,7 +37,7 @@ class Timeline:
 
     seconds: float = 0.0
     in_flight: list[Flight] = field(default_factory=list)
-    reply_bytes: int = 0  # the most that a client has sent beside its model, when it last trained
+    reply_bytes: int = 0  # the most that a client has sent beyond its update and buffers, in the last round
     work: list[Work] = field(default_factory=list)
     participation: dict[int, int] = field(default_factory=dict)  # by client, the uploads that counted
 
@@ -49,9 +48,6 @@ class Timeline:
         self.participation[client] = self.participation.get(client, 0) + counted
         if len(self.work) < LONGEST_TIMELINE:
             self.work.append((client, began, ended, counted))
-
-    def note_replies(self, uploads: Iterable[Upload]) -> None:
-        self.reply_bytes = max((own.nbytes - own.change_bytes for own in uploads), default=self.reply_bytes)
 
 
 def asynchronous_method(methods: Sequence[Method]) -> Method | None:

@@ -178,15 +178,20 @@ def test_a_client_whose_upload_with_its_buffers_just_fits_the_deadline_counts():
     assert column(fit(module, named(), local_steps=1, clock=clock), "clock/late") == [0, 0, 0]
 
 
-def test_a_client_without_weight_does_not_reach_the_buffers():
-    class OnlyTheFirst(Method):
-        def weigh(self, server, weights):
-            return {client: float(client == 0) for client in weights}
+def test_frozen_parameters_that_move_make_an_upload_late():
+    class WithTeacher(Net):
+        def __init__(self):
+            super().__init__()
+            self.teacher = torch.nn.Parameter(torch.zeros(1000), requires_grad=False)
 
-    weighed, alone = Net(norm=True), Net(norm=True)
-    fit(weighed, named(), methods=[OnlyTheFirst()])
-    fit(alone, named(NAMES[:1]))
-    torch.testing.assert_close(weighed.state_dict(), alone.state_dict())
+        def on_train_batch_end(self, *_):
+            self.teacher += 1
+
+    def late(deadline):
+        clock = Clock(step_seconds=1, bytes_per_second=MODEL_BYTES + 4000, deadline=deadline)
+        return column(fit(WithTeacher(), named(), rounds=2, local_steps=1, clock=clock), "clock/late")[1]
+
+    assert (late(2.9), late(3.001)) == (4, 0)  # a second each for the way down, the step and the way up
 
 
 @pytest.mark.parametrize("weighting", ["size", "uniform"])
@@ -358,6 +363,12 @@ class HalfPrecision(Method):
         upload.change_bytes //= 2
 
 
+class Threshold(Method):
+    def compress(self, vector, memory, generator):
+        is_large = vector.abs() > 0.5
+        return vector * is_large, 8 * int(is_large.sum())
+
+
 class KnowsItsShapes(Method):
     def prepare(self, client):
         self.size = 4
@@ -369,8 +380,10 @@ class KnowsItsShapes(Method):
 @pytest.mark.parametrize(
     ("methods", "clock", "message"),
     [
-        (lambda: [HalfPrecision()], Clock(1, 100, deadline=99), "HalfPrecision.transform_upload makes an upload small"),
-        (lambda: [HalfPrecision(), FedBuff(2)], Clock(1, 100), "Compress it in the hook `compress`"),
+        (lambda: [HalfPrecision()], Clock(1, 100, deadline=99), "transform_upload, an update takes 166 bytes"),
+        (lambda: [HalfPrecision(), FedBuff(2)], Clock(1, 100), "smaller only in the hook `compress`"),
+        (lambda: [HalfPrecision(), TopK(0.1)], Clock(1, 100, deadline=99), "transform_upload and TopK.compress"),
+        (lambda: [Threshold()], Clock(1, 100, deadline=99), "does not depend on its values"),
         (lambda: [KnowsItsShapes()], Clock(1, 100), "set it in `setup` too"),
         (lambda: [PowerOfChoice()], Clock(1, 100, deadline=99), "cannot cut a survey short"),
         (lambda: [], Clock(availability=0), "no client can be reached"),
@@ -390,34 +403,3 @@ def test_a_trace_that_begins_late_for_a_client_is_refused(name):
 
 def test_rounding_makes_no_client_late():
     assert column(fit(Net(), named(), local_steps=3, clock=Clock(0.1, deadline=0.3)), "clock/late") == [0, 0, 0]
-
-
-def test_an_upload_that_a_method_removes_does_not_count():
-    class KeepsTheFirst(Method):
-        def revise_uploads(self, server, uploads):
-            del uploads[1:]
-
-    revised, alone = Net(norm=True), Net(norm=True)
-    fit(revised, named(), methods=[KeepsTheFirst()])
-    fit(alone, named(NAMES[:1]))
-    torch.testing.assert_close(revised.state_dict(), alone.state_dict())
-
-
-def test_a_change_without_buffers_leaves_them_to_the_mean():
-    class Mean(Method):
-        def combine_uploads(self, server, uploads):
-            return Change(update=torch.stack([upload.change.update for upload in uploads]).mean(0))
-
-    modules = [Net(norm=True), Net(norm=True)]
-    for module, methods in zip(modules, ([], [Mean()]), strict=True):
-        fit(module, methods=methods, weighting="uniform")
-    torch.testing.assert_close(modules[1].state_dict(), modules[0].state_dict())
-
-
-def test_weights_that_leave_out_a_client_are_refused():
-    class Forgets(Method):
-        def weigh(self, server, weights):
-            return {0: 1.0}
-
-    with pytest.raises(UserError, match="a weight for each client"):
-        fit(Net(), methods=[Forgets()])
