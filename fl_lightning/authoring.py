@@ -2,7 +2,8 @@
 
 Attributes:
     CLASSIFIER: For `needs`: logits that are the output of one Linear layer (the head).
-    PLAIN_HEAD: For `needs`: a head without weight normalisation, pruning or tied weights.
+    PLAIN_HEAD: For `needs`: a head without weight normalisation, pruning or tied weights, which
+        the module's evaluation steps run. A method that writes the head needs this.
     FEATURES: For `needs`: a Linear layer whose input (the features) can be read.
     OWN_FEATURES: For `needs`: features without mixup, so the step must mix only `if self.training`, or `forward` must
         take the inputs of (input, label) batches.

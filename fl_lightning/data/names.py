@@ -72,4 +72,4 @@ def check(kind: str, names: Iterable[str], cure: str, *, stop: bool) -> None:
             continue
         if stop and (other != name or name in MISSING):
             raise UserError(f"{doubt}{cure}.")
-        log.warning(f"{doubt}. For now it is taken as written.")
+        log.warning(f"{doubt}. This run uses the name as it stands.")

@@ -1,6 +1,5 @@
 """Refit: AFL's closed-form head on a backbone that another method has trained."""
 
-import logging
 from dataclasses import dataclass
 
 from fl_callbacks.maths import analytic
@@ -28,7 +27,6 @@ from fl_lightning.methods.least_squares import (
     require_bias,
 )
 
-log = logging.getLogger("fl_lightning")
 FINAL_RIDGE = 1e-3
 
 
@@ -82,7 +80,7 @@ class Refit(Method):
 
     def _refit(self, server: Server) -> None:
         self.state["round"] = server.round
-        before, old_weight = _log_metrics(server, "before"), server.head.weight.detach().clone()
+        _log_metrics(server, "before")
         answers = server.survey()
         gram, cross = pooled_moments(answers.summed)
         head, cure = server.head, "raise refit.ridge."
@@ -94,21 +92,15 @@ class Refit(Method):
             weight = analytic.least_squares(gram, cross, head, ridge, cure)
             scale = analytic.scale_from_moments(cross, weight, sum(visit.samples for visit in answers.visits))
             analytic.write_head(head, weight * scale)
-        after = _log_metrics(server, "after")
-        if before and after == before and not server.head.weight.allclose(old_weight):
-            log.warning(
-                "Refit has changed the head, but the test metrics did not change. If the module evaluates a copy of "
-                "the model, such as an EMA, they do not measure the refitted head."
-            )
+        _log_metrics(server, "after")
 
     def survey(self, client: Client) -> Reply:
         sums = client_sums(client.features(), client.head, with_counts=self.classifier == "lda")
         return Reply(summed=sums, precise=MOMENTS)
 
 
-def _log_metrics(server: Server, when: str) -> dict[str, float]:
+def _log_metrics(server: Server, when: str) -> None:
     metrics = server.evaluate()
-    own = {name: metrics[f"test/{name}"] for name in ("accuracy", "loss") if f"test/{name}" in metrics}
-    for name, value in own.items():
-        server.log(f"{name}_{when}", value)
-    return own
+    for name in ("accuracy", "loss"):
+        if f"test/{name}" in metrics:
+            server.log(f"{name}_{when}", metrics[f"test/{name}"])

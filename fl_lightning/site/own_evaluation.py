@@ -26,7 +26,7 @@ from fl_common.isolation import (
     seed_all,
 )
 from fl_common.lightning_internals import trainer_of
-from fl_common.steps import loss_of, overrides, tensors_in
+from fl_common.steps import loss_of, overrides
 from fl_lightning.core.executor import Evaluation
 from fl_lightning.core.working_model import WorkingModel
 from fl_lightning.data.shard import Shard
@@ -265,32 +265,3 @@ def _set_up_keeping_the_weights(working: WorkingModel, setup: Any, stage: str) -
     if not set(working.tensors.parameters.values()) <= set(working.module.parameters()):
         before.restore()
     working.start.restore()
-
-
-def check_uses_no_stale_weights(prepared: Prepared, shard: Shard) -> None:
-    """A moving average outside the parameters and buffers never reaches the server, which would score its first value
-    for ever. If the module holds such a copy of a weight, a trial evaluation shows whether it is used."""
-    working = prepared.working
-    matrices = [p for p in working.module.parameters() if p.requires_grad and p.ndim > 1 and p.any()]
-    copies = {
-        id(tensor): path
-        for path, (tensor, _) in Attributes(working.module).tensors.items()
-        if "trainable_tokens_original" not in path  # PEFT keeps those rows' first values on purpose
-        and any(
-            tensor.device == weight.device and tensor.data_ptr() != weight.data_ptr() and torch.equal(tensor, weight)
-            for weight in matrices
-        )
-    }
-
-    class Watch(TorchFunctionMode):
-        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if path := next((copies[id(tensor)] for tensor in tensors_in(list(args)) if id(tensor) in copies), None):
-                raise UserError(
-                    f"Evaluation uses the module's {path[1:]}, a copy of the weights that is neither a parameter nor "
-                    "a buffer, and so is never averaged. Keep it in a frozen submodule, such as torch's AveragedModel."
-                )
-            return func(*args, **(kwargs or {}))
-
-    for stage in stages_of(working.module) if copies else ():
-        with restoring_attributes(working.module):
-            run_own_steps(prepared, Task(stage, shard, "test"), 0, {}, Watch())

@@ -1,5 +1,6 @@
 """test/loss is the module's own, and accuracy appears only where the logits are known."""
 
+import copy
 from contextlib import nullcontext
 
 import pytest
@@ -14,7 +15,7 @@ from torchmetrics.classification import MulticlassAUROC
 
 from fl_callbacks import AnalyticHead
 from fl_lightning import FederatedTrainer, UserError
-from fl_lightning.methods import AFL
+from fl_lightning.methods import AFL, Refit
 from oracle import stock_trainer
 from support import Net, blobs, federation, fit
 from zoo import GAN, Compiled, Manual, OldImport
@@ -158,6 +159,36 @@ def test_a_moving_average_that_the_server_would_never_see_is_refused(is_used):
 
     with pytest.raises(UserError, match="shadow/0, a copy of the weights") if is_used else nullcontext():
         assert fit(Shadowed(), test=TEST).summary["test_accuracy"] > 0.7
+
+
+class Averaged(Net):
+    """Keeps a moving average of its head, and evaluates with it in one of the two usual ways, or not at all."""
+
+    def __init__(self, way):
+        super().__init__()
+        self.way, self.average = way, copy.deepcopy(self.head).requires_grad_(False)
+
+    def on_test_start(self):
+        if self.way == "swapped in":
+            self.head.load_state_dict(self.average.state_dict())
+
+    def test_step(self, batch, batch_idx):
+        head = self.average if self.way == "called" else self.head
+        self.log("loss", F.cross_entropy(head(self.body(batch[0])), batch[1]))
+
+
+@pytest.mark.parametrize("way", ["called", "swapped in"])
+@pytest.mark.parametrize(("method", "rounds"), [(AFL, 0), (Refit, 1)])
+def test_a_written_head_that_evaluation_would_not_score_is_refused(method, rounds, way):
+    with pytest.raises(UserError, match=f"{method.__name__} writes the weights of 'head', but test_step does not run"):
+        fit(Averaged(way), test=TEST, rounds=rounds, methods=[method()])
+
+
+def test_the_trial_of_a_written_head_changes_no_result():
+    trainer = fit(module := Averaged("unused"), test=TEST, rounds=1, methods=[Refit()])
+    fit(expected := Net(), rounds=1, methods=[Refit()])
+    torch.testing.assert_close(module.head.weight, expected.head.weight, rtol=0, atol=0)
+    assert trainer.history[-1]["test/loss"] == pytest.approx(F.cross_entropy(expected(X), Y).item(), rel=1e-5)
 
 
 def test_the_test_stage_sets_up_for_itself_alone():

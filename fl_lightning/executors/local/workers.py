@@ -16,7 +16,8 @@ from fl_lightning.data.client_data import all_shards
 from fl_lightning.data.shard import Shard
 from fl_lightning.executors.local.worker import Worker
 from fl_lightning.site.evaluation import BatchScore, by_loader, missing_metrics
-from fl_lightning.site.own_evaluation import Task, check_uses_no_stale_weights, run_own_steps, stages_of
+from fl_lightning.site.evaluation_trials import check_evaluation
+from fl_lightning.site.own_evaluation import Task, run_own_steps, stages_of
 
 log = logging.getLogger("fl_lightning")
 SHARED_BATCH_SIZE = 32
@@ -33,8 +34,8 @@ class Workers:
         self._version = model.version  # that the other ranks have
         self._latest: dict[tuple[int, int], Evaluation] = {}  # by round and model version
         sets = [*worker.server_sets.values(), *all_shards(worker.clients.held_out)]
-        if sets and self._plan.evaluates and self._plan.rounds:
-            check_uses_no_stale_weights(worker.host.prepared, sets[0])
+        if sets and self._plan.evaluates:
+            check_evaluation(worker.host.prepared, worker.methods, sets[0])
 
     def run(self, function: Callable[Concatenate[Worker, P], R], *args: P.args, **kwargs: P.kwargs) -> list[R]:
         return self.team.run(self.own, function, *args, **kwargs)

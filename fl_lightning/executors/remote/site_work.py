@@ -46,9 +46,9 @@ from fl_lightning.executors.remote.requests import (
     Work,
 )
 from fl_lightning.site import preparation, site_setup
+from fl_lightning.site.evaluation_trials import check_evaluation
 from fl_lightning.site.features import Features
 from fl_lightning.site.notices import gathering_notices
-from fl_lightning.site.own_evaluation import check_uses_no_stale_weights
 from fl_lightning.site.site import Host, Site
 from fl_lightning.site.state_files import EXPORTED, StateFiles, version_after, version_in
 
@@ -153,8 +153,8 @@ class SiteWork:
                 check_findings(findings, module)
             prepared = preparation.prepare(module, plan, self._device, [examples], copies, setup, trial, findings)
         working = prepared.working
-        if plan.held_out and data.held_out and plan.rounds:
-            check_uses_no_stale_weights(prepared, next(iter(data.held_out.values())))
+        if plan.held_out and data.held_out:
+            check_evaluation(prepared, copies, next(iter(data.held_out.values())))
         self._host = Host(prepared, copies, Features(working, [data.train], None), StateFiles(self._folder))
         self._admission = Admission(self._agreement, self._client, prepared)
         with working.lent():
