@@ -26,6 +26,11 @@ def schedulers_of(module: Any) -> list[Any]:
     return [config.scheduler for config in trainer.lr_scheduler_configs] if is_real else []
 
 
+def unsharded(sampler: Any) -> Any:
+    """The user's sampler, where Lightning has wrapped it to share its samples among the ranks."""
+    return sampler.dataset._sampler if type(sampler).__name__ == "DistributedSamplerWrapper" else sampler
+
+
 def leave_signals_alone(trainer: Any) -> None:
     trainer._signal_connector.register_signal_handlers = do_nothing
 

@@ -54,7 +54,7 @@ class DifficultyMonitor(Callback):
         scores = torch.cat([part for parts in gather(trainer, own) for part in parts])
         self.mixture = fit_mixture(scores, self.components)
         top = scores.topk(min(self.top_k, len(scores)))
-        self.hardest = list(zip(top.indices.tolist(), top.values.tolist(), strict=True))
+        self.hardest = [(data.indices[position], float(scores[position])) for position in top.indices.tolist()]
         figures = {"difficulty/mean": float(scores.mean()), "difficulty/max": self.hardest[0][1]}
         for name, row in zip(("weight", "mean", "variance"), self.mixture.tolist(), strict=True):
             figures |= {f"difficulty/{name}_{index}": value for index, value in enumerate(row)}

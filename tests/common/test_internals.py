@@ -7,6 +7,7 @@ import torch.distributed as dist
 from lightning import pytorch
 from lightning.fabric import fabric
 from lightning.fabric.strategies import DDPStrategy
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch import nn
 from torchmetrics import SumMetric
 
@@ -32,6 +33,7 @@ def test_lightning(package):
     assert lightning_internals.mode_of(package.utilities.CombinedLoader([[1]], "max_size")) == "max_size"
     assert all(hasattr(module, name) for name in lightning_internals.LIGHTNINGS_OWN)
     assert callable(fabric._load_external_callbacks)
+    assert lightning_internals.unsharded(DistributedSamplerWrapper([4, 2], num_replicas=2, rank=0)) == [4, 2]
     assert callable(package.trainer.connectors.callback_connector._load_external_callbacks)
     assert callable(trainer.validate_loop._results.cpu) and callable(trainer.fit_loop.epoch_loop._results.cpu)
     checkpoints = package.callbacks.ModelCheckpoint(), package.callbacks.ModelCheckpoint(every_n_train_steps=2)
