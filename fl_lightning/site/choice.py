@@ -22,6 +22,7 @@ from fl_lightning.data.several_loaders import SeveralLoaders
 from fl_lightning.data.shard import Shard
 from fl_lightning.site.optimisers import innermost
 from fl_lightning.site.solo_trainer import lightning_of
+from fl_lightning.site.steering import is_steered_by_validation
 from fl_lightning.trimming import ELEMENTWISE, has_dropped_weights, trimmed_layers
 
 # The LightningModule methods that a module may override in the built-in loop. Any other hook takes the Trainer.
@@ -128,6 +129,9 @@ def why_not_plain(module: Any, trainer: Any, plan: Plan, data: Shard) -> str | N
         or has_step_hooks(optimizer)
     ):
         return f"its optimiser is {type(optimizer).__name__}"
+    can_validate = overrides(module, "validation_step") and any(client.can_validate for client in plan.clients)
+    if can_validate and is_steered_by_validation(trainer, module):
+        return "its validation steers its training"
     if "dataloader_iter" in inspect.signature(module.training_step).parameters:
         return "its step takes an iterator"
     return why_more_than_a_step(module)

@@ -3,16 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from inspect import isfunction, unwrap
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from fl_common.errors import UserError
 from fl_common.isolation import patched
-from fl_common.steps import is_part_of_lightning, loss_of, overrides
+from fl_common.steps import loss_of, overrides
 from fl_lightning.site.continued_fit import ContinuedFit
 from fl_lightning.site.dataset_changes import DatasetChanges
 from fl_lightning.site.local_training import LocalTraining
@@ -26,14 +24,8 @@ from fl_lightning.site.solo_trainer import (
     solo_trainer,
     trainer_options,
 )
+from fl_lightning.site.steering import is_steered_by_validation
 from fl_lightning.site.trainer_loaders import evaluation_loaders, training_loaders
-
-TRAINING_HOOKS = (
-    "training_step", "on_train_batch_start", "on_train_batch_end", "on_train_epoch_start", "on_train_epoch_end",
-    "on_train_end", "on_fit_end", "teardown", "lr_scheduler_step",
-)  # fmt: skip
-# A module's validation hook that names one of these acts on the fit.
-STEERING = {"lr_schedulers", "lr_scheduler_configs", "optimizers", "param_groups", "should_stop", "step"}
 
 
 class TrainerLoop:
@@ -147,7 +139,7 @@ class TrainerLoop:
             self.continued.begin()
             if trainer.global_step < trainer.max_steps:
                 _allow_epoch(trainer, trainer.current_epoch)
-        if self._can_validate and _is_monitored(trainer, module):
+        if self._can_validate and is_steered_by_validation(trainer, module):
             trainer.limit_val_batches = 1.0
         if self.ignores_monitors:
             for watcher in (*trainer.lr_scheduler_configs, *trainer.early_stopping_callbacks):
@@ -192,35 +184,3 @@ def _allow_epoch(trainer: Any, epoch: int) -> None:
     """The steps may take more epochs than were planned, as when a callback has gradients accumulated."""
     if 0 <= trainer.max_epochs <= epoch:
         trainer.fit_loop.max_epochs = epoch + 1
-
-
-def _is_monitored(trainer: Any, module: Any) -> bool:
-    """Whether a scheduler, a callback or a hook may steer training by what validation finds."""
-    schedulers = [*(config.scheduler for config in trainer.lr_scheduler_configs), *vars(module).values()]
-    if any(isinstance(scheduler, ReduceLROnPlateau) for scheduler in schedulers):
-        return True
-    if any(config.monitor for config in trainer.lr_scheduler_configs):
-        return True
-    hooks = ("on_validation_batch_end", "on_validation_epoch_end", "on_validation_end")
-    if STEERING & _names_in(type(module), hooks):
-        return True
-    if any("callback_metrics" in _names_in(type(own), TRAINING_HOOKS) for own in (module, *trainer.callbacks[1:])):
-        return True
-    return any(
-        getattr(callback, "monitor", None) or any(overrides(callback, hook) for hook in hooks)
-        for callback in trainer.callbacks
-    )
-
-
-def _names_in(kind: type, hooks: Sequence[str]) -> set[str]:
-    """Those that the user's code of these hooks uses, with that of the methods that it calls."""
-    waiting, names = list(hooks), set[str]()
-    own_classes = [
-        base for base in kind.__mro__ if not (is_part_of_lightning(base) or base.__module__.startswith("torch."))
-    ]
-    for method in waiting:
-        for function in filter(isfunction, (vars(base).get(method) for base in own_classes)):
-            used = set(unwrap(function).__code__.co_names)
-            waiting += used - names
-            names |= used
-    return names

@@ -374,6 +374,24 @@ def test_a_modules_own_validation_hook_may_steer_its_fit():
     assert_equals_one_fit(Halves, val=DataLoader(blobs(8, 3), 8))
 
 
+def test_validation_steers_a_module_that_has_no_training_hook():
+    class HoldsItsScheduler(Net):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), 0.1)
+            self.plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+            return optimizer
+
+        def validation_step(self, batch, batch_idx):
+            pass
+
+        def on_validation_epoch_end(self):
+            self.plateau.step(1.0)
+
+    client = ClientData(DataLoader(blobs(8), 8), val=blobs(8, 3))
+    trainer = fit(HoldsItsScheduler(), [client], rounds=1, local_epochs=4)
+    assert trainer.history[-1]["train/lr"] == pytest.approx((0.1 + 0.1 + 0.05 + 0.025) / 4)
+
+
 def test_a_training_hook_finds_what_validation_logged():
     class Halves(Net):
         def validation_step(self, batch, batch_idx):
