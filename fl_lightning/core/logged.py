@@ -17,6 +17,12 @@ class Logged:
     weight: float | None = None  # in a mean over clients, where the module has logged with a `batch_size` of its own
 
 
+def training_column(name: str) -> str:
+    """A name with a slash has chosen its section, but a value from training must not pass for an evaluation's."""
+    has_section = "/" in name and not name.startswith(("val/", "test/", "clients/"))
+    return name if has_section else f"train/{name}"
+
+
 def reduction_of(reduce_fx: Any) -> str:
     name = str(getattr(reduce_fx, "__name__", reduce_fx)).lower()
     if name not in REDUCTIONS:

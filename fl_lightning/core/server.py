@@ -153,6 +153,13 @@ class Server:
         """End the run after this round."""
         self._current().result.should_stop = True
 
+    def skip_round(self) -> None:
+        """In `revise_uploads` or `combine_uploads`, leave the global model as it is in this round.
+
+        As in a round in which no client answers, no method's `aggregate` or `refine` runs.
+        """
+        self._current().is_skipped = True
+
     def autocast(self) -> AbstractContextManager[Any]:
         """Return a context in which forward passes have the run's precision."""
         return self._working.autocast()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fl_common.errors import UserError
-from fl_lightning.core.logged import Logged
+from fl_lightning.core.logged import Logged, training_column
 from fl_lightning.core.masked import CHECK, LEAST_COHORT, METRICS, Coding, MaskedTerm, Masking
 from fl_lightning.core.messages import FROZEN, MODEL, Gram, Job, Key, Reply, Upload
 from fl_lightning.core.method import Method
@@ -87,7 +87,7 @@ def _metrics(upload: Upload, job: Job, plan: Plan, notices: list[str]) -> Iterat
     """Each as its value, its value times its weight, and that weight. One without a value is not sent."""
     metrics = dict(upload.logged)
     if job.kind == "train" and not plan.has_secret_cohorts:
-        metrics = {name if "/" in name else f"train/{name}": own for name, own in metrics.items()}
+        metrics = {training_column(name): own for name, own in metrics.items()}
         metrics |= {"train/loss": Logged(upload.loss), "clients/drift": Logged(upload.drift, weight=1)}
     elif job.kind == "train":
         metrics = {}

@@ -34,6 +34,7 @@ class CurrentRound:
         self.change = Change()  # the cohort's, from `aggregate` on
         self.answers: dict[str, Answers] = {}  # by method, in `aggregate` and `refine`
         self._has_version: dict[int, int] = {}  # of the model, by client
+        self.is_skipped = False  # by a method, once it has seen the uploads
         self.update_reads = 0  # how often a hook has looked at the change
 
     def record(self, metrics: Mapping[str, float]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from fl_lightning.core.executor import Evaluation
-from fl_lightning.core.logged import Logged, reduced, weighted_mean
+from fl_lightning.core.logged import Logged, reduced, training_column, weighted_mean
 from fl_lightning.core.messages import Uploads
 from fl_lightning.core.progress import mean_of_rates
 from fl_lightning.server.current_round import CurrentRound
@@ -42,7 +42,7 @@ def record_cohort(current: CurrentRound, hooks: ServerHooks, invited: Invitation
     logged: dict[str, dict[int, Logged]] = defaultdict(dict)
     for upload in accepted:
         for name, entry in upload.logged.items():
-            logged[name if "/" in name else f"train/{name}"][upload.client] = entry
+            logged[training_column(name)][upload.client] = entry
     for name, by_client in logged.items():
         row[name] = _over_cohort(current, name, by_client)
     losses = [(upload.loss, plan.sizes[upload.client]) for upload in accepted if not math.isnan(upload.loss)]

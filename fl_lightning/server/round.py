@@ -54,10 +54,11 @@ def run_round(
     if uploads.accepted or plan.has_secret_cohorts:  # noise hides an empty round too
         with result.costs.timed("server"):
             change = combine(current, hooks, jobs, uploads)  # the mean, unless a method has another rule
-            hooks.aggregate(change)
-            apply(federation.model, change)
-            hooks.refine()
-            check_finite(federation.model, result.round)
+            if not current.is_skipped:
+                hooks.aggregate(change)
+                apply(federation.model, change)
+                hooks.refine()
+                check_finite(federation.model, result.round)
     if evaluates:
         events.evaluation_begins()
         evaluate(current)

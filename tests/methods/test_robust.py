@@ -188,3 +188,16 @@ def test_the_bytes_that_would_really_be_sent():
     assert sent(m.QSGD(4, bucket=32)) == 50 + 4 * 4
     assert sent(m.TopK(0.1), m.FedDyn()) == 10 * 8
     assert sent(m.TopK(0.1), m.Scaffold()) == sent(m.TopK(0.1), m.FedDC()) == 2 * 10 * 8  # and the control variate
+
+
+@pytest.mark.parametrize("rules", [lambda: [m.Median(faulty=1)], lambda: [m.NNM(faulty=1), m.Median()]])
+def test_a_round_with_too_few_updates_does_not_move_the_model(rules):
+    class LosesTwo(m.Method):
+        order = -1000
+
+        def revise_uploads(self, server, uploads):
+            if server.round > 1:
+                del uploads[2:]
+
+    first, third = (weights_after(methods=[LosesTwo(), *rules(), m.FedAvgM()], rounds=rounds) for rounds in (1, 3))
+    assert torch.equal(first, third)

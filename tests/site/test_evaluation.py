@@ -370,3 +370,14 @@ def test_a_module_with_metrics_of_its_own_is_not_asked_for_an_accuracy(caplog):
     module = with_step(NO_CLASSIFIERS["autoencoder"])
     type(module).validation_step = lambda self, batch, _: self.log("mae", self(batch[0]).abs().mean())
     assert "test/mae" in fit(module, test=TEST, rounds=1).history[-1] and "There is no" not in caplog.text
+
+
+def test_what_training_logs_never_passes_for_a_score():
+    class Misnames(Net):
+        def training_step(self, batch, batch_idx):
+            self.log_dict({"test/accuracy": 7.0, "val/f1": 8.0, "loss/extra": 9.0})
+            return super().training_step(batch, batch_idx)
+
+    row = fit(Misnames(), rounds=1).history[-1]
+    assert (row["train/test/accuracy"], row["train/val/f1"], row["loss/extra"]) == (7, 8, 9)
+    assert not {"test/accuracy", "val/f1"} & row.keys()

@@ -25,6 +25,5 @@ class NNM(Robust):
 
     def revise_uploads(self, server: Server, uploads: list[Upload]) -> None:
         faulty = self._faulty_among(server, uploads)
-        server.log("skipped", faulty is None)
         if faulty is not None:
             mix([change.update for change in changes_of(uploads)], faulty)

@@ -85,9 +85,19 @@ class Robust(Method):
         log.info(f"For {type(self).__name__}, the server holds {cohort} whole updates at once: {in_bytes(size)}.")
 
     def _faulty_among(self, server: Server, uploads: Sequence[Upload]) -> int | None:
-        """A client that was left out for its NaN is one of the faulty. None if too few have answered."""
+        """A client that was left out for its NaN is one of the faulty. If too few have answered, the round is skipped,
+        and this returns None."""
         faulty = max(0, self.faulty - int(server.row.get("clients/left_out", 0)))
-        return faulty if len(uploads) >= self._least_cohort(faulty) else None
+        are_too_few = len(uploads) < self._least_cohort(faulty)
+        server.log("skipped", are_too_few)
+        if not are_too_few:
+            return faulty
+        log.warning(
+            f"In round {server.round}, {len(uploads)} usable updates are too few for {self.name}, so the model stays "
+            f"as it is. The column {self.name}/skipped marks such rounds."
+        )
+        server.skip_round()
+        return None
 
 
 class Rule(Robust):
@@ -101,12 +111,7 @@ class Rule(Robust):
 
     def combine_uploads(self, server: Server, uploads: list[Upload]) -> Change:
         changes, faulty = changes_of(uploads), self._faulty_among(server, uploads)
-        server.log("skipped", faulty is None)
         if faulty is None:
-            log.warning(
-                f"In round {server.round}, {len(uploads)} usable updates are too few for {self.name}, so the round is "
-                f"skipped and counts in the column {self.name}/skipped."
-            )
             return Change(torch.zeros_like(changes[0].update), torch.zeros_like(changes[0].statistics))
 
         def of_buffers(values: list[Tensor]) -> Tensor:
