@@ -8,6 +8,7 @@ from typing import Any
 
 from fl_common.errors import UserError
 from fl_common.isolation import do_nothing
+from fl_common.steps import overrides
 from fl_lightning.core.method import Method
 from fl_lightning.executors.local.interrupts import Interrupts
 from fl_lightning.executors.local.local_executor import LocalExecutor
@@ -79,6 +80,9 @@ class RunLoop:
         return self.hooks.current
 
     def _begin(self) -> CurrentRound:
+        # Such a hook may ask for `logger.experiment`, and W&B would then start without the run's settings.
+        if any(overrides(callback, "setup") for callback in self.trainer.callbacks):
+            self.outputs.tracker.start_wandb()
         self.trainer.call("setup", "fit")
         current = self._between_rounds(0)
         self.hooks.call_each("setup")

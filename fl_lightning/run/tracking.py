@@ -41,10 +41,14 @@ class Tracker:
         self._uploaded = -1  # the last round that W&B already has
         self._so_far: dict[str, float] = {"comm/total_bytes": 0}
 
-    def open(self, config: Mapping[str, Any]) -> None:
-        if self.wandb:
+    def start_wandb(self) -> None:
+        if self.wandb and self._run is None:
             with patched(sys, argv=sys.argv[:1]):  # W&B records the command line, which may hold any method's secret
                 self._open_wandb(self.wandb)
+
+    def open(self, config: Mapping[str, Any]) -> None:
+        self.start_wandb()
+        if self.wandb:
             self._run.config.update(dict(config), allow_val_change=True)
         for logger in self.loggers:
             if logger is not self.wandb:

@@ -11,6 +11,7 @@ import pytest
 import torch
 import wandb
 import yaml
+from lightning.pytorch import Callback
 from lightning.pytorch.loggers import WandbLogger
 from PIL import Image
 from safetensors.torch import load_file
@@ -289,6 +290,19 @@ def test_a_scripts_own_settings_are_stored_without_the_secret():
     fit(Net(), methods=[m.DP(noise_multiplier=1, key="sesame")], config=config, logger=logger, rounds=1, out="run")
     stored = yaml.safe_load(Path("run/config.yaml").read_text())
     assert stored["args"] == {"lr": 0.1} and "key" not in stored["dp"]
+    assert not any(b"sesame" in content for content in everything_in("wandb").values())
+
+
+def test_a_callback_that_asks_for_wandb_in_setup_does_not_publish_the_command_line(monkeypatch):
+    class Early(Callback):
+        def setup(self, trainer, module, stage):
+            self.run_id = trainer.logger.experiment.id
+
+    monkeypatch.setattr(sys, "argv", ["train.py", "--key", "sesame"])
+    wandb.teardown()
+    logger, callback = WandbLogger(save_dir=os.getcwd(), offline=True), Early()
+    fit(Net(), methods=[m.DP(noise_multiplier=1, key="sesame")], callbacks=[callback], logger=logger, rounds=1)
+    assert wandb.run is None and list(Path("wandb").glob(f"offline-run-*-{callback.run_id}"))
     assert not any(b"sesame" in content for content in everything_in("wandb").values())
 
 
