@@ -117,7 +117,7 @@ class Attributes:
                 live.clear()
                 live.update(saved)
         for collection, items in self._collections.values():
-            if len(collection) != len(items) or any(map(is_not, collection, items)):
+            if _has_other_items(collection, items):
                 _refill(collection, items)
         for parameter, saved_hooks in self._gradient_hooks:
             for hooks, saved in zip(gradient_hooks(parameter), saved_hooks, strict=True):
@@ -139,9 +139,7 @@ class Attributes:
         """Whether nothing has been set, added or removed since the snapshot."""
         if any(_differs(live, saved) for live, saved in self._dicts.values() if live or saved):
             return False
-        return all(
-            len(own) == len(items) and not any(map(is_not, own, items)) for own, items in self._collections.values()
-        )
+        return not any(_has_other_items(collection, items) for collection, items in self._collections.values())
 
     def changes(self) -> tuple[Settings, list[str]]:
         """Since the snapshot: the numbers, flags and texts that were set, and the names of other rebound attributes."""
@@ -166,20 +164,23 @@ class Attributes:
 
     def edited(self) -> dict[str, Any]:
         """By path, the lists, arrays and tensors whose content has changed, and the replaced non-persistent buffers."""
-        found: dict[str, Any] = {}
-        for path, (collection, items) in self._collections.items():
-            if len(collection) != len(items) or any(map(is_not, collection, items)):
-                found[path] = collection
-        for path, (tensor, value) in self.tensors.items():
-            if tensor.shape != value.shape or not torch.allclose(tensor, value, 0, 0, equal_nan=True):
-                found[path] = tensor
-        for path, (array, values) in self._arrays.items():
-            if array.tobytes() != values.tobytes():
-                found[path] = array
+        found = {path: value for _, path, value in self._changed_in_place()}
         for path, name, live in self._assigned():
             if path.endswith("/_buffers") and f"{path}/{name}" in self.tensors:
                 found[f"{path}/{name}"] = live[name]
         return found
+
+    def _changed_in_place(self) -> Iterator[tuple[str, str, Any]]:
+        """Each as its kind, its path and the live object."""
+        for path, (collection, items) in self._collections.items():
+            if _has_other_items(collection, items):
+                yield "items", path, collection
+        for path, (tensor, value) in self.tensors.items():
+            if tensor.shape != value.shape or not torch.allclose(tensor, value, 0, 0, equal_nan=True):
+                yield "tensor", path, tensor
+        for path, (array, values) in self._arrays.items():
+            if array.tobytes() != values.tobytes():
+                yield "array", path, array
 
     def _assigned(self) -> Iterator[tuple[str, Any, dict[Any, Any]]]:
         for path, (live, saved) in self._dicts.items():
@@ -213,15 +214,8 @@ class Attributes:
                     found["entry", path, ""] = UNSTORABLE
                 elif is_new and name not in LIGHTNINGS_OWN and not is_replaced_buffer:
                     found["entry", path, name] = value
-        for path, (collection, items) in self._collections.items():
-            if len(collection) != len(items) or any(map(is_not, collection, items)):
-                found["items", path, ""] = list(collection)
-        for path, (tensor, value) in self.tensors.items():
-            if tensor.shape != value.shape or not torch.equal(tensor, value):
-                found["tensor", path, ""] = tensor
-        for path, (array, values) in self._arrays.items():
-            if array.tobytes() != values.tobytes():
-                found["array", path, ""] = array
+        for kind, path, value in self._changed_in_place():
+            found[kind, path, ""] = list(value) if kind == "items" else value
         for path, (generator, state) in self._generators.items():
             if pickle.dumps(_as_arrays(_state_of(generator))) != pickle.dumps(_as_arrays(state)):
                 found["generator", path, ""] = _state_of(generator)
@@ -266,9 +260,11 @@ def _is_exhausted(iterator: Iterator[Any]) -> bool:
 
 
 def _is_a_link(value: Any) -> bool:
-    """A hook or a way to the outside, which whoever made it makes again."""
+    """A hook, a device or a way to the outside, which whoever made it makes again."""
     if isinstance(value, nn.Module | Tensor):
         return isinstance(value, nn.Parameter)
+    if isinstance(value, torch.device):
+        return True
     return callable(value) or bool({kind.__name__ for kind in type(value).__mro__} & OUTSIDE_CLASSES)
 
 
@@ -289,6 +285,10 @@ def _is_on_a_gpu(value: Any) -> bool:
 def _refill(collection: Any, items: list[Any]) -> None:
     collection.clear()
     (collection.update if isinstance(collection, set) else collection.extend)(items)
+
+
+def _has_other_items(collection: Any, items: list[Any]) -> bool:
+    return len(collection) != len(items) or any(map(is_not, collection, items))
 
 
 def _differs(live: Mapping[Any, Any], saved: Mapping[Any, Any]) -> bool:

@@ -50,27 +50,13 @@ def build_parser() -> argparse.ArgumentParser:
         "--config", action="append", metavar="FILE", help="a YAML file of settings that the sweep builds on"
     )
     flags.add_trust_flag(sweep)
-    sweep.add_argument(
-        "--methods",
-        nargs="+",
-        metavar="METHOD",
-        default=argparse.SUPPRESS,
-        help="the methods to run, in place of the file's",
-    )
-    sweep.add_argument(
-        "--alphas",
-        nargs="+",
-        metavar="ALPHA",
-        default=argparse.SUPPRESS,
-        help="the Dirichlet partition's alphas, in place of the file's",
-    )
-    sweep.add_argument(
-        "--seeds",
-        nargs="+",
-        metavar="SEED",
-        default=argparse.SUPPRESS,
-        help="the seeds themselves, not their number, in place of the file's",
-    )
+    for flag, metavar, meaning in (
+        ("--methods", "METHOD", "the methods to run"),
+        ("--alphas", "ALPHA", "the Dirichlet partition's alphas"),
+        ("--seeds", "SEED", "the seeds themselves, not their number"),
+    ):
+        text = f"{meaning}, in place of the file's"
+        sweep.add_argument(flag, nargs="+", metavar=metavar, default=argparse.SUPPRESS, help=text)
     sweep.add_argument(
         "--metric",
         metavar="COLUMN",

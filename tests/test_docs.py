@@ -88,7 +88,7 @@ def test_yaml_snippets_are_sweeps_that_resolve(capsys, saved_files):
 def test_the_guides_project_goes_to_a_table(saved_files, capsys):
     cli.main(["sweep", "study.yaml", "--rounds", "2", "--seeds", "0", "--methods", "fedavg", "--wandb", "disabled"])
     cli.main(["compare", "runs/study"])
-    assert "clients/val/val_mae (lower is better)" in capsys.readouterr().out
+    assert "val_mae on the clients' validation data (lower is better)" in capsys.readouterr().out
 
 
 def test_links_lead_somewhere():

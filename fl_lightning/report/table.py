@@ -21,6 +21,7 @@ from fl_lightning.report.runs import Run, finished
 from fl_lightning.run.display import counted
 
 TARGET_SHARE = 0.95
+PLACES = {"clients/val/": "the clients' validation data", "clients/test/": "the clients' test data"}  # by prefix
 
 
 @dataclass
@@ -97,7 +98,14 @@ def on_held_out(runs: Sequence[Run]) -> str:
 def subject(metric: Metric) -> str:
     if (metric.name, metric.mode) == (ACCURACY, "max"):
         return "Accuracy"
-    return f"{metric.name} ({'higher' if metric.mode == 'max' else 'lower'} is better)"
+    return f"{_in_words(metric.name)} ({'higher' if metric.mode == 'max' else 'lower'} is better)"
+
+
+def _in_words(column: str) -> str:
+    for prefix, place in PLACES.items():
+        if column.startswith(prefix):
+            return f"{column.removeprefix(prefix)} on {place}"
+    return column
 
 
 def value_of(run: Run, name: str, last: int | None = None) -> float:

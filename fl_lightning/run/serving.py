@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fl_lightning.core.global_model import GlobalModel
-from fl_lightning.core.method import Method
+from fl_lightning.core.method import Method, uses
 from fl_lightning.core.publication import SIZES
 from fl_lightning.executors.local.local_executor import LocalExecutor
 from fl_lightning.executors.local.worker import Worker
@@ -72,7 +72,7 @@ def serve(
         plan, model, executor, workers, store, secrets, out, prepared.lr, has_scheduler, label_counts, options.schedule
     )
     if options.enable_progress_bar:
-        _introduce(federation, options, folder, prepared.why_not_plain)
+        _introduce(federation, options, methods, folder, prepared.why_not_plain)
     federation.notice(notices_about(working, prepared.in_eval_mode))
     is_personal, home = has_own_models(prepared, methods), Path()
     if folder:
@@ -87,7 +87,13 @@ def serve(
     return Results(loop.state.history, summary, client_metrics, models, reason)
 
 
-def _introduce(federation: Federation, options: Options, folder: RunFolder | None, why_not_plain: str | None) -> None:
+def _introduce(
+    federation: Federation,
+    options: Options,
+    methods: Sequence[Method],
+    folder: RunFolder | None,
+    why_not_plain: str | None,
+) -> None:
     plan = federation.plan
     log.info(f"Training {options.config['method']} on {options.hardware}: {display.describe_data(plan)}.")
     if plan.publication.allows("fact", SIZES):
@@ -96,7 +102,10 @@ def _introduce(federation: Federation, options: Options, folder: RunFolder | Non
         log.info(f"The run's key and its other private files go to {folder.private_folder()}. A resume needs it.")
     if plan.rounds:
         lr, is_by_client = federation.base_lr * options.lr_factor(1), options.schedule.local_steps is not None
-        log.info(display.describe_rounds(plan, lr, federation.has_scheduler, is_by_client=is_by_client))
+        drawn_by = next((type(method).__name__ for method in methods if uses(method, "draw_cohort")), None)
+        log.info(
+            display.describe_rounds(plan, lr, federation.has_scheduler, is_by_client=is_by_client, drawn_by=drawn_by)
+        )
         loop = f"Lightning's Trainer, since {why_not_plain}" if why_not_plain else "the built-in loop"
         log.info(f"The module runs in {loop}.")
 

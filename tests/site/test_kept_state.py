@@ -392,6 +392,14 @@ def test_validation_steers_a_module_that_has_no_training_hook():
     assert trainer.history[-1]["train/lr"] == pytest.approx((0.1 + 0.1 + 0.05 + 0.025) / 4)
 
 
+def test_a_module_may_note_its_device():
+    class NotesItsDevice(Net):
+        def on_train_epoch_start(self):
+            self.place = self.head.weight.device
+
+    assert_equals_one_fit(NotesItsDevice)
+
+
 def test_a_training_hook_finds_what_validation_logged():
     class Halves(Net):
         def validation_step(self, batch, batch_idx):
