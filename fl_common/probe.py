@@ -136,7 +136,10 @@ class Probe:
         elif self.logit_source is None:
             reason = f"{name}'s training_step does not compare any logits with the batch's labels"
         else:
-            reason = f"{name}'s logits are not just the output of {self.head_name!r}"
+            reason = (
+                f"{name}'s logits are not just the output of {self.head_name!r}. Only a softmax or a temperature may "
+                "follow that layer, and its input must have the shape (samples, features)"
+            )
         raise UserError(f"{user} needs a classifier whose logits come from one Linear layer, but {reason}.")
 
     @torch.no_grad()

@@ -32,6 +32,7 @@ class ClientInfo:
     is_repeatable: bool = False  # whether a sample is known to come out the same on every read
     weight: float | None = None  # its aggregation weight, where that is not its number of samples
     can_validate: bool = False  # as it trains
+    prepares_batches: bool = False  # by a collate function, or by the transfer hooks of its DataModule
 
     def __len__(self) -> int:
         return self.samples

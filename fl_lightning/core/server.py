@@ -101,6 +101,11 @@ class Server:
         return map_tensors(self._working.example, torch.zeros_like)
 
     @property
+    def eval_batch_size(self) -> int:
+        """The size of the batches in which features are computed."""
+        return self._working.inference_batch_size
+
+    @property
     def left_out(self) -> frozenset[int]:
         """The ids of the clients whose last upload was left out because it held NaN or overflowed."""
         return frozenset(self._current().result.left_out)

@@ -163,9 +163,11 @@ class Shard:
         return len(self.loader_batch_sizes) if self.loader is not None else math.ceil(len(self) / batch_size)
 
     def describe(self) -> ClientInfo:
+        prepares = any(member.collate is not None for member in self.members) or bool(self.transfer_hooks)
+        info = ClientInfo(len(self), is_repeatable=self.is_repeatable, prepares_batches=prepares)
         if self.members[0].loader is None:
-            return ClientInfo(len(self), is_repeatable=self.is_repeatable)
-        return ClientInfo(len(self), self.batch_size(1), self.batches_an_epoch(1), self.is_repeatable)
+            return info
+        return replace(info, loader_batch_size=self.batch_size(1), loader_batches=self.batches_an_epoch(1))
 
     def seeded_loader(self, seed: int, *, order_seed: int | None = None, first_epoch: int = 0) -> Any:
         """A new copy of the user's loader, if there is one."""

@@ -1,20 +1,18 @@
 """AFL: He et al., "A Single-Round Analytic Approach for Federated Learning with Pre-trained Models"."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 from fl_callbacks.maths import analytic
 from fl_callbacks.maths.wide_head import WideHead
 from fl_common.files import load_tree, save_tree
 from fl_common.isolation import evaluating
-from fl_common.probe import Probe
-from fl_common.steps import labels_of
 from fl_lightning.authoring import (
     CLASSIFIER,
     GRAM_MAX_ROWS,
@@ -34,8 +32,7 @@ from fl_lightning.authoring import (
     check_count,
     check_range,
 )
-from fl_lightning.folding import for_inference
-from fl_lightning.methods import roles
+from fl_lightning.methods import late_clients, roles
 from fl_lightning.methods.least_squares import CLASSIFIERS, MOMENTS, client_sums, pooled_moments, require_bias
 from fl_lightning.methods.privacy import accounting, private_head, private_lda
 from fl_lightning.methods.privacy.private_plan import private_plan
@@ -256,9 +253,9 @@ class AFL(Method):
             server.summarise(epsilon=self.epsilon, delta=self.delta, noise_multiplier=self._noise)
         elif server.folder and self._leaves_a_solution(server.plan):
             eps, checksums = analytic.precision_of(server.head.weight), self.state.get("checksums", ())
-            save_tree(
-                server.folder / "analytic.safetensors", (*self.state["moments"], eps, self._final_ridge, checksums)
-            )
+            batching = server.eval_batch_size, any(client.prepares_batches for client in server.plan.clients)
+            parts = (*self.state["moments"], eps, self._final_ridge, checksums, *batching)
+            save_tree(server.folder / "analytic.safetensors", parts)
         if wide := self._wide_head(server):
             wide.weight = self.state["wide_weight"]
             wide.attach(server.model)
@@ -281,7 +278,7 @@ class AFL(Method):
     def add_client(
         module: nn.Module,
         solution: analytic.Solution,
-        dataset: Dataset[Any],
+        dataset: Dataset[Any] | DataLoader[Any],
         head: str | None = None,
         *,
         ridge: float | None = None,
@@ -291,21 +288,17 @@ class AFL(Method):
         Args:
             module: The module, whose head is changed in place.
             solution: What `load_solution`, `add_client` or `remove_client` returned.
-            dataset: The new client's training data.
+            dataset: The new client's training data. If the run used a `collate_fn`, give a DataLoader that has it.
             head: The name of the head. By default it is the Linear layer that gives the logits.
             ridge: Replaces the ridge that the solution was fitted with.
         """
-        if not len(shard := Shard.of(dataset, "The late client's data")):
-            return solution
-        layer, features, labels = _head_and_features(module, shard, head)
-        solution = analytic.merge(solution, analytic.local_solution(features, labels, layer.out_features))
-        return _refit(layer, solution, ridge)
+        return late_clients.add(module, solution, Shard.of(dataset, "The late client's data"), head, ridge)
 
     @staticmethod
     def remove_client(
         module: nn.Module,
         solution: analytic.Solution,
-        dataset: Dataset[Any],
+        dataset: Dataset[Any] | DataLoader[Any],
         head: str | None = None,
         *,
         ridge: float | None = None,
@@ -318,34 +311,8 @@ class AFL(Method):
             module: The module, whose head is changed in place.
             solution: What `load_solution`, `add_client` or `remove_client` returned.
             dataset: The samples that the client joined with. Other samples are refused only if the sums show the
-                mistake.
+                mistake. If the run used a `collate_fn`, give a DataLoader that has it.
             head: The name of the head. By default it is the Linear layer that gives the logits.
             ridge: Replaces the ridge that the solution was fitted with.
         """
-        if not len(shard := Shard.of(dataset, "The withdrawing client's data")):
-            return solution
-        layer, features, labels = _head_and_features(module, shard, head)
-        solution = analytic.without(solution, features, labels)
-        return _refit(layer, solution, ridge)
-
-
-def _refit(head: nn.Linear, solution: analytic.Solution, ridge: float | None) -> analytic.Solution:
-    if ridge is not None:
-        check_range("ridge", ridge)
-        solution = replace(solution, ridge=ridge)
-    analytic.write_head(head, solution.solved(solution.ridge, "give this call a larger ridge, such as ridge=0.01."))
-    return solution
-
-
-@torch.no_grad()
-def _head_and_features(module: nn.Module, shard: Shard, head: str | None) -> tuple[nn.Linear, Tensor, Tensor]:
-    device = next(module.parameters()).device
-    with evaluating(module):
-        probe = Probe(module, example := shard.batch([0, -1], device), head)
-        probe.require_classifier("AFL")
-        probe.require_plain_head("AFL")
-        # As the run computed them: with BatchNorm unfolded, they would be rounded otherwise.
-        fast = for_inference(probe, example)
-        parts = [(fast.features(batch).cpu(), labels_of(batch).cpu()) for batch in shard.batches(32, device)]
-    features, labels = (torch.cat(column) for column in zip(*parts, strict=True))
-    return probe.head, features, labels
+        return late_clients.remove(module, solution, Shard.of(dataset, "The withdrawing client's data"), head, ridge)

@@ -83,6 +83,8 @@ class Solution:
     eps: float = EPS32  # the precision of the features
     ridge: float = 0.0  # of the head, as a share of the mean eigenvalue
     checksums: tuple[int, ...] = ()  # of the clients, which show whether one leaves with the very features it brought
+    batch_size: int | None = None  # in which a run computed the features
+    prepares_batches: bool = False  # whether its clients had a collate function, or a DataModule's transfer hooks
     gamma: float = 1.0
     removed: Removed | None = None
 
@@ -134,6 +136,8 @@ def merge(first: Solution, second: Solution) -> Solution:
         max(first.eps, second.eps),
         max(first.ridge, second.ridge),
         first.checksums + second.checksums,
+        first.batch_size or second.batch_size,
+        first.prepares_batches or second.prepares_batches,
         first.gamma + second.gamma,
         _together(first.removed, second.removed),
     )
