@@ -178,6 +178,6 @@ def splits_of_rows(table: Table, chosen: Mapping[str, str], given: Mapping[str, 
         cure = f"--split-column {heading!r} leaves such rows out, and " if heading else ""
         raise UserError(
             f"{table.path}, {table.place(cells.index(value))}: the split is {value!r}; write train, val or test. "
-            f"Or {cure}--split-column none trains on every row."
+            f"Or {cure}--split-column none ignores the splits."
         )
     return [meanings[value] or repr(value) for value in cells]

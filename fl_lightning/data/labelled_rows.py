@@ -78,9 +78,10 @@ def _splits(
         return None
     held_out = [split for split in names.HELD_OUT if split in splits]
     if "train" not in splits or not held_out:
+        cure = "give --split-column none" if "split" in chosen else "take the splits out of the files' names"
         raise UserError(
-            f"{table.path} must mark some rows for training and some for testing. To train on every row, give "
-            "--split-column none."
+            f"{table.path} must mark some rows for training and some for testing. To have "
+            f"{1 - TRAINING_SHARE:.0%} of each client's rows held out for testing instead, {cure}."
         )
     meanings = {"train": "train"} | dict(zip(held_out, ("test", "val"), strict=False))
     if spare := sorted(set(splits) - meanings.keys()):
