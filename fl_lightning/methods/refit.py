@@ -1,6 +1,10 @@
 """Refit: AFL's closed-form head on a backbone that another method has trained."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+
+import torch
+from torch import Tensor
 
 from fl_callbacks.maths import analytic
 from fl_lightning.authoring import (
@@ -90,12 +94,22 @@ class Refit(Method):
         else:
             ridge = self.ridge or (analytic.RIDGE if self.every else FINAL_RIDGE)
             weight = analytic.least_squares(gram, cross, head, ridge, cure)
-            scale = analytic.scale_from_moments(cross, weight, sum(visit.samples for visit in answers.visits))
+            samples = sum(visit.samples for visit in answers.visits) - int(answers.summed.get("ignored", 0))
+            scale = analytic.scale_from_moments(cross, weight, samples)
             analytic.write_head(head, weight * scale)
         _log_metrics(server, "after")
 
     def survey(self, client: Client) -> Reply:
-        sums = client_sums(client.features(), client.head, with_counts=self.classifier == "lda")
+        ignored = torch.zeros((), dtype=torch.float64)  # the samples that the sums leave out
+
+        def batches() -> Iterator[tuple[Tensor, Tensor]]:
+            for features, labels in client.features():
+                ignored.add_(int((labels == analytic.IGNORED_LABEL).sum()))
+                yield features, labels
+
+        sums = client_sums(batches(), client.head, with_counts=self.classifier == "lda")
+        if self.classifier != "lda" and (ignored or client.is_masked):  # masks cancel only if every client sends it
+            sums["ignored"] = ignored
         return Reply(summed=sums, precise=MOMENTS)
 
 

@@ -17,7 +17,7 @@ from torch.utils.data import TensorDataset
 
 from fl_callbacks.maths import analytic
 from fl_lightning import UserError, cli, load_model
-from fl_lightning.methods import AFL, Refit, Scaffold
+from fl_lightning.methods import AFL, Refit, Scaffold, SecureAggregation
 from support import Net, blobs, federation, fit, flat, rows, summary, train, wandb_history, wandb_records
 
 TEST = blobs(200, seed=9)
@@ -106,6 +106,17 @@ def test_the_scale_turns_the_mean_scores_back_into_themselves():
     scale = analytic.scale_from_moments(cross, torch.linalg.solve(gram, cross), 8)
     mean_scores = torch.tensor([0.75 * 0.75 + 0.25 * 0.25, 2 * 0.75 * 0.25])
     torch.testing.assert_close((scale * mean_scores).softmax(0), mean_scores)
+
+
+@pytest.mark.parametrize(("others", "devices"), [([], 2), ([SecureAggregation()], 1)])
+def test_samples_with_the_ignored_label_do_not_change_the_head(others, devices):
+    clients = [blobs(30, seed) for seed in range(3)]
+    inputs, labels = clients[1].tensors
+    padded = TensorDataset(inputs.repeat(2, 1), torch.cat([labels, torch.full_like(labels, -100)]))
+    fit(expected := Net(lr=0), clients, rounds=1, methods=[Refit()])
+    clients[1] = padded
+    fit(module := Net(lr=0), clients, rounds=1, batch_size=64, devices=devices, methods=[Refit(), *others])
+    torch.testing.assert_close(module.head.weight, expected.head.weight, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("features", [torch.zeros(6, 4), torch.eye(3).repeat(2, 1), torch.ones(6, 2)])
