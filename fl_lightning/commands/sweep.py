@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +58,9 @@ def sweep(
         typed(name, flags.pop(name, content.pop(name, None)), kind) for name, kind in OPTIONS.items()
     )
     runs = _plan_keeping_defaults(content, flags, out, origins or Origins())
+    # Another of its models may use a setting, and a stored sweep goes on as it began.
+    if len({run.settings.model for run in runs}) > 1 or any(_first_stored(run, out) for run in runs):
+        runs = [replace(run, settings=replace(run.settings, asked=frozenset())) for run in runs]
     # The file's, so that --seeds can add runs without tuning again.
     seed = (listed(content.get("seeds", [])) or [_seed_of(content)])[0]
     searches = tuning.searches_of(runs, out, seed)

@@ -1,11 +1,12 @@
 """A sweep's files. Any of them may be a stored run's, and then may name code that came with that run."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from fl_lightning.experiment.layers import normalised, overlaid
+from fl_lightning.experiment.models import OPTIMISER_SETTINGS
 from fl_lightning.experiment.resolve import resolve
 from fl_lightning.experiment.settings import PRESETS, Settings
 from fl_lightning.experiment.trust import admit_code, has_classes, stored_run_of
@@ -31,7 +32,10 @@ class Origins:
                 authors |= dict.fromkeys(normalised({key: value}), run)
                 self._admitted.add(entry)  # so that an import is announced once, and not for each run
         admit_code(flat, authors, self.trust_code)
-        return resolve({}, PRESETS, given)
+        settings = resolve({}, PRESETS, given)
+        # A sweep's conditions and methods share the other settings, though only some of them may use one.
+        of_the_model = [name for name in settings.asked if name in OPTIMISER_SETTINGS or name.startswith("model_args.")]
+        return replace(settings, asked=frozenset(key for key in of_the_model if not self._author_of(key, flat[key])))
 
     def _author_of(self, key: str, value: Any) -> Path | None:
         for layer, run in self.layers:

@@ -51,6 +51,7 @@ class Planned:
     def changed(self, values: Mapping[str, Any], record: SweepRecord) -> "Planned":
         given = with_values(self.given, values)
         settings = replace(self.origins.resolve(given), name=self.settings.name, out=self.settings.out, resume=True)
+        settings = replace(settings, asked=self.settings.asked)
         build_methods(settings)
         return Planned(settings, record, given, {}, self.origins)
 

@@ -20,7 +20,7 @@ from fl_common.console import console_handler
 from fl_common.errors import UserError
 from fl_common.plain_values import flattened, plain
 from fl_lightning.core.failures import WorkerLost
-from fl_lightning.experiment.resolve import as_config
+from fl_lightning.experiment.resolve import ASKED, as_config
 from fl_lightning.experiment.settings import Settings
 
 log = logging.getLogger("fl_lightning")
@@ -61,7 +61,7 @@ class Process:
         for name, value in flattened(settings.arguments).items():
             if name in settings.secrets:
                 content[name] = plain(value)
-        config.write_text(yaml.safe_dump(content), encoding="utf-8")
+        config.write_text(yaml.safe_dump(content | {ASKED: sorted(settings.asked)}), encoding="utf-8")
         command = [sys.executable, "-m", "fl_lightning", "train", "--config", str(config), "--resume"]
         command += ["--allow-changes"] * settings.allow_changes
         environment = os.environ | ({} if gpus is None else {"CUDA_VISIBLE_DEVICES": gpus})

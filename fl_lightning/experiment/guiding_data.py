@@ -14,6 +14,7 @@ from fl_lightning.experiment.classes import class_at
 from fl_lightning.experiment.description import site_specs
 from fl_lightning.experiment.models import Inputs
 from fl_lightning.experiment.settings import Settings
+from fl_lightning.experiment.unused import refuse_unused
 from fl_lightning.guiding.public import SOURCES
 
 log = logging.getLogger("fl_lightning")
@@ -27,10 +28,15 @@ def load_guiding(settings: Settings, inputs: Inputs, out: Path) -> tuple[ImageSe
     source, few_classes, selection = settings.guide_data, len(inputs.classes) <= 10, None
     if settings.guide_images is not None:
         check_count("guide_images", settings.guide_images)
-    if public := _public_set(settings):
+    public = _public_set(settings)
+    refuse_unused(settings, _unused_by_the_source(settings, bool(public)), f"the guiding data is {source}")
+    if public:
         selection = _selection(settings, inputs, public, out)
         count = settings.guide_classes or min(20 if few_classes else 40, len(public.ids))
         chosen = selection.choose(count, public.ids, settings.guide_level, settings.seed)
+        if len(chosen) < count:
+            reason = f"the ranking holds only {len(chosen)} classes"
+            refuse_unused(settings, ["guide_classes"], reason, f"Give --guide-classes {len(chosen)} or fewer.")
         images = public.images(chosen, settings.guide_images, inputs.size)
     elif settings.guide_level != "low":
         raise UserError(
@@ -49,6 +55,16 @@ def load_guiding(settings: Settings, inputs: Inputs, out: Path) -> tuple[ImageSe
         images = catalog.load(source, settings.data, image_size=inputs.size).train
     log.info(f"Guiding task: {len(images):,} images of {len(images.classes)} classes from {source}.")
     return inputs.view_of(images), selection
+
+
+def _unused_by_the_source(settings: Settings, is_public_set: bool) -> list[str]:
+    if is_public_set:
+        return ["image_model"]
+    if settings.guide_data == "generated":
+        return ["guide_source"]
+    takes_all_images = settings.guide_images is None and settings.guide_data != "fonts"
+    unused = ["guide_source", "guide_classes", "llm_model", "image_model"]
+    return unused if takes_all_images else [*unused, "guide_images"]
 
 
 def _as_the_sites_images(settings: Settings, inputs: Inputs) -> Inputs:

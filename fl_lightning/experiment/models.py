@@ -28,9 +28,11 @@ from fl_lightning.experiment.description import OPTIMISATION
 from fl_lightning.experiment.networks import SMALL
 from fl_lightning.experiment.plugins import imported
 from fl_lightning.experiment.settings import Settings
+from fl_lightning.experiment.unused import refuse_unused
 from fl_lightning.site.solo_trainer import lightning_of
 from fl_lightning.trimming import trim_convolutions, use_channels_last
 
+log = logging.getLogger("fl_lightning")
 OPTIMISER_SETTINGS = ("lr", "momentum", "weight_decay")
 
 
@@ -165,12 +167,9 @@ def _own_model(settings: Settings, inputs: Inputs) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise UserError(f"{settings.model} gives a {type(model).__name__}, not a LightningModule or torch module.")
     for name in OPTIMISER_SETTINGS if lightning_of(model) else ():
-        is_taken = name in accepted or (name == "lr" and "learning_rate" in accepted)
-        if not is_taken and name in settings.flagged:
-            raise UserError(
-                f"{settings.model} configures its optimiser itself and takes no argument {name}, so that flag would "
-                "be ignored. Leave it out, or add the argument to the module."
-            )
+        if not (name in accepted or (name == "lr" and "learning_rate" in accepted)):
+            reason = f"{settings.model} configures its optimiser itself and takes no argument {name}"
+            refuse_unused(settings, [name], reason, "Leave it out, or add the argument to the module.")
     return model
 
 
@@ -223,7 +222,8 @@ def read_weights(path: Path) -> dict[str, Tensor]:
     return dict(state.get("state_dict", state))
 
 
-def _load_all_but_head(network: nn.Module, path: Path) -> None:
+def _load_all_but_head(network: nn.Module, path: Path) -> bool:
+    """Returns whether the file held the head too."""
     state, own, head = read_weights(path), network.state_dict(), _last_linear(network)
     fitting = {name: value for name, value in state.items() if name in own and own[name].shape == value.shape}
     if missing := [
@@ -236,13 +236,20 @@ def _load_all_but_head(network: nn.Module, path: Path) -> None:
             f"{missing[0]}."
         )
     network.load_state_dict(fitting, strict=False)
+    return all(name in fitting for name in own if name.startswith(f"{head}."))
 
 
 def _last_linear(network: nn.Module) -> str | None:
     return next((name for name, layer in reversed(list(network.named_modules())) if isinstance(layer, nn.Linear)), None)
 
 
-def build_network(settings: Settings, inputs: Inputs) -> nn.Module:
+def build_network(settings: Settings, inputs: Inputs, *, announce: bool = False) -> nn.Module:
+    """A run builds its network more than once, and `announce` is for the one that it trains."""
+    if ":" not in settings.model:
+        arguments = [f"model_args.{name}" for name in settings.arguments.get("model_args", {})]
+        refuse_unused(settings, arguments, f"{settings.model} is no class of yours, and takes no arguments")
+    if settings.pretrained and (settings.model in SMALL or ":" in settings.model) and "model" not in settings.arguments:
+        refuse_unused(settings, ["pretrained"], f"{settings.model} is not a timm model")
     with own_randomness(derive_seed(settings.seed, "model")):
         if settings.model in SMALL:
             network: nn.Module = SMALL[settings.model](len(inputs.mean), inputs.size, len(inputs.classes))
@@ -252,8 +259,8 @@ def build_network(settings: Settings, inputs: Inputs) -> nn.Module:
             network = _own_model(settings, inputs)
         else:
             network = _from_timm(settings.model, inputs, settings.pretrained and not settings.weights)
-        if settings.weights:
-            _load_all_but_head(network, Path(settings.weights).expanduser())
+        if settings.weights and not _load_all_but_head(network, Path(settings.weights).expanduser()) and announce:
+            log.info(f"The head starts at random, since {settings.weights} has none of its name and shape.")
         if settings.projection or settings.freeze_backbone:
             _adapt_head(network, settings)
         return network
@@ -272,8 +279,10 @@ def _adapt_head(network: nn.Module, settings: Settings) -> None:
         network.requires_grad_(False).get_submodule(name).requires_grad_(True)
 
 
-def build_module(settings: Settings, inputs: Inputs) -> LightningModule:
-    network = build_network(settings, inputs)
+def build_module(settings: Settings, inputs: Inputs, *, announce: bool = False) -> LightningModule:
+    network = build_network(settings, inputs, announce=announce)
+    if settings.trim and "model" not in settings.arguments and (lightning_of(network) or inputs.offers is not None):
+        refuse_unused(settings, ["trim"], "neither a LightningModule nor a custom network on a DataModule is trimmed")
     if lightning_of(network):
         return network  # type: ignore[return-value]
     for name in OPTIMISER_SETTINGS:

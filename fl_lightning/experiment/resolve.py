@@ -35,6 +35,7 @@ ALTERNATIVES: list[dict[str, Any]] = [
 ]
 HARDWARE = ("accelerator", "devices", "workers_per_device", "num_nodes")
 ONE_START = ("resume", "allow_changes")  # they concern one start of a run, and are not stored
+ASKED = "asked_settings"  # a sweep's file for one run lists under this key what the user chose
 OWN_CLI = " If a custom LightningCLI adds this key, remove it: that CLI's code does not run here."
 Presets = Mapping[str, Mapping[str, Any]]
 
@@ -44,8 +45,8 @@ def typed(name: str, value: Any, kind: Any, *, is_secret: bool = False) -> Any:
         value = value.strip()
         if value.lower() in ("", "none", "null", "~") and (NoneType in get_args(kind) or kind is Any):
             return None
-        if get_origin(kind) is tuple:
-            separator = r"\s*,\s*" if str in get_args(kind) else r"[\s,]+"  # a name may have spaces
+        if listed := next((own for own in (kind, *_if_not_none(kind)) if get_origin(own) is tuple), None):
+            separator = r"\s*,\s*" if str in get_args(listed) else r"[\s,]+"  # a name may have spaces
             is_bracketed = value[:1] + value[-1:] in ("[]", "()")
             value = [part for part in re.split(separator, value[1:-1].strip() if is_bracketed else value) if part]
         elif kind is Any:
@@ -57,6 +58,11 @@ def typed(name: str, value: Any, kind: Any, *, is_secret: bool = False) -> Any:
     except ValidationError as error:
         reason = error.errors()[0]["msg"].replace("Input should", "it should")
         raise UserError(f"{name} cannot be {'what was given' if is_secret else repr(value)}: {reason}.") from None
+
+
+def _if_not_none(kind: Any) -> tuple[Any, ...]:
+    """The X of `X | None`."""
+    return get_args(kind)[:1] if get_args(kind)[1:] == (NoneType,) else ()
 
 
 def _guessed(name: str, text: str) -> Any:
@@ -90,7 +96,8 @@ def resolve(
     stored run names is imported; with `only_model`, nothing of its data or its trainer."""
     from_flags = normalised(flags)
     sources = [config] if isinstance(config, str | Mapping) else list(config or ())
-    files = [_file_layer(source, from_flags) for source in sources]
+    contents = [read_description(source) if isinstance(source, str) else source for source in sources]
+    files = [_file_layer(source, content, from_flags) for source, content in zip(sources, contents, strict=True)]
     given = overlaid(*(layer for layer, _ in files), from_flags)
     resumed = _resumed_folder(given)
     saved = _saved_settings(resumed) if resumed else {}
@@ -111,7 +118,19 @@ def resolve(
         values = {key: typed(key, value, TYPES[key]) for key, value in written.items() if key in TYPES}
         return Settings(**values, arguments=_as_written(written), secrets=secret_names([]))
     admit_code(written, authors, trust_code)
-    return _settings_from(written, lowest, [layer for layer, _ in layers])
+    settings = _settings_from(written, lowest, [layer for layer, _ in layers])
+    return replace(settings, asked=frozenset({*from_flags, *_asked_in(contents, lowest)}))
+
+
+def _asked_in(contents: Sequence[Mapping[str, Any]], preset: Mapping[str, Any]) -> set[str]:
+    """A file may list every setting, as --print-config's does, so a default in it asks for nothing. Nor does anything
+    in a stored run's file."""
+    defaults, asked = asdict(Settings()) | dict(preset), set[str]()
+    for content in contents:
+        layer = normalised(content)
+        changed = [name for name, value in layer.items() if name not in defaults or value != defaults[name]]
+        asked = asked - layer.keys() | set(() if "format_version" in content else content.get(ASKED, changed))
+    return asked
 
 
 def _settings_from(written: dict[str, Any], lowest: dict[str, Any], layers: list[dict[str, Any]]) -> Settings:
@@ -163,10 +182,11 @@ def _check_known(flat: Mapping[str, Any]) -> None:
             raise UserError(f"Unknown setting {key!r}.{hint} --help lists them all.{OWN_CLI * has_classes(flat)}")
 
 
-def _file_layer(config: str | Mapping[str, Any], flags: Mapping[str, Any]) -> tuple[dict[str, Any], Path | None]:
+def _file_layer(
+    config: str | Mapping[str, Any], content: Mapping[str, Any], flags: Mapping[str, Any]
+) -> tuple[dict[str, Any], Path | None]:
     """With the folder of the stored run whose file it is."""
-    content = read_description(config) if isinstance(config, str) else config
-    layer = normalised(content)
+    layer = normalised({key: value for key, value in content.items() if key != ASKED})
     if {"format_version", "preset"} <= set(content):
         layer = migrate_settings(layer)
     if not isinstance(config, str):

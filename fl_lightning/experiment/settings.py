@@ -204,6 +204,7 @@ class Settings:
     secrets: frozenset[str] = frozenset()  # those of them that are never stored, as "dp.key"
     given: frozenset[str] = frozenset()  # the names that did not come from a preset
     flagged: frozenset[str] = frozenset()  # those of them that were flags
+    asked: frozenset[str] = frozenset()  # those that the user chose for this very run, which must have an effect
     stands_for: dict[str, str] = field(default_factory=dict)  # as {"lr": "model.init_args.lr"}
 
     @property

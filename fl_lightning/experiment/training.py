@@ -32,11 +32,12 @@ from fl_lightning.experiment.resolve import HARDWARE, as_config, build_methods, 
 from fl_lightning.experiment.sameness import fingerprints_of
 from fl_lightning.experiment.settings import Settings
 from fl_lightning.experiment.trainer_keys import objects_under
+from fl_lightning.experiment.unused import refuse_unused, refuse_unused_by_afl, refuse_unused_by_partition
 from fl_lightning.experiment.wandb_runs import logger_of_run
 from fl_lightning.guiding import Selection
 from fl_lightning.methods import FedEGG, roles
 from fl_lightning.run.fingerprints import fingerprints
-from fl_lightning.run.folder import CHECKPOINT, RunFolder, check_free, new_folder
+from fl_lightning.run.folder import CHECKPOINT, RunFolder, check_free, holds_run, new_folder
 from fl_lightning.trainer import FederatedTrainer
 
 log = logging.getLogger("fl_lightning")
@@ -109,9 +110,15 @@ def _run_in(out: Path, settings: Settings, methods: list[Method], sites: RemoteS
     if not is_follower():
         check_free(out, settings.resume)
     settings = replace(settings, out=str(out))
+    if settings.resume and holds_run(out):  # a stored run goes on with the command that began it
+        settings = replace(settings, asked=frozenset())
     check_private_data(settings)
+    refuse_unused_by_afl(settings, methods)
     data = ask_about_data(settings, sites) if sites else load_data(settings)
-    settings, module, selection = data.settings, build_module(data.settings, data.inputs), None
+    refuse_unused_by_partition(data.settings)  # only now, since the data may decide the partition
+    if data.settings.clients != settings.clients:
+        refuse_unused(settings, ["clients"], f"the partition {data.settings.partition} says who the clients are")
+    settings, module, selection = data.settings, build_module(data.settings, data.inputs, announce=True), None
     if "optimizer" in settings.arguments and class_overrides(type(module), "configure_optimizers"):
         log.warning(
             f"`optimizer:` replaces {type(module).__name__}.configure_optimizers, so the model's own optimiser "

@@ -127,7 +127,15 @@ def test_a_mapping_is_saved_with_its_indices():
 
 def test_repeated_and_unused_indices_are_named(caplog):
     Path("p.json").write_text("[[0, 1, 2, 2], [1, 4]]")
-    train("--partition", "p.json", "--clients-per-round", 2, "--rounds", 1)
+    train(
+        "--partition",
+        "p.json",
+        "--clients-per-round",
+        2,
+        "--rounds",
+        1,
+        base="--dataset digits --model mlp --image-size 8",
+    )
     assert "repeats 2 indices, such as 1, 2" in caplog.text and "1,433 of the 1,437" in caplog.text
 
 

@@ -202,7 +202,7 @@ def test_the_users_own_module_and_method(refused, monkeypatch):
     assert (
         load_file("run/model.safetensors")["head.weight"].shape == (10, 5) and rows("run")[0]["halved/factor"] == "0.1"
     )
-    assert "would be ignored" in refused("train", *DIGITS.split(), "--model", "my_project:Mine", "--momentum", 0.9)
+    assert "no effect" in refused("train", *DIGITS.split(), "--model", "my_project:Mine", "--momentum", 0.9)
 
 
 def test_a_trimmed_timm_model_from_a_local_file_is_saved_whole():
