@@ -8,15 +8,25 @@ import linecache
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from importlib.util import resolve_name
 from numbers import Number
 from types import ModuleType
 
 # The seeds of one experiment may differ in the seed, the hardware and where files lie, and a run goes on with others.
-SEED_OR_HARDWARE = re.compile(r"(.*_)?(seeds?|random_state|devices?|gpus|workers|resume)|seed_.*", re.IGNORECASE)
-# A private run publishes the hash, by which a short key could be guessed.
+SEED_OR_HARDWARE = re.compile(
+    r"(?!(.*_)?(n|num)_seeds)(.*_)?(seeds?|random_state|devices?|gpus|workers|resume)|seed_(everything|value)",
+    re.IGNORECASE,
+)
+# A private run publishes the hash, by which a short key could be guessed. So any key is a secret, unless its name says
+# that it picks an entry of a batch or of the metrics.
 SECRET = re.compile(r"(.*_)?(key|secret|password)", re.IGNORECASE)
-LOCATION = re.compile(r"(.*_)?(path|dir|folder|root|out|output)", re.IGNORECASE)
+KEY_OF_AN_ENTRY = re.compile(
+    r"(.*_)?(label|target|class|input|output|image|text|feature|column|logit|loss|metric|monitor|sort)s?_key",
+    re.IGNORECASE,
+)
+LOCATION = re.compile(r"(.*_)?(path|dir|folder|root)", re.IGNORECASE)
+LOCATION_OR_RESULT = re.compile(r"(.*_)?(out|output)", re.IGNORECASE)
 
 
 def assignments(
@@ -41,10 +51,27 @@ def assignments(
 
 
 def is_free(name: object, value: object) -> bool:
-    """`value` may be its source. A number is no location, though it be called drop_path."""
-    is_number = isinstance(value.value if isinstance(value, ast.Constant) else value, Number)
-    patterns = [SEED_OR_HARDWARE, SECRET] if is_number else [SEED_OR_HARDWARE, SECRET, LOCATION]
-    return any(pattern.fullmatch(str(name)) for pattern in patterns)
+    """`value` may be its source."""
+    name = str(name)
+    if LOCATION.fullmatch(name):  # numbers are no location, though they be called drop_path
+        return not _is_numbers(value)
+    if LOCATION_OR_RESULT.fullmatch(name):
+        return _has_a_slash(value)
+    if SECRET.fullmatch(name):
+        return not KEY_OF_AN_ENTRY.fullmatch(name)
+    return bool(SEED_OR_HARDWARE.fullmatch(name))
+
+
+def _is_numbers(value: object) -> bool:
+    with suppress(ValueError, TypeError):
+        value = ast.literal_eval(value) if isinstance(value, ast.expr) else value
+    return all(isinstance(own, Number) for own in (value if isinstance(value, list | tuple) else [value]))
+
+
+def _has_a_slash(value: object) -> bool:
+    nodes = ast.walk(value) if isinstance(value, ast.AST) else []
+    literals = [value, *(node.value for node in nodes if isinstance(node, ast.Constant))]
+    return any(isinstance(own, str) and re.search(r"[/\\]", own) for own in literals)
 
 
 def _statements_of(file: ModuleType) -> list[ast.stmt]:

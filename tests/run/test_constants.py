@@ -1,5 +1,6 @@
 """An edit to a constant that the model's code uses is a change, and an edit to any other is none."""
 
+import ast
 import importlib
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from fl_lightning import UserError
+from fl_lightning.run.constants import is_free
 from support import fit
 
 FILES = {
@@ -69,3 +71,12 @@ def test_an_edited_constant_is_a_change(old, fit_edited):
 def test_other_edits_are_none(old, fit_edited):
     fit_edited(rounds=1)
     assert fit_edited(old, old + "1").summary["rounds"] == 3
+
+
+def test_only_secrets_locations_seeds_and_hardware_are_left_out():
+    counted = {"LABEL_KEY": "age", "OUTPUT": "logits", "drop_path": [0.1, 0.2], "num_seeds": 4, "SEED_LENGTH": 8}
+    free = {"KEY": "age", "MY_KEY": 7, "api_key": "abc", "OUTPUT": "runs/a", "data_dir": "here", "SEED": 1}
+    for constants, expected in ((counted, False), (free, True)):
+        for name, value in constants.items():
+            assert is_free(name, value) == is_free(name, ast.parse(repr(value), mode="eval").body) == expected, name
+    assert is_free("ROOT", ast.parse("Path(__file__).parents[1]", mode="eval").body)
