@@ -202,7 +202,10 @@ def test_a_key_reaches_its_run_and_no_name(sweep, capsys, refused, monkeypatch):
     monkeypatch.setattr(sweep_processes.subprocess, "Popen", lambda command, env, **_: (command, env))
     process = sweep_processes.Process(run, None, gpus="3")
     command, environment = process._child
-    assert yaml.safe_load(Path(command[command.index("--config") + 1]).read_text()) == {"keyed.key": 987654}
+    assert yaml.safe_load(Path(command[command.index("--config") + 1]).read_text()) == {
+        "keyed.key": 987654,
+        "asked_settings": ["lr"],
+    }
     assert environment["CUDA_VISIBLE_DEVICES"] == "3"
 
 
