@@ -1,6 +1,7 @@
 """One round."""
 
 import time
+from dataclasses import replace
 from typing import Protocol
 
 from fl_lightning.server import asynchronous, metrics
@@ -8,7 +9,7 @@ from fl_lightning.server.combining import apply, check_finite, combine
 from fl_lightning.server.current_round import CurrentRound
 from fl_lightning.server.federation import Federation
 from fl_lightning.server.hooks import ServerHooks
-from fl_lightning.server.sampling import check_expected_sizes, note_extra_bytes, pass_the_time, sample
+from fl_lightning.server.sampling import check_expected_sizes, extra_bytes, pass_the_time, sample, sizes_decide
 from fl_lightning.server.schedule import asynchronous_method
 from fl_lightning.server.state import RoundResult, ServerState
 
@@ -42,10 +43,16 @@ def run_round(
     uploads = current.run(jobs)  # at each site: load, train, upload
     metrics.record_time(current, uploads, time.perf_counter() - began)
     current.check(uploads, f"round {result.round}", is_full_cohort=len(jobs) == plan.clients_per_round)
+    if federation.schedule.timing:
+        result.timeline.reply_bytes = extra_bytes(current, hooks, uploads)
+    if sizes_decide(current, hooks):
+        check_expected_sizes(current, hooks, uploads)
+        if result.timeline.reply_bytes and not state.timeline.reply_bytes:
+            # Only the uploads have shown that clients send more than their updates. The round begins again with that.
+            informed = replace(state, timeline=replace(state.timeline, reply_bytes=result.timeline.reply_bytes))
+            return run_round(informed, federation, hooks, events, lr_factor=lr_factor, evaluates=evaluates)
     events.uploads_arrived()
     if stepping:
-        check_expected_sizes(current, hooks, uploads)
-        note_extra_bytes(current, hooks, uploads)
         jobs, uploads = asynchronous.exchange(current, uploads, departures.arrivals, hooks.weighting)
     elif federation.schedule.timing:
         pass_the_time(current, hooks, invited, uploads)

@@ -10,6 +10,7 @@ from fl_lightning.core.messages import Job, Message, Uploads, size_of
 from fl_lightning.core.method import uses
 from fl_lightning.server.current_round import CurrentRound
 from fl_lightning.server.hooks import Broadcast, ServerHooks
+from fl_lightning.server.schedule import asynchronous_method
 
 
 @dataclass
@@ -48,16 +49,23 @@ def expected_upload(current: CurrentRound, hooks: ServerHooks) -> int:
     return _expected_change(current, hooks) + current.result.timeline.reply_bytes
 
 
-def check_expected_sizes(current: CurrentRound, hooks: ServerHooks, uploads: Uploads) -> None:
-    """For a round in which sizes have decided who is late, or which upload arrives first."""
+def sizes_decide(current: CurrentRound, hooks: ServerHooks) -> bool:
+    """Whether the sizes that are expected before training decide who is late, or which upload arrives first."""
     timing = current.federation.schedule.timing
+    if timing is None or not timing.bytes_take_time:
+        return False
+    clock = timing.clock
+    return clock.deadline is not None or clock.over_selection > 1 or asynchronous_method(hooks.methods) is not None
+
+
+def check_expected_sizes(current: CurrentRound, hooks: ServerHooks, uploads: Uploads) -> None:
     resizing = [
         f"{type(method).__name__}.{hook}"
         for hook in ("transform_upload", "compress")
         for method in hooks.methods
         if uses(method, hook)
     ]
-    if not (resizing and timing and timing.bytes_take_time):
+    if not resizing:
         return
     expected = _expected_change(current, hooks)
     if smaller := [upload.change_bytes for upload in uploads.accepted if upload.change_bytes < expected]:
@@ -69,11 +77,11 @@ def check_expected_sizes(current: CurrentRound, hooks: ServerHooks, uploads: Upl
         )
 
 
-def note_extra_bytes(current: CurrentRound, hooks: ServerHooks, uploads: Uploads) -> None:
-    """Replies and frozen parameters that training moves show only in an upload. The next round expects them again."""
-    if uploads.each:
-        largest = max(upload.nbytes for upload in uploads.each)
-        current.result.timeline.reply_bytes = max(0, largest - _expected_change(current, hooks))
+def extra_bytes(current: CurrentRound, hooks: ServerHooks, uploads: Uploads) -> int:
+    """The most that an upload holds beyond its update and buffers: replies, and frozen parameters that moved."""
+    if not uploads.each:
+        return current.result.timeline.reply_bytes
+    return max(0, max(upload.nbytes for upload in uploads.each) - _expected_change(current, hooks))
 
 
 def _expected_change(current: CurrentRound, hooks: ServerHooks) -> int:
@@ -155,8 +163,6 @@ def pass_the_time(current: CurrentRound, hooks: ServerHooks, invitation: Invitat
     result, schedule = current.result, current.federation.schedule
     timeline, began = result.timeline, result.timeline.seconds
     assert schedule.timing is not None
-    if schedule.timing.clock.deadline is not None or schedule.timing.clock.over_selection > 1:
-        check_expected_sizes(current, hooks, uploads)
     in_vain = invitation.late | invitation.abandoned
     result.costs.bytes_up += len(in_vain) * expected_upload(current, hooks)
     seconds = {
@@ -173,7 +179,6 @@ def pass_the_time(current: CurrentRound, hooks: ServerHooks, invitation: Invitat
         timeline.note(upload.client, began, began + seconds[upload.client], counted=upload.accepted)
     for client, own in in_vain.items():
         timeline.note(client, began, min(began + own, timeline.seconds), counted=False)
-    note_extra_bytes(current, hooks, uploads)
     current.record({"clock/seconds": timeline.seconds, "clock/late": len(invitation.late)})
     if schedule.timing.clock.quorum > 1:
         current.record({"clock/abandoned": float(not uploads.each)})

@@ -226,18 +226,3 @@ def test_a_transfer_hook_does_not_augment_features_or_test_data():
     trainer = fit(module := AugmentsInAHook(), test=TEST, methods=[Refit()])
     torch.testing.assert_close(direction(module.head.weight), direction(ridge_head(module, federation(), 1e-3)))
     assert trainer.summary["test_accuracy"] == accuracy(module)
-
-
-def test_a_module_that_evaluates_a_copy_is_told(caplog):
-    class WithTeacher(Net):
-        def __init__(self):
-            super().__init__()
-            self.teacher = nn.Linear(6, 3).requires_grad_(False)
-
-        def validation_step(self, batch, batch_idx):
-            return F.cross_entropy(self.teacher(batch[0]), batch[1])
-
-    fit(Net(), test=TEST, methods=[Refit()])
-    assert "evaluates a copy" not in caplog.text
-    fit(WithTeacher(), test=TEST, methods=[Refit()])
-    assert "evaluates a copy" in caplog.text

@@ -189,9 +189,24 @@ def test_frozen_parameters_that_move_make_an_upload_late():
 
     def late(deadline):
         clock = Clock(step_seconds=1, bytes_per_second=MODEL_BYTES + 4000, deadline=deadline)
-        return column(fit(WithTeacher(), named(), rounds=2, local_steps=1, clock=clock), "clock/late")[1]
+        return column(fit(WithTeacher(), named(), rounds=2, local_steps=1, clock=clock), "clock/late")
 
-    assert (late(2.9), late(3.001)) == (4, 0)  # a second each for the way down, the step and the way up
+    # The step and the way up take a second each. So does the way down, once the teacher has moved.
+    assert [late(deadline) for deadline in (2, 2.9, 3.001)] == [[4, 4], [0, 4], [0, 0]]
+
+
+def test_a_reply_makes_a_client_late_from_round_1_on():
+    class Chatty(Method):
+        def reply(self, client):
+            client.state["rounds"] = client.state.get("rounds", 0) + 1
+            return Reply(individual={"rounds": torch.full((83,), float(client.state["rounds"]))})
+
+        def aggregate(self, server):
+            server.log("rounds", max(float(visit.sent["rounds"][0]) for visit in server.visits))
+
+    # The model's two ways and the reply take a second each, so south needs 5.3 s, and 4.3 s without its reply.
+    trainer = fit(Net(), named(), methods=[Chatty()], local_steps=1, clock=Clock(SPEEDS, MODEL_BYTES, deadline=5))
+    assert column(trainer, "clock/late") == [3, 3, 3] and column(trainer, "chatty/rounds") == [1, 2, 3]
 
 
 @pytest.mark.parametrize("weighting", ["size", "uniform"])
