@@ -21,4 +21,8 @@ test_samples: 2000
 landscape: false
 seeds: [0, 1, 2]
 lr: 0.01  # for both methods, the best of 0.003, 0.01 and 0.02 on held-out training data
-methods: [fedavg, fedegg]
+methods:
+  - {name: FedAvg, method: fedavg}
+  - {name: FedEGG, method: fedegg, guide_level: low}
+  - {name: "FedEGG, half the classes random", method: fedegg, guide_level: medium}
+  - {name: "FedEGG, all classes random", method: fedegg, guide_level: high}
