@@ -176,6 +176,21 @@ def test_withdrawal_is_right_or_refused_where_one_column_drives_all_features(sca
         assert (scores - expected).norm() < 3e-3 * expected.norm()
 
 
+def test_withdrawal_is_right_or_refused_where_rounding_is_most_of_a_feature():
+    """In float32, GELU's tail has an error that is small beside its input, and large beside its value."""
+    for seed in range(200):
+        inputs = (noise(120, 7, seed=seed) + 8) @ noise(7, 8, seed=seed + 1) / 4
+        joined, leaving = F.gelu(inputs.float()), F.gelu(inputs[:30]).float()
+        rest = analytic.without(analytic.local_solution(joined, LABELS, 3), leaving, LABELS[:30])
+        try:
+            scores = joined[30:].double() @ rest.unregularised()
+        except UserError as error:
+            assert "Without the withdrawn samples" in str(error)
+        else:
+            expected = joined[30:].double() @ lstsq(joined[30:], LABELS[30:])
+            assert (scores - expected).norm() < 3e-3 * expected.norm()
+
+
 @pytest.mark.parametrize("outlier", [1e7, 1e9, 1e11])
 def test_withdrawing_an_outlier_that_drowned_the_others_is_refused(outlier):
     inputs = (noise(120, 3) + torch.eye(3)[LABELS]).float()

@@ -45,7 +45,9 @@ class Removed:
 
     @classmethod
     def inexactly(cls, gram: Tensor, features: Tensor, targets: Tensor, eps: float) -> "Removed":
-        error = eps * features * _noise_like(features)
+        # A small feature may be what is left of large terms, as in GELU's tail. It then has their rounding error.
+        sizes = features.square().mean(1, keepdim=True).sqrt() * (features != 0)
+        error = eps * sizes * _noise_like(features)
         mixed = features.T @ error
         return cls(gram, gram, len(features), mixed + mixed.T + error.T @ error, error.T @ targets)
 
