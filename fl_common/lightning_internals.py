@@ -35,6 +35,11 @@ def leave_signals_alone(trainer: Any) -> None:
     trainer._signal_connector.register_signal_handlers = do_nothing
 
 
+def skip_data_preparation(trainer: Any) -> None:
+    """`prepare_data` has run before. Looking for it again would fail on a DataModule of Lightning's other package."""
+    trainer._data_connector.prepare_data = do_nothing
+
+
 @cache
 def _has_callback_plugins(connector: ModuleType, package: str) -> bool:
     return bool(connector._load_external_callbacks(f"{package}.callbacks_factory"))

@@ -150,6 +150,14 @@ class RoundTrainer(Trainer):
         self.first_attributes = Attributes(self._model.module)
 
     @property
+    def logged_metrics(self) -> dict[str, Any]:
+        return self.callback_metrics
+
+    @property
+    def progress_bar_metrics(self) -> dict[str, float]:
+        return {name: float(value) for name, value in self.callback_metrics.items()}
+
+    @property
     def run_on_workers(self) -> Any:
         """How a callback, such as LossLandscape, runs the global model on the clients' data."""
         publication = self._federation.plan.publication

@@ -24,6 +24,7 @@ from fl_lightning.core.tensors import same_values
 from fl_lightning.site.dataset_changes import DatasetChanges
 from fl_lightning.site.local_training import LocalTraining
 from fl_lightning.site.optimisers import innermost
+from fl_lightning.site.validation_records import records_since, without_records
 
 SET_BY_HOOKS = ("accumulate_grad_batches", "gradient_clip_val")  # on the Trainer, perhaps as an earlier epoch began
 
@@ -45,12 +46,14 @@ class ContinuedFit:
         self._received = self._working.start.snapshot(self._working.tensors.names) if self._kept else {}
         self._attributes: Attributes | None = None  # as the hooks that start a fit leave them
         self._is_within_kept_epoch = bool(self.position[1])
+        self._validation_records = set(self._kept.get("validation_records", ()))
         fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         for loop, name, wrapper in (
             (fit_loop, "run", self._run),
             (fit_loop, "on_advance_start", self._begin_epoch),
             (epoch_loop, "reset", self._begin_batches),
             (epoch_loop, "advance", self._train_batch),
+            (epoch_loop.val_loop, "run", self._validate),
             (fit_loop, "on_advance_end", self._end_epoch),
             (fit_loop, "on_run_end", self._end_fit),
         ):
@@ -113,6 +116,12 @@ class ContinuedFit:
         self._pause_if_due()
         train_batch(fetcher)
 
+    def _validate(self, validate: Callable[[], Any]) -> Any:
+        before = Attributes(self._module, without=self._trainer.optimizers)
+        outputs = validate()
+        self._validation_records |= records_since(before, self._module)
+        return outputs
+
     def _end_epoch(self, end_epoch: Callable[[], None]) -> None:
         if (
             self._batches_done < self._trainer.num_training_batches
@@ -168,7 +177,10 @@ class ContinuedFit:
             "callbacks": {callback.state_key: callback.state_dict() for callback in self._callbacks},
             "datamodule": trainer.datamodule.state_dict() if trainer.datamodule is not None else {},
             "monitored": dict(trainer.callback_metrics),
+            "logged_metrics": dict(trainer.logged_metrics),
+            "progress_bar_metrics": dict(trainer.progress_bar_metrics),
             "attributes": attributes,
+            "validation_records": sorted(self._validation_records),
             "requires_grad": self._frozen_or_thawed(),
             "extra_states": extra_states(module),
             "trained_buffers": sorted({*changed, *self._kept.get("trained_buffers", ())}),
@@ -238,12 +250,15 @@ class ContinuedFit:
             trainer.datamodule.load_state_dict(kept["datamodule"])
         self._dataset_changes.put_in_earlier()
         trainer.callback_metrics.update(move_data_to_device(kept["monitored"], device))
+        trainer.logged_metrics.update(move_data_to_device(kept.get("logged_metrics", {}), device))
+        trainer.progress_bar_metrics.update(kept.get("progress_bar_metrics", {}))
         if kept["checkpoint"] is not None:
             checkpoint = self._checkpoint(kept["epoch"], kept["global_step"]) | copy.deepcopy(kept["checkpoint"])
             module.on_load_checkpoint(checkpoint)
             for callback in self._callbacks:
                 callback.on_load_checkpoint(trainer, module, checkpoint)
-        take_kept_attributes(module, self._attributes, kept, device)
+        self._attributes.take_values(kept["attributes"], device)
+        _take_extra_states(module, kept)
 
 
 def _wrapped_by(optimizer: Optimizer) -> list[Optimizer]:
@@ -264,8 +279,14 @@ def _load(optimizer: Optimizer, saved: dict[str, Any]) -> None:
         inner.state = optimizer.state
 
 
-def take_kept_attributes(module: Any, attributes: Attributes, kept: Any, device: torch.device) -> None:
-    attributes.take_values(kept["attributes"], device)
+def take_trained_attributes(module: Any, kept: Any, device: torch.device) -> None:
+    """For work outside the fit, which has another model than the fit's validation saw."""
+    values = without_records(kept["attributes"], kept.get("validation_records", ()))
+    Attributes(module).take_values(values, device)
+    _take_extra_states(module, kept)
+
+
+def _take_extra_states(module: Any, kept: Any) -> None:
     for name, state in kept["extra_states"].items():
         module.get_submodule(name).set_extra_state(copy.deepcopy(state))
 

@@ -70,14 +70,14 @@ def rate_is_still_rising(training: LocalTraining) -> bool:
 def _changed_counter(training: LocalTraining) -> str | None:
     tensors, start = training.working.tensors, training.working.start
     for name in tensors.constants:
-        if not _is_an_idle_counter(training.module, name) and not same_values(
+        if not is_an_idle_counter(training.module, name) and not same_values(
             tensors[name], start.own.get(name, start.others[name])
         ):
             return f"the integer buffer {name}"
     return None
 
 
-def _is_an_idle_counter(module: nn.Module, name: str) -> bool:
+def is_an_idle_counter(module: nn.Module, name: str) -> bool:
     """BatchNorm counts its batches, but uses the count only where it has no momentum."""
     layer, _, buffer = name.rpartition(".")
     return buffer == "num_batches_tracked" and getattr(module.get_submodule(layer), "momentum", None) is not None

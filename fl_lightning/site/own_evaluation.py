@@ -83,6 +83,8 @@ def run_own_steps(
 
     def begin(trainer: Any, _: Any) -> None:
         trainer.callback_metrics.update(of_training)
+        trainer.logged_metrics.update(of_training)
+        trainer.progress_bar_metrics.update({name: float(value) for name, value in of_training.items()})
         eval_modes.update(modes_of(module))
 
     def leave_eval_mode() -> None:

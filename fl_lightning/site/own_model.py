@@ -12,6 +12,7 @@ from fl_lightning.core.working_model import WorkingModel
 from fl_lightning.data.several_loaders import SeveralLoaders
 from fl_lightning.site.client_module import ClientModule
 from fl_lightning.site.evaluation import by_loader, missing_metrics, score_batches
+from fl_lightning.site.fresh_start import is_an_idle_counter
 from fl_lightning.site.own_evaluation import Task, run_own_steps, stages_of
 from fl_lightning.site.preparation import Prepared
 from fl_lightning.site.state_files import EXPORTED, States
@@ -20,7 +21,8 @@ from fl_lightning.site.state_files import EXPORTED, States
 def has_own_models(prepared: Prepared, methods: Sequence[Method]) -> bool:
     """Whether a client's model has any tensor that is not the global model's."""
     tensors, keeps_state = prepared.working.tensors, prepared.working.plan.local_state == "keep"
-    if tensors.local or prepared.setup.site_tensors or (keeps_state and tensors.constants):
+    constants = [name for name in tensors.constants if not is_an_idle_counter(prepared.working.module, name)]
+    if tensors.local or prepared.setup.site_tensors or (keeps_state and constants):
         return True
     return any(uses(method, "personalise") for method in methods)
 
@@ -45,11 +47,15 @@ def score(client: ClientModule) -> Upload:
         if head:
             head.attach(module)
 
+    has_validated = False
     for split, shard in client.data.held_out.items():
         if stages and not (split == "train" and isinstance(client.shard, SeveralLoaders)):
-            working.reset(working.ready)
-            adapt()
             task = replace(Task.of(stages, shard, split), is_clients=True)
+            # As after a fit, test_step gets what validation has set on the module, such as a tuned threshold.
+            if not (has_validated and split == task.stage == "test"):
+                working.reset(working.ready)
+                adapt()
+            has_validated = task.stage == "validation"
             own = run_own_steps(prepared, task, job.round, {})
         else:
             size = working.inference_batch_size

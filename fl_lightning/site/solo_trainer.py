@@ -14,6 +14,7 @@ from fl_common.isolation import do_nothing, patched
 from fl_common.lightning_internals import (
     leave_metrics_on_their_device,
     leave_signals_alone,
+    skip_data_preparation,
     sparing_plugin_search,
 )
 from fl_lightning.core.plan import Plan
@@ -78,6 +79,7 @@ def solo_trainer(module: Any, device: torch.device, hooks: dict[str, Callable[..
             **options,
         )
     leave_signals_alone(trainer)
+    skip_data_preparation(trainer)
     leave_metrics_on_their_device(trainer)
     trainer.strategy.model_to_device = trainer.strategy.teardown = do_nothing
     trainer.accelerator.setup = trainer.accelerator.setup_device = do_nothing

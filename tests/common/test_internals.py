@@ -24,7 +24,7 @@ def test_lightning(package):
 
     trainer, module = package.Trainer(logger=False, accelerator="cpu"), Saves()
     assert callable(trainer._signal_connector.register_signal_handlers) and callable(DDPStrategy._configure_launcher)
-    assert trainer.fit_loop.epoch_loop._batches_that_stepped == 0
+    assert trainer.fit_loop.epoch_loop._batches_that_stepped == 0 and callable(trainer._data_connector.prepare_data)
     assert (
         lightning_internals.trainer_of(module) is None and lightning_internals.hyperparameters_name(module) == "kwargs"
     )
