@@ -3,8 +3,8 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -73,10 +73,16 @@ class Task:
 
 
 def run_own_steps(
-    prepared: Prepared, task: Task, round_number: int, row: Mapping[str, float], watch: TorchFunctionMode | None = None
+    prepared: Prepared,
+    task: Task,
+    round_number: int,
+    row: Mapping[str, float],
+    watch: TorchFunctionMode | None = None,
+    tuned: dict[str, Tensor] | None = None,
 ) -> Evaluation:
     """What validation keeps on the module, such as a best value, stays there for the next one, as in one long fit.
-    The module's tensors are restored, and after a test all of it is."""
+    The module's tensors are restored, and after a test all of it is. So validation leaves the tensors that it has
+    changed, such as a threshold, in `tuned`, and a test takes them from there."""
     working, module, stage = prepared.working, prepared.working.module, task.stage
     of_training = {key: torch.tensor(value) for name, value in row.items() for key in _names_in_training(name)}
     modes_before, eval_modes = modes_of(module), dict[nn.Module, bool]()
@@ -86,6 +92,9 @@ def run_own_steps(
         trainer.logged_metrics.update(of_training)
         trainer.progress_bar_metrics.update({name: float(value) for name, value in of_training.items()})
         eval_modes.update(modes_of(module))
+        if stage == "test" and tuned:
+            for name, value in tuned.items():
+                working.tensors[name].data = value.clone()
 
     def leave_eval_mode() -> None:
         """Lightning restores the flags without calling `train`, which a layer may need."""
@@ -125,6 +134,8 @@ def run_own_steps(
             stack.enter_context(patched(layer, log=partial(steps.log, layer)))
         run = trainer.validate if stage == "validation" else trainer.test
         loaders = evaluation_loaders(task.shard, working.inference_batch_size, working.batch_device(task.shard))
+        if tuned is not None and stage == "validation" and "test" in stages_of(module):
+            stack.enter_context(_noting_changed_tensors(working, tuned))
         with watch or nullcontext():
             run(module, loaders, verbose=False)
     if switched:
@@ -152,6 +163,16 @@ def run_own_steps(
             "steer training, so clients keep their rate. To change it, use lr_schedule."
         )
     return evaluation
+
+
+@contextmanager
+def _noting_changed_tensors(working: WorkingModel, changed: dict[str, Tensor]) -> Iterator[None]:
+    before = working.start.snapshot(working.tensors.names)
+    yield
+    changed.clear()
+    for name, value in working.start.snapshot(working.tensors.names).items():
+        if name not in before or not torch.equal(value, before[name]):
+            changed[name] = value
 
 
 class _WatchedSteps:

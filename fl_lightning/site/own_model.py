@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from torch import Tensor
+
 from fl_lightning.core.logged import Logged
 from fl_lightning.core.messages import Upload
 from fl_lightning.core.method import Method, uses
@@ -48,6 +50,7 @@ def score(client: ClientModule) -> Upload:
             head.attach(module)
 
     has_validated = False
+    tuned: dict[str, Tensor] = {}
     for split, shard in client.data.held_out.items():
         if stages and not (split == "train" and isinstance(client.shard, SeveralLoaders)):
             task = replace(Task.of(stages, shard, split), is_clients=True)
@@ -56,7 +59,7 @@ def score(client: ClientModule) -> Upload:
                 working.reset(working.ready)
                 adapt()
             has_validated = task.stage == "validation"
-            own = run_own_steps(prepared, task, job.round, {})
+            own = run_own_steps(prepared, task, job.round, {}, tuned=tuned)
         else:
             size = working.inference_batch_size
             own = by_loader([score_batches(working, member, size, 0, 1, adapt) for member in shard.members], split)

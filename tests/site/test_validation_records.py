@@ -86,21 +86,29 @@ def test_what_validation_sets_for_the_model_to_compute_with_is_scored():
     assert history[-1]["clients/val/loss"] == pytest.approx(expected["val_loss"])
 
 
-def test_a_clients_test_step_gets_what_its_validation_has_tuned():
-    class Tunes(Net):
-        threshold = 0.5
+class Tunes(Net):
+    def __init__(self, place):
+        super().__init__()
+        if place == "buffer":
+            self.register_buffer("threshold", torch.tensor(0.5))
+        else:
+            self.threshold = torch.tensor(0.5)
 
-        def validation_step(self, batch, batch_idx):
-            self.threshold = float(self(batch[0]).median())
+    def validation_step(self, batch, batch_idx):
+        self.threshold = self(batch[0]).median()
 
-        def test_step(self, batch, batch_idx):
-            self.log("threshold", self.threshold)
+    def test_step(self, batch, batch_idx):
+        self.log("threshold", self.threshold)
 
-    clients = sites()
+
+@pytest.mark.parametrize("place", ["attribute", "buffer"])
+def test_test_step_gets_what_validation_has_tuned(place):
+    clients, val = sites(), blobs(24, 9)
     clients[2] = ClientData(clients[2].train, test=clients[2].test)
-    trainer = fit(module := Tunes(), clients, batch_size=24)
-    expected = [*(module(client.val.tensors[0]).median().item() for client in clients[:2]), 0.5]
-    assert [own["test/threshold"] for own in trainer.client_metrics.values()] == pytest.approx(expected)
+    trainer = fit(module := Tunes(place), clients, blobs(24, 10), val, batch_size=24)
+    medians = [module(data.tensors[0]).median().item() for data in (val, clients[0].val, clients[1].val)]
+    assert trainer.history[-1]["test/threshold"] == pytest.approx(medians[0])
+    assert [own["test/threshold"] for own in trainer.client_metrics.values()] == pytest.approx([*medians[1:], 0.5])
 
 
 @pytest.mark.parametrize("place", ["callback_metrics", "logged_metrics", "progress_bar_metrics"])

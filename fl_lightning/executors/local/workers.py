@@ -33,6 +33,7 @@ class Workers:
         self._working, self._plan, self._stages = worker.working, worker.plan, stages_of(worker.module)
         self._version = model.version  # that the other ranks have
         self._latest: dict[tuple[int, int], Evaluation] = {}  # by round and model version
+        self._tuned_by_validation: dict[str, Tensor] = {}
         sets = [*worker.server_sets.values(), *all_shards(worker.clients.held_out)]
         if sets and self._plan.evaluates:
             check_evaluation(worker.host.prepared, worker.methods, sets[0])
@@ -131,4 +132,4 @@ class Workers:
     def _run_own_steps(self, task: Task, round_number: int, row: Mapping[str, float]) -> Evaluation:
         head = self._working.predicting_head
         with head.attach(self.own.module) if head else nullcontext():
-            return run_own_steps(self.own.host.prepared, task, round_number, row)
+            return run_own_steps(self.own.host.prepared, task, round_number, row, tuned=self._tuned_by_validation)
