@@ -6,8 +6,9 @@ import random
 import sys
 from argparse import Namespace
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from io import IOBase
 from operator import is_not
 from pathlib import Path
@@ -102,7 +103,8 @@ class Attributes:
         if _is_part_of_the_model(value):
             return self._save(path, vars(value))
         if isinstance(value, Tensor) and value.is_leaf and value.layout == torch.strided and not value.is_meta:
-            self.tensors[path] = value, value.detach().clone()
+            if not self.is_view_of_a_parameter(value):
+                self.tensors[path] = value, value.detach().clone()
         elif type(value) is np.ndarray and value.flags.writeable:
             self._arrays[path] = value, value.copy()
         elif isinstance(value, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
@@ -110,6 +112,16 @@ class Attributes:
         elif isinstance(value, Iterator) and not isinstance(value, IOBase) and not _is_exhausted(value):
             self.iterators.append(path)
         return ()
+
+    def is_view_of_a_parameter(self, tensor: Tensor) -> bool:
+        """Such as `weight.data`. A copy of it would no longer follow the weight."""
+        return tensor.untyped_storage() in self._parameters_memory
+
+    @cached_property
+    def _parameters_memory(self) -> set[Any]:
+        # Not by address, since asking for that would copy a base that shares its memory.
+        plain = [own for own, _ in self._gradient_hooks if type(own) is nn.Parameter and own.layout == torch.strided]
+        return {parameter.untyped_storage() for parameter in plain}
 
     def restore(self) -> None:
         for live, saved in self._dicts.values():
@@ -203,13 +215,19 @@ class Attributes:
         """Of the objects and dicts that it holds."""
         return list(self._dicts)
 
-    def changed_values(self) -> tuple[ChangedValues, list[str]]:
-        """Since the snapshot: copies of the values that have changed, and the paths of those that no file can hold."""
+    def changed_values(
+        self, leave_out: Callable[[Any, Any], bool] = lambda before, after: False
+    ) -> tuple[ChangedValues, list[str]]:
+        """Since the snapshot: copies of the values that have changed, and the paths of those that no file can hold.
+        `leave_out` is asked about each value that has been assigned."""
         found: dict[tuple[str, str, str | int], Any] = {}
         for path, (live, saved) in self._dicts.items():
+            if "/_forward_" in path:  # torch's notes on hooks, whose ids hold only in this process
+                continue
             for name, value in live.items() if _differs(live, saved) else ():
                 is_replaced_buffer = id(saved.get(name)) in self._persistent
-                is_new = name not in saved or value is not saved[name]
+                before = saved.get(name, UNSTORABLE)
+                is_new = value is not before and not leave_out(before, value)
                 if is_new and not isinstance(name, str | int):  # as in the state of an optimiser
                     found["entry", path, ""] = UNSTORABLE
                 elif is_new and name not in LIGHTNINGS_OWN and not is_replaced_buffer:

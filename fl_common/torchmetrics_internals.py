@@ -21,6 +21,12 @@ def restoring_metric(metric: Metric) -> Iterator[None]:
         vars(metric).update(state, _update_count=count, _computed=None, dist_sync_on_step=syncs)
 
 
+def last_batch_value(metric: Metric) -> Tensor | None:
+    """What calling the metric last returned, if that is one number."""
+    value = metric._forward_cache
+    return value if isinstance(value, Tensor) and value.numel() == 1 else None
+
+
 def forget_computed_value(metric: Metric) -> None:
     metric._computed = None
 

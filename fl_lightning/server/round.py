@@ -79,3 +79,4 @@ def evaluate(current: CurrentRound) -> None:
         metrics.record_evaluation(current, current.federation.own_work.evaluate(result.round, result.metrics))
         if held_out := current.plan.held_out:
             metrics.record_clients(current, current.run(current.jobs("evaluate", {client: {} for client in held_out})))
+            current.federation.executor.commit()

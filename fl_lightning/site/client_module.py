@@ -19,7 +19,7 @@ from fl_lightning.core.privacy_rules import forbids_memory
 from fl_lightning.core.progress import Progress
 from fl_lightning.core.stacking import OrderWatch, check_result
 from fl_lightning.data.client_data import SiteData
-from fl_lightning.site.continued_fit import take_trained_attributes
+from fl_lightning.site.continued_fit import take_kept_attributes
 from fl_lightning.site.fresh_start import rate_is_still_rising
 from fl_lightning.site.lean_loop import train_lean
 from fl_lightning.site.local_training import LocalTraining
@@ -59,7 +59,7 @@ class ClientModule:
                 begin_a_fit(working, self.prepared.setup, self.shard)
         if kept := self.states.get(FIT):
             working.reset(working.ready)
-            take_trained_attributes(module, kept, working.device)
+            take_kept_attributes(module, kept, working.device)
             working.ready = Attributes(module)
 
     def begin(self, purpose: str) -> None:

@@ -15,13 +15,14 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from torch.optim import Optimizer
 
-from fl_common.attributes import Attributes
+from fl_common.attributes import Attributes, ChangedValues
 from fl_common.errors import UserError
 from fl_common.isolation import do_nothing
 from fl_common.lightning_internals import logging_step, set_logging_step
 from fl_common.steps import overrides
 from fl_lightning.core.tensors import same_values
 from fl_lightning.site.dataset_changes import DatasetChanges
+from fl_lightning.site.first_start import StartHooks
 from fl_lightning.site.local_training import LocalTraining
 from fl_lightning.site.optimisers import innermost
 from fl_lightning.site.validation_records import records_since, without_records
@@ -61,8 +62,12 @@ class ContinuedFit:
 
     def begin(self) -> None:
         """In `on_fit_start`, where Lightning too has told the callbacks of a resumed fit their states."""
-        if not (kept := self._kept):
-            return
+        if self._kept:
+            self._take_progress()
+        self._start_hooks = StartHooks(self._working, self._snapshot)
+
+    def _take_progress(self) -> None:
+        kept = self._kept
         trainer, epoch_loop = self._trainer, self._trainer.fit_loop.epoch_loop
         _count(kept["epoch"], trainer.fit_loop.epoch_progress.total, trainer.fit_loop.epoch_progress.current)
         _count(kept["total_batches"], epoch_loop.batch_progress.total)
@@ -78,6 +83,10 @@ class ContinuedFit:
     @property
     def _callbacks(self) -> list[Any]:
         return list(self._trainer.callbacks[1:])  # the first is the loop's own
+
+    def _snapshot(self) -> Attributes:
+        stateless = {own.state_key: own for own in self._callbacks if not own.state_dict()}
+        return Attributes(self._module, stateless, without=self._trainer.optimizers)
 
     def _run(self, run: Callable[[], None]) -> None:
         with suppress(_Pause):
@@ -98,8 +107,8 @@ class ContinuedFit:
 
     def _begin_epoch(self, begin_epoch: Callable[[], None]) -> None:
         if self._attributes is None:
-            stateless = {own.state_key: own for own in self._callbacks if not own.state_dict()}
-            self._attributes = Attributes(self._module, stateless, without=self._trainer.optimizers)
+            self._first_start = self._start_hooks.as_in_the_first_round(self._kept.get("first_start"))
+            self._attributes = self._snapshot()
             self._restore()
             self._buffers_at_start = self._working.start.snapshot(self._working.tensors.statistic_names)
         self._pause_if_due()
@@ -179,6 +188,7 @@ class ContinuedFit:
             "monitored": dict(trainer.callback_metrics),
             "logged_metrics": dict(trainer.logged_metrics),
             "progress_bar_metrics": dict(trainer.progress_bar_metrics),
+            "first_start": self._first_start,
             "attributes": attributes,
             "validation_records": sorted(self._validation_records),
             "requires_grad": self._frozen_or_thawed(),
@@ -279,11 +289,15 @@ def _load(optimizer: Optimizer, saved: dict[str, Any]) -> None:
         inner.state = optimizer.state
 
 
-def take_trained_attributes(module: Any, kept: Any, device: torch.device) -> None:
+def take_kept_attributes(module: Any, kept: Any, device: torch.device) -> None:
     """For work outside the fit, which has another model than the fit's validation saw."""
-    values = without_records(kept["attributes"], kept.get("validation_records", ()))
-    Attributes(module).take_values(values, device)
+    Attributes(module).take_values(kept.get("first_start", {}).get("attributes", {}), device)
+    Attributes(module).take_values(trained_values(kept), device)
     _take_extra_states(module, kept)
+
+
+def trained_values(kept: Any) -> ChangedValues:
+    return without_records(kept.get("attributes", {}), kept.get("validation_records", ()))
 
 
 def _take_extra_states(module: Any, kept: Any) -> None:

@@ -5,10 +5,11 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -27,6 +28,7 @@ from fl_common.isolation import (
 )
 from fl_common.lightning_internals import trainer_of
 from fl_common.steps import loss_of, overrides
+from fl_common.torchmetrics_internals import last_batch_value
 from fl_lightning.core.executor import Evaluation
 from fl_lightning.core.working_model import WorkingModel
 from fl_lightning.data.shard import Shard
@@ -40,12 +42,14 @@ from fl_lightning.site.solo_trainer import (
     skipping,
     solo_trainer,
 )
+from fl_lightning.site.trained_attributes import take_cohort_means
 from fl_lightning.site.trainer_loaders import evaluation_loaders
 from fl_lightning.site.undefined_metrics import undefined_as_nan
 
 VALIDATION_NAMES = ("val", "valid", "validation")
 STAGE_NAMES = (*VALIDATION_NAMES, "test")
 LOSS_NAMES = ("loss", *(f"{stage}{mark}loss" for stage in STAGE_NAMES for mark in "_/"))
+LOSS_WORDS = re.compile("loss|mse|mae|nll|entropy")
 
 
 def stages_of(module: Any) -> list[str]:
@@ -59,13 +63,17 @@ class Task:
     stage: str  # "validation" or "test"
     shard: Shard
     split: str  # "val" or "test": the prefix of its metrics
-    is_only_set: bool = False  # the server has no other, so what validation keeps on the module stays there
+    is_only_set: bool = False  # there is no validation set, so what validation keeps on the module stays there
     is_clients: bool = False
 
     @classmethod
     def of(cls, stages: Sequence[str], shard: Shard, split: str) -> "Task":
         """The step that belongs to the split, or else the other."""
         return cls(stages[0 if split == "val" else -1], shard, split)
+
+    @property
+    def keeps_attributes(self) -> bool:
+        return self.stage == "validation" and (self.split == "val" or self.is_only_set)
 
     def column(self, name: str) -> str:
         stage, slash, rest = name.partition("/")
@@ -84,6 +92,7 @@ def run_own_steps(
     The module's tensors are restored, and after a test all of it is. So validation leaves the tensors that it has
     changed, such as a threshold, in `tuned`, and a test takes them from there."""
     working, module, stage = prepared.working, prepared.working.module, task.stage
+    take_cohort_means(prepared, row)
     of_training = {key: torch.tensor(value) for name, value in row.items() for key in _names_in_training(name)}
     modes_before, eval_modes = modes_of(module), dict[nn.Module, bool]()
 
@@ -114,7 +123,7 @@ def run_own_steps(
         stack.callback(working.start.restore)
         stack.callback(setattr, module, "trainer", trainer_of(module))
         stack.enter_context(refusals_as_user_errors())
-        if stage == "test" or not (task.split == "val" or task.is_only_set):
+        if not task.keeps_attributes:
             stack.enter_context(restoring_attributes(module))
         stack.callback(leave_eval_mode)
         switched = stack.enter_context(noting_training_mode(module, eval_modes))
@@ -187,6 +196,8 @@ class _WatchedSteps:
         self._weights: Counter[str] = Counter()
         self._loader_of: dict[str, int] = {}  # of each value that a step logs, where there are several loaders
         self._by_torchmetrics: set[str] = set()
+        self._logged_in_step: dict[str, Any] = {}
+        self._names_of_returned: list[set[str]] = []  # for each step, the scores that equal what it returns
         self.undefined: list[str] = []  # the warnings of this step's metrics
         self.watch_new_metrics: Callable[[], None] = lambda: None
         self.notices: list[str] = []
@@ -197,6 +208,7 @@ class _WatchedSteps:
         source, loader = self._working.probe.logit_source, arguments[-1] if len(self._scores) > 1 else 0
         self._loader = loader
         self.undefined.clear()
+        self._logged_in_step.clear()
         if not self._scores[loader]:
             self.watch_new_metrics()  # a hook may have made some, as by cloning a collection
         with source.watching(self._working.module, batch) if source else nullcontext() as sighting:
@@ -204,10 +216,23 @@ class _WatchedSteps:
         self._loader = None
         loss, index = loss_of(output), len(self._scores[loader])
         hits = hits_of(sighting.prediction()) if sighting else None
+        if loss is not None and isinstance(output, Tensor):
+            self._note_what_is_returned(float(loss), hits)
         self._scores[loader].append(
             BatchScore(index, self._sizes[loader][index], loss if loss is None else float(loss), hits)
         )
         return output
+
+    def _note_what_is_returned(self, returned: float, hits: np.ndarray | None) -> None:
+        scores = {name: float(value) for name, value in self._logged_in_step.items() if value is not None}
+        if hits is not None and hits[:, 1].any():
+            scores["accuracy"] = hits[:, 0].sum() / hits[:, 1].sum()
+        self._names_of_returned.append({name for name in scores if math.isclose(scores[name], returned, rel_tol=1e-6)})
+
+    def _returns_another_score(self) -> bool:
+        """Lightning ignores what an evaluation step returns, so that may be an accuracy and no loss."""
+        names = set.intersection(*self._names_of_returned) if self._names_of_returned else set()
+        return bool(names) and not any(LOSS_WORDS.search(name.lower()) for name in names)
 
     def log(self, layer: Any, name: str, value: Any, *flags: Any, **options: Any) -> None:
         if self.undefined and not isinstance(value, Metric) and value == 0:
@@ -217,6 +242,7 @@ class _WatchedSteps:
                 "compute it over all of a client's data, log the Metric object."
             )
         lightnings_log(layer, name, value, *flags, **options)
+        self._logged_in_step[name] = last_batch_value(value) if isinstance(value, Metric) else value
         names_loader = len(self._scores) > 1 and self._loader is not None and options.get("add_dataloader_idx", True)
         suffix = f"/dataloader_idx_{self._loader}" if names_loader else ""
         for key in (f"{name}{suffix}", f"{name}_epoch{suffix}"):
@@ -231,7 +257,10 @@ class _WatchedSteps:
 
     def evaluation(self, logged: Mapping[str, Tensor]) -> Evaluation:
         """What the module logs as its accuracy or its loss is its accuracy or its loss."""
-        task, evaluation = self._task, by_loader(self._scores, self._task.split)
+        scores = self._scores
+        if self._returns_another_score():
+            scores = [[replace(score, loss=None) for score in own] for own in scores]
+        task, evaluation = self._task, by_loader(scores, self._task.split)
         columns = {task.column(name): name for name in logged}
         for suffix in ("", *(f"/dataloader_idx_{index}" for index in range(len(self._scores)))):
             if name := next((name + suffix for name in LOSS_NAMES if name + suffix in logged), None):

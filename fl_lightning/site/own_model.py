@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from fl_common.attributes import Attributes, ChangedValues
 from fl_lightning.core.logged import Logged
 from fl_lightning.core.messages import Upload
 from fl_lightning.core.method import Method, uses
@@ -12,12 +13,15 @@ from fl_lightning.core.progress import Progress
 from fl_lightning.core.stacking import check_result
 from fl_lightning.core.working_model import WorkingModel
 from fl_lightning.data.several_loaders import SeveralLoaders
+from fl_lightning.site import trained_attributes
 from fl_lightning.site.client_module import ClientModule
+from fl_lightning.site.continued_fit import trained_values
 from fl_lightning.site.evaluation import by_loader, missing_metrics, score_batches
 from fl_lightning.site.fresh_start import is_an_idle_counter
 from fl_lightning.site.own_evaluation import Task, run_own_steps, stages_of
 from fl_lightning.site.preparation import Prepared
-from fl_lightning.site.state_files import EXPORTED, States
+from fl_lightning.site.state_files import EXPORTED, FIT, TRAINED, VALIDATED, States
+from fl_lightning.site.validation_records import left_by_reported_validation
 
 
 def has_own_models(prepared: Prepared, methods: Sequence[Method]) -> bool:
@@ -40,33 +44,49 @@ def personalise(client: ClientModule, methods: Sequence[Method]) -> None:
         working.start.own = working.start.snapshot(working.tensors.names)
 
 
-def score(client: ClientModule) -> Upload:
+def score(client: ClientModule) -> tuple[Upload, ChangedValues]:
+    """Also returns what validation has left on the module, for the client's next evaluation."""
     prepared, working, job, module = client.prepared, client.working, client.job, client.working.module
     upload, stages, head = Upload(job.client), stages_of(module), working.predicting_head
     client.make_ready()
+    if job.round and not client.states.keys() & {FIT, TRAINED}:
+        upload.notices += trained_attributes.notices_for_an_untrained_client(prepared)
 
     def adapt() -> None:
         if head:
             head.attach(module)
 
-    has_validated = False
+    has_validated, records = False, ChangedValues()
     tuned: dict[str, Tensor] = {}
     for split, shard in client.data.held_out.items():
         if stages and not (split == "train" and isinstance(client.shard, SeveralLoaders)):
-            task = replace(Task.of(stages, shard, split), is_clients=True)
+            is_only_set = split == "test" and "val" not in client.data.held_out
+            task = replace(Task.of(stages, shard, split), is_clients=True, is_only_set=is_only_set)
             # As after a fit, test_step gets what validation has set on the module, such as a tuned threshold.
             if not (has_validated and split == task.stage == "test"):
                 working.reset(working.ready)
+                trained_attributes.take_own_values(prepared, client.states.get(TRAINED, {}))
                 adapt()
-            has_validated = task.stage == "validation"
+            has_validated = task.keeps_attributes
+            before = _take_records(client) if has_validated else None
             own = run_own_steps(prepared, task, job.round, {}, tuned=tuned)
+            if before:
+                records = left_by_reported_validation(before)
         else:
             size = working.inference_batch_size
             own = by_loader([score_batches(working, member, size, 0, 1, adapt) for member in shard.members], split)
         upload.logged |= {name: Logged(value, weight=own.weights.get(name)) for name, value in own.metrics.items()}
         upload.accuracy_is_share &= own.accuracy_is_share
         upload.notices += [*own.notices, *missing_metrics(own, working, split)]
-    return upload
+    return upload, records
+
+
+def _take_records(client: ClientModule) -> Attributes:
+    """Of the last reported validation, unless the kept fit has a value. Returns the module as it was without them."""
+    before, of_the_fit = Attributes(client.working.module), trained_values(client.states.get(FIT, {}))
+    records = client.states.get(VALIDATED, {}).get("records", {})
+    before.take_values({key: value for key, value in records.items() if key not in of_the_fit}, client.working.device)
+    return before
 
 
 def exported(working: WorkingModel) -> States:

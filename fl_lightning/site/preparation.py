@@ -21,6 +21,7 @@ from fl_lightning.core.working_model import WorkingModel
 from fl_lightning.data.shard import Shard
 from fl_lightning.site import choice, head_only, iterators
 from fl_lightning.site.local_training import LocalTraining
+from fl_lightning.site.module_code import forget_code
 from fl_lightning.site.site_setup import SetUp, as_clients_get_it, put_in_training_mode
 from fl_lightning.site.solo_trainer import (
     FarEnough,
@@ -108,6 +109,7 @@ def prepare(
     findings: Findings | None = None,
 ) -> Prepared:
     """Without `findings`, trial steps on `example_data` give them."""
+    forget_code()
     put_in_training_mode(module)
     modes = modes_of(module)
     as_clients_get_it(module, plan)

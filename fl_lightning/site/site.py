@@ -21,8 +21,10 @@ from fl_lightning.site.lean_loop import TrainerNeeded
 from fl_lightning.site.notices import gathering_notices
 from fl_lightning.site.preparation import Prepared
 from fl_lightning.site.site_setup import at_site
-from fl_lightning.site.state_files import DATASETS, FIT, StateFiles, States, version_after
+from fl_lightning.site.state_files import DATASETS, FIT, TRAINED, VALIDATED, StateFiles, States, version_after
 from fl_lightning.site.uploading import answer_survey, train_and_upload
+
+KEPT_AS_STORED = {FIT, DATASETS, TRAINED, VALIDATED}  # whoever takes them moves them to the device
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Site:
         """Returns the upload, and the client's new states, or None if they are as they were."""
         host, prepared, working, data = self.host, self.host.prepared, self.host.prepared.working, self.data
         states = host.files.load(job.client, job.state)
-        states |= {key: move_data_to_device(states[key], working.device) for key in states.keys() - {FIT, DATASETS}}
+        states |= {key: move_data_to_device(states[key], working.device) for key in states.keys() - KEPT_AS_STORED}
         if working.trains_head_only and job.kind != "survey":
             data = replace(data, train=host.features.of(data.train))
         with ExitStack() as stack:
@@ -88,7 +90,11 @@ class Site:
                 return answer_survey(client, method, self._features() if job.embedded else None)
             case "evaluate":
                 own_model.personalise(client, methods)
-                return own_model.score(client), None
+                upload, records = own_model.score(client)
+                if not records and VALIDATED not in client.states:
+                    return upload, None
+                stored = self.host.files.load(job.client, job.state)  # without what personalising has changed
+                return upload, stored | {VALIDATED: {"records": records}}
             case "export":
                 own_model.personalise(client, methods)
                 return Upload(job.client), own_model.exported(client.working)

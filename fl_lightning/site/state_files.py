@@ -10,6 +10,8 @@ States = dict[str, dict[str, Any]]  # by method, and under the keys below
 LOCAL = "local tensors"
 FIT = "the paused fit"
 DATASETS = "what hooks changed in the datasets"
+TRAINED = "what training left for evaluation"
+VALIDATED = "what the last reported validation left"
 EXPORTED = "own tensors"
 
 

@@ -18,11 +18,12 @@ from fl_lightning.core.method import Method, compressed, uses, uses_any, uses_ve
 from fl_lightning.core.progress import Progress
 from fl_lightning.core.stacking import check_result
 from fl_lightning.data.shard import Shard
+from fl_lightning.site import trained_attributes
 from fl_lightning.site.client_module import ClientModule
 from fl_lightning.site.continued_fit import extra_states
 from fl_lightning.site.fresh_start import check_nothing_is_lost, notices_of_an_idle_scheduler
 from fl_lightning.site.local_training import LocalTraining
-from fl_lightning.site.state_files import LOCAL, States
+from fl_lightning.site.state_files import LOCAL, TRAINED, States
 
 
 def train_and_upload(client: ClientModule, methods: Sequence[Method]) -> tuple[Upload, States | None]:
@@ -31,10 +32,16 @@ def train_and_upload(client: ClientModule, methods: Sequence[Method]) -> tuple[U
     must_lose_nothing = working.plan.local_state is None and working.plan.rounds > 1
     extra_states_before = extra_states(working.module) if must_lose_nothing and working.tensors.has_extra_state else {}
     training = client.round_of_training()
+    is_scored_on_server = working.plan.server_sets and not working.tensors.local
+    attributes_before = trained_attributes.values_of(client.prepared) if is_scored_on_server else {}
     clients = client.train(training, methods, states)
     upload = _measured(client.job, training, methods)
     if not upload.accepted:
         return upload, None
+    if is_scored_on_server:
+        upload.logged |= trained_attributes.for_the_server(client.prepared, attributes_before)
+    if client.data.held_out and working.plan.local_state != "keep":
+        states[TRAINED] = trained_attributes.for_the_client(client.prepared)
     if must_lose_nothing:
         check_nothing_is_lost(training, extra_states_before)
         upload.notices += notices_of_an_idle_scheduler(training)

@@ -1,26 +1,48 @@
-"""What a client's validation during local training records on the module, such as the best loss so far.
+"""What a client's validation records on the module, such as the best loss so far.
 
-Such a record describes the client's locally trained model. The fit keeps it, but the reported scores are those of
-the model after aggregation, and must not include it.
+A client has two sets of records, which must not mix. Validation during local training sees the locally trained
+model, and its records stay in the fit. The reported validation sees the model after aggregation, and its records
+last until the next reported one.
 """
 
 from collections.abc import Collection
 from typing import Any
 
+import torch
+from torch import Tensor
 from torchmetrics import Metric
 
-from fl_common.attributes import Attributes, ChangedValues
-from fl_lightning.site.steering import names_used_in
+from fl_common.attributes import Attributes, ChangedValues, Setting
+from fl_lightning.site.module_code import TRAINING_STEP, names_used_in
 
 
 def records_since(before: Attributes, module: Any) -> set[str]:
     """The paths of what validation has changed. An attribute that training computes with, such as a weight in the
     loss, is part of the model and no record."""
-    used_by_training = names_used_in(type(module), ("training_step", "forward"))
+    used_by_training = names_used_in(type(module), TRAINING_STEP)
     metrics = [name for name, layer in module.named_modules() if isinstance(layer, Metric)]
     changed, _ = before.changed_values()
     paths = {_path_of(key) for key in changed}
     return {path for path in paths if _is_within(path, metrics) or path.partition(".")[0] not in used_by_training}
+
+
+def left_by_reported_validation(before: Attributes) -> ChangedValues:
+    """A metric that has been reset and a list that has been emptied are no records, and need no file."""
+    changed, _ = before.changed_values(leave_out=_are_equal)
+    emptied = [
+        _path_of((kind, owner, name))
+        for (kind, owner, name), (value, _) in changed.items()
+        if isinstance(value, list | dict) and not value and before.was_empty(f"{owner}/{name}")
+    ]
+    return without_records(changed, emptied)
+
+
+def _are_equal(before: Any, after: Any) -> bool:
+    if type(before) is not type(after):
+        return False
+    if isinstance(after, Tensor):
+        return before.device == after.device and torch.equal(before, after)
+    return isinstance(after, Setting) and bool(before == after)
 
 
 def without_records(values: ChangedValues, records: Collection[str]) -> ChangedValues:

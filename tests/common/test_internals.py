@@ -12,7 +12,7 @@ from torch import nn
 from torchmetrics import SumMetric
 
 from fl_common import lightning_internals, torch_internals
-from fl_common.torchmetrics_internals import restoring_metric
+from fl_common.torchmetrics_internals import last_batch_value, restoring_metric
 
 
 @pytest.mark.parametrize("package", [pytorch, pytorch_lightning])
@@ -77,3 +77,10 @@ def test_torchmetrics():
         metric.update(5.0)
         assert metric.compute() == 6
     assert (metric.compute(), metric.update_count) == (1, 1)
+
+
+def test_a_metric_remembers_its_last_batch():
+    metric = SumMetric()
+    assert last_batch_value(metric) is None
+    metric(2.0), metric(3.0)
+    assert last_batch_value(metric) == 3

@@ -1,6 +1,8 @@
 """What validation leaves on the module, and where the Trainer shows what it logged."""
 
+import csv
 import math
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -62,10 +64,63 @@ def test_a_best_score_of_the_locally_trained_model_is_kept_and_not_reported():
     fit(KeepsTheBest(), sites(), local_state="keep", rounds=2, out="run")
     history = fit(KeepsTheBest(), sites(), local_state="keep", rounds=3, out="run", resume=True).history
     assert [row["train/validations"] for row in history] == [1, 2, 3]
-    for row in history:
-        for split in ("val", "test"):
-            bests = [row[f"clients/{split}/in_{place}"] for place in ("metric", "number", "tensor", "list")]
-            assert bests == pytest.approx([row[f"clients/{split}/loss"]] * 4)
+    assert_bests_are_of_the_reported_losses("run")
+
+
+def assert_bests_are_of_the_reported_losses(folder):
+    best = defaultdict(lambda: math.inf)
+    with Path(folder, "clients.csv").open(encoding="utf-8") as file:
+        for row in csv.DictReader(file):
+            best[row["client"]] = min(best[row["client"]], float(row["val/loss"]))
+            logged = [float(row[f"val/in_{place}"]) for place in ("metric", "number", "tensor", "list")]
+            assert logged == pytest.approx([best[row["client"]]] * 4)
+    assert len(best) == 3
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_client_remembers_its_best_score_between_evaluations(devices):
+    class GetsWorse(KeepsTheBest):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1, maximize=True)
+
+    fit(GetsWorse(), sites(), rounds=2, out="run", devices=devices)
+    last = fit(GetsWorse(), sites(), rounds=3, out="run", resume=True).history[-1]
+    assert last["clients/val/in_number"] < last["clients/val/loss"]
+    assert_bests_are_of_the_reported_losses("run")
+
+
+def test_a_metric_that_is_reset_gives_a_client_no_state():
+    class Averages(Net):
+        def __init__(self):
+            super().__init__()
+            self.mean, self.outputs = MeanMetric(), []
+
+        def validation_step(self, batch, batch_idx):
+            self.outputs.append(self.mean(self(batch[0]).mean()))
+            self.log("mean", self.mean)
+
+        def on_validation_epoch_end(self):
+            self.outputs = []
+
+    fit(Averages(), sites(), out="averages")
+    fit(KeepsTheBest(), sites(), out="best")
+    assert [len(list(Path(run).rglob("client-*"))) for run in ("averages", "best")] == [0, 3]
+
+
+def test_what_validation_assigns_and_training_reads_steers_the_fit():
+    class Reweighs(Validates):
+        weight = 1.0
+
+        def training_step(self, batch, batch_idx):
+            return self.weight * super().training_step(batch, batch_idx)
+
+        def on_validation_epoch_end(self):
+            self.weight /= 2
+
+    train, val = DataLoader(blobs(24), 8), DataLoader(blobs(24, 1), 8)
+    stock_trainer(stock := Reweighs(), num_sanity_val_steps=0, max_epochs=3).fit(stock, train, val)
+    fit(module := Reweighs(), [ClientData(train, val)], rounds=1, local_epochs=3)
+    torch.testing.assert_close(flat(module), flat(stock))
 
 
 def test_what_validation_sets_for_the_model_to_compute_with_is_scored():

@@ -77,6 +77,8 @@ def what_will_leave(agreement: Agreement, plan: Plan, data: SiteData, inputs: Ma
     if plan.rounds:
         metrics = ", its training loss, and what the module logs" if plan.publication.allows("fact", SCORES) else ""
         lines.append(f"in each of up to {plan.rounds:,} rounds: the change of the model's shared tensors{metrics}")
+        if plan.server_sets and metrics:
+            lines.append("in each round: any single number that training assigns to the module and evaluation reads")
     if plan.held_out and data.held_out:
         lines.append(f"at each evaluation: its scores on its {' and '.join(data.held_out)} data, as a whole")
     for method in agreement.methods:
