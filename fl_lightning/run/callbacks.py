@@ -31,6 +31,7 @@ from fl_lightning.executors.local.workers import Workers
 from fl_lightning.run.monitors import by_monitored_name, check_callbacks_column
 from fl_lightning.run.replaced_attributes import check_clients_miss_nothing
 from fl_lightning.server.federation import Federation
+from fl_lightning.site.module_code import names_used_in
 from fl_lightning.site.solo_trainer import lightning_of, refusals_as_user_errors
 
 CALLED_HOOKS = (
@@ -41,6 +42,7 @@ CALLED_HOOKS = (
 # Lightning's callbacks whose batch hooks look at no batch, so that they can run once a round.
 BATCH_HOOKS = {"LearningRateMonitor": "on_train_batch_start", "Timer": "on_train_batch_end"}
 FOR_CLIENTS = ("BaseFinetuning", "GradientAccumulationScheduler", "StochasticWeightAveraging")
+DATA_OF_A_TRAINER = {"datamodule", "train_dataloader", "val_dataloaders", "test_dataloaders"}
 IN_CLIENTS = "To run it in each client, return it from the module's configure_callbacks."
 # A run has no test or prediction stage for callbacks, so not calling their hooks loses nothing.
 _FIT_HOOKS = [
@@ -94,6 +96,20 @@ def check_callbacks(callbacks: Sequence[Callback]) -> None:
                 "different state_key."
             )
         keys.add(callback.state_key)
+
+
+@contextmanager
+def _explaining_missing_data(callback: Callback, hook: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, TypeError) as error:
+        wanted = sorted(names_used_in(type(callback), frozenset({hook})) & DATA_OF_A_TRAINER)
+        if not (wanted and "NoneType" in str(error)):
+            raise
+        raise UserError(
+            f"{type(callback).__name__} reads trainer.{wanted[0]}, but callbacks run on the server, whose trainer has "
+            f"no data. {IN_CLIENTS}"
+        ) from error
 
 
 class _LogOfOriginal:
@@ -228,7 +244,8 @@ class RoundTrainer(Trainer):
             for callback in callbacks:
                 if hook in CALLED_HOOKS or not lightning_of(callback, "ModelCheckpoint"):
                     steering = self._steering()
-                    getattr(callback, hook)(self, self._model.module, *arguments)
+                    with _explaining_missing_data(callback, hook):
+                        getattr(callback, hook)(self, self._model.module, *arguments)
                     if self._steering() != steering:
                         raise UserError(
                             f"{type(callback).__name__} changes the optimiser's settings, gradient accumulation or "

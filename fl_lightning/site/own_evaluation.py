@@ -42,7 +42,7 @@ from fl_lightning.site.solo_trainer import (
     skipping,
     solo_trainer,
 )
-from fl_lightning.site.trained_attributes import take_cohort_means
+from fl_lightning.site.trained_attributes import cohorts_progress, take_cohort_means
 from fl_lightning.site.trainer_loaders import evaluation_loaders
 from fl_lightning.site.undefined_metrics import undefined_as_nan
 
@@ -65,6 +65,7 @@ class Task:
     split: str  # "val" or "test": the prefix of its metrics
     is_only_set: bool = False  # there is no validation set, so what validation keeps on the module stays there
     is_clients: bool = False
+    progress: tuple[int, int] | None = None  # the epoch and step of the client's kept fit
 
     @classmethod
     def of(cls, stages: Sequence[str], shard: Shard, split: str) -> "Task":
@@ -111,7 +112,8 @@ def run_own_steps(
             layer.training = training
         restore_modes(modes_before)
 
-    trainer, book = _trainer_within_the_fit(prepared, {f"on_{stage}_start": begin}, round_number), LogBook()
+    trainer, book = _trainer_within_the_fit(prepared, {f"on_{stage}_start": begin}), LogBook()
+    trainer.shown_progress = task.progress or cohorts_progress(row) or (max(round_number - 1, 0), round_number)
     if task.is_clients:
         trainer.logger = ClientLogger(book)
     elif trainer.logger is None or isinstance(trainer.logger, ClientLogger):
@@ -298,13 +300,13 @@ def _names_in_training(name: str) -> list[str]:
     return [*names, *(f"{own}_epoch" for own in names)]
 
 
-def _trainer_within_the_fit(prepared: Prepared, hooks: dict[str, Any], round_number: int) -> Any:
-    """Hooks see the optimisers, what the round's clients logged, and a round as an epoch."""
+def _trainer_within_the_fit(prepared: Prepared, hooks: dict[str, Any]) -> Any:
+    """Hooks see the optimisers and the logger."""
     working = prepared.working
     trainer = solo_trainer(
         working.module, working.device, hooks, precision=working.plan.precision, max_epochs=working.plan.rounds
     )
-    trainer.logger, trainer.shown_round = trainer_of(working.module).logger, round_number
+    trainer.logger = trainer_of(working.module).logger
     trainer.optimizers = prepared.trainer.optimizers
     trainer.strategy.lr_scheduler_configs = prepared.trainer.lr_scheduler_configs
     return trainer

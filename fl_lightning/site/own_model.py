@@ -57,13 +57,14 @@ def score(client: ClientModule) -> tuple[Upload, ChangedValues]:
             head.attach(module)
 
     has_validated, records = False, ChangedValues()
+    progress = trained_attributes.progress_of(client.states.get(FIT))
     tuned: dict[str, Tensor] = {}
     for split, shard in client.data.held_out.items():
         if stages and not (split == "train" and isinstance(client.shard, SeveralLoaders)):
             is_only_set = split == "test" and "val" not in client.data.held_out
-            task = replace(Task.of(stages, shard, split), is_clients=True, is_only_set=is_only_set)
-            # As after a fit, test_step gets what validation has set on the module, such as a tuned threshold.
-            if not (has_validated and split == task.stage == "test"):
+            task = replace(Task.of(stages, shard, split), is_clients=True, is_only_set=is_only_set, progress=progress)
+            # As after a fit, the test gets what validation has set on the module, such as a tuned threshold.
+            if not (has_validated and split == "test"):
                 working.reset(working.ready)
                 trained_attributes.take_own_values(prepared, client.states.get(TRAINED, {}))
                 adapt()

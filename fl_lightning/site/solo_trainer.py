@@ -42,20 +42,20 @@ def lightnings_log(module: Any, *args: Any, **kwargs: Any) -> None:
 @cache
 def _trainer_class(lightning: Any) -> Any:
     class SoloTrainer(lightning.Trainer):
-        """It shows the module a logger without writing to it, and in evaluation the round as its epoch and step."""
+        """It shows the module a logger without writing to it, and in evaluation the epoch and step that it is given."""
 
         logger = None
-        shown_round: int | None = None
+        shown_progress: tuple[int, int] | None = None
         shown_datamodule: Any = None
         datamodule = property(lambda self: self.shown_datamodule, do_nothing)
 
         @property
         def current_epoch(self) -> int:
-            return int(super().current_epoch if self.shown_round is None else max(self.shown_round - 1, 0))
+            return int(self.shown_progress[0] if self.shown_progress else super().current_epoch)
 
         @property
         def global_step(self) -> int:
-            return int(super().global_step if self.shown_round is None else self.shown_round)
+            return int(self.shown_progress[1] if self.shown_progress else super().global_step)
 
     return SoloTrainer
 

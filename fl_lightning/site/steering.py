@@ -23,7 +23,8 @@ def is_steered_by_validation(trainer: Any, module: Any) -> bool:
         return True
     if STEERING & names_used_in(type(module), AFTER_VALIDATION):
         return True
-    if names_assigned_in(type(module), AFTER_VALIDATION) & names_used_in(type(module), TRAINING_HOOKS | TRAINING_STEP):
+    assigned = names_assigned_in(type(module), AFTER_VALIDATION | {"validation_step"})
+    if assigned & names_used_in(type(module), TRAINING_HOOKS | TRAINING_STEP):
         return True
     if any(SHOWN_METRICS & names_used_in(type(own), TRAINING_HOOKS) for own in (module, *trainer.callbacks[1:])):
         return True

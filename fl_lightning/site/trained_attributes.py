@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 from lightning.fabric.utilities import move_data_to_device
-from torch import Tensor, nn
+from torch import Tensor
 from torchmetrics import Metric
 
 from fl_common.attributes import is_storable
@@ -19,6 +19,7 @@ from fl_common.errors import UserError
 from fl_common.steps import overrides
 from fl_lightning.core.logged import Logged
 from fl_lightning.core.publication import SCORES
+from fl_lightning.core.working_model import WorkingModel
 from fl_lightning.site.module_code import TRAINING_HOOKS, names_assigned_in, names_used_in
 from fl_lightning.site.preparation import Prepared
 
@@ -30,11 +31,13 @@ STEPS_AND_STARTS = frozenset(
     for stage in STAGES
 )
 ENDS = frozenset(hook.format(stage) for hook in ("on_{}_batch_end", "on_{}_epoch_end", "on_{}_end") for stage in STAGES)
+STEPS = frozenset({"validation_step", "test_step", "forward"})
+PROGRESS = ("current_epoch", "global_step")
 LOGGING = {"log", "log_dict", "log_metrics"}
 
 
-def _places(prepared: Prepared) -> Iterator[tuple[str, nn.Module, str]]:
-    """Each as its dotted path, its layer and its name there. What evaluation assigns too is its own working space."""
+def _places(prepared: Prepared) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """Each as its dotted path, the dict that holds it and its name. What evaluation assigns too is its own."""
     module = prepared.working.module
     if not any(overrides(module, f"{stage}_step") for stage in STAGES):
         return
@@ -46,17 +49,19 @@ def _places(prepared: Prepared) -> Iterator[tuple[str, nn.Module, str]]:
     called_in_training = names_used_in(kind, TRAINING_HOOKS)
     assigned = frozenset[str]().union(*(names_assigned_in(own, TRAINING_HOOKS) for own in (kind, *callbacks)))
     assigned_by_evaluation = names_assigned_in(kind, scoring | ENDS) | {"training"}
+    for name in sorted((assigned - assigned_by_evaluation) & read & module.hparams.keys()):
+        yield f"hparams.{name}", module.hparams, name
     for path, layer in module.named_modules():
         own_kind = type(layer)
         names = (assigned | names_assigned_in(own_kind, called_in_training)) - assigned_by_evaluation
         if names and not isinstance(layer, Metric):
             names &= read | names_used_in(own_kind, read)
             for name in sorted(names - names_assigned_in(own_kind, read)):
-                yield f"{path}.{name}".lstrip("."), layer, name
+                yield f"{path}.{name}".lstrip("."), vars(layer), name
 
 
 def values_of(prepared: Prepared) -> dict[str, Any]:
-    found = {path: vars(layer)[name] for path, layer, name in _places(prepared) if name in vars(layer)}
+    found = {path: owner[name] for path, owner, name in _places(prepared) if name in owner}
     return {path: value for path, value in found.items() if not callable(value)}
 
 
@@ -80,17 +85,17 @@ def for_the_server(prepared: Prepared, before: Mapping[str, Any]) -> dict[str, L
 
 
 def take_cohort_means(prepared: Prepared, row: Mapping[str, float]) -> None:
-    for path, layer, name in _places(prepared):
+    for path, owner, name in _places(prepared):
         if (mean := row.get(COLUMN_PREFIX + path)) is None:
             continue
-        present = vars(layer).get(name)
+        present = owner.get(name)
         if isinstance(present, Tensor) and present.numel() == 1:
             kind = present if present.is_floating_point() or _is_whole(mean) else present.float()
-            vars(layer)[name] = kind.new_full(present.shape, mean if kind.is_floating_point() else round(mean))
+            owner[name] = kind.new_full(present.shape, mean if kind.is_floating_point() else round(mean))
         elif isinstance(present, int) and _is_whole(mean):
-            vars(layer)[name] = type(present)(round(mean))
+            owner[name] = type(present)(round(mean))
         else:
-            vars(layer)[name] = mean
+            owner[name] = mean
 
 
 def for_the_client(prepared: Prepared) -> dict[str, Any]:
@@ -100,9 +105,29 @@ def for_the_client(prepared: Prepared) -> dict[str, Any]:
 
 
 def take_own_values(prepared: Prepared, values: Mapping[str, Any]) -> None:
-    for path, layer, name in _places(prepared):
+    for path, owner, name in _places(prepared):
         if path in values:
-            vars(layer)[name] = move_data_to_device(values[path], prepared.working.device)
+            owner[name] = move_data_to_device(values[path], prepared.working.device)
+
+
+def progress_of(kept: Mapping[str, Any] | None) -> tuple[int, int] | None:
+    """The epoch of a kept fit's last batch, and its number of steps."""
+    if not kept:
+        return None
+    return (kept["epoch"] if kept["batch"] else max(kept["epoch"] - 1, 0)), kept["global_step"]
+
+
+def progress_for_the_server(working: WorkingModel, kept: Mapping[str, Any] | None) -> dict[str, Logged]:
+    """A step may compute a weight in its loss from the progress. A hook that only labels a plot keeps the round."""
+    is_read = names_used_in(type(working.module), STEPS).intersection(PROGRESS)
+    if not (is_read and (progress := progress_of(kept)) and working.plan.publication.allows("fact", SCORES)):
+        return {}
+    return {COLUMN_PREFIX + name: Logged(float(value)) for name, value in zip(PROGRESS, progress, strict=True)}
+
+
+def cohorts_progress(row: Mapping[str, float]) -> tuple[int, int] | None:
+    epoch, step = (row.get(COLUMN_PREFIX + name) for name in PROGRESS)
+    return None if epoch is None or step is None else (round(epoch), round(step))
 
 
 def notices_for_an_untrained_client(prepared: Prepared) -> list[str]:

@@ -23,7 +23,7 @@ from fl_lightning.site.client_module import ClientModule
 from fl_lightning.site.continued_fit import extra_states
 from fl_lightning.site.fresh_start import check_nothing_is_lost, notices_of_an_idle_scheduler
 from fl_lightning.site.local_training import LocalTraining
-from fl_lightning.site.state_files import LOCAL, TRAINED, States
+from fl_lightning.site.state_files import FIT, LOCAL, TRAINED, States
 
 
 def train_and_upload(client: ClientModule, methods: Sequence[Method]) -> tuple[Upload, States | None]:
@@ -40,6 +40,7 @@ def train_and_upload(client: ClientModule, methods: Sequence[Method]) -> tuple[U
         return upload, None
     if is_scored_on_server:
         upload.logged |= trained_attributes.for_the_server(client.prepared, attributes_before)
+        upload.logged |= trained_attributes.progress_for_the_server(working, states.get(FIT))
     if client.data.held_out and working.plan.local_state != "keep":
         states[TRAINED] = trained_attributes.for_the_client(client.prepared)
     if must_lose_nothing:

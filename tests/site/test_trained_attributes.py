@@ -184,3 +184,51 @@ def test_a_returned_value_is_the_loss_unless_it_is_another_score(returned):
 
     last = fit(Returns(), test=TEST, rounds=1).history[-1]
     assert ("test/loss" in last) == (returned in ("logged error", "unlogged loss"))
+
+
+@pytest.mark.parametrize("work", [{"local_epochs": 2}, {"local_steps": 4}], ids=str)
+def test_a_step_sees_the_progress_of_a_kept_fit_and_an_annealed_hyperparameter(work):
+    class Reports(Net):
+        def on_train_epoch_start(self):
+            self.hparams.weight = self.current_epoch / 10
+
+        def validation_step(self, batch, batch_idx):
+            seen = {"epoch_seen": self.current_epoch, "step_seen": self.global_step, "weight": self.hparams.weight}
+            self.log_dict({name: float(value) for name, value in seen.items()})
+
+    (module := Reports()).hparams.weight = 0.0
+    history = fit(module, [ClientData(TRAIN, val=TEST)], val=TEST, local_state="keep", **work).history
+    steps = [6, 12, 18] if "local_epochs" in work else [4, 8, 12]
+    for row, step in zip(history, steps, strict=True):
+        epoch = (step - 1) // len(TRAIN)
+        for place in ("val", "clients/val"):
+            seen = [row[f"{place}/{name}"] for name in ("epoch_seen", "step_seen", "weight")]
+            assert seen == pytest.approx([epoch, step, epoch / 10])
+
+
+def test_a_shared_step_that_updates_an_attribute_trains_as_in_lightning():
+    class Averages(Net):
+        weight = 1.0
+
+        def shared_step(self, batch):
+            self.weight = 0.5 * self.weight + float(batch[1].float().mean())
+            return self.weight * F.cross_entropy(self(batch[0]), batch[1])
+
+        def training_step(self, batch, batch_idx):
+            return self.shared_step(batch)
+
+        def validation_step(self, batch, batch_idx):
+            return self.shared_step(batch)
+
+    stock_trainer(stock := Averages(), num_sanity_val_steps=0, max_epochs=3).fit(stock, TRAIN, TEST)
+    fit(kept := Averages(), [ClientData(TRAIN, val=TEST)], local_state="keep")
+    torch.testing.assert_close(flat(kept), flat(stock))
+
+
+def test_a_callback_that_wants_data_on_the_server_is_told_where_to_run():
+    class Weighs(Callback):
+        def on_train_start(self, trainer, module):
+            module.weights = trainer.datamodule.class_weights()
+
+    with pytest.raises(UserError, match=r"Weighs reads trainer.datamodule.*configure_callbacks"):
+        fit(Net(), callbacks=[Weighs()])
