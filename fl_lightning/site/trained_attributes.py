@@ -4,7 +4,7 @@ They are no part of the averaged model. A client is scored with its own values, 
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from numbers import Real
 from typing import Any
@@ -36,7 +36,7 @@ PROGRESS = ("current_epoch", "global_step")
 LOGGING = {"log", "log_dict", "log_metrics"}
 
 
-def _places(prepared: Prepared) -> Iterator[tuple[str, dict[str, Any], str]]:
+def _places(prepared: Prepared) -> Iterator[tuple[str, MutableMapping[str, Any], str]]:
     """Each as its dotted path, the dict that holds it and its name. What evaluation assigns too is its own."""
     module = prepared.working.module
     if not any(overrides(module, f"{stage}_step") for stage in STAGES):
