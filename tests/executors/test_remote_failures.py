@@ -98,8 +98,9 @@ def test_a_killed_coordinator_resumes_to_the_same_bits_under_new_attempts():
     assert outcome(resumed) == outcome(simulated(net(), scaffold(), names=TWO, **KEPT))
     attempts = [work.attempt for work in jobs_of(sites, "west")]
     assert trains(jobs_of(sites, "west")[0], 3) and attempts == [work.attempt for work in jobs_of(sites, "north")]
+    assert [work.job.kind for work in jobs_of(sites, "west")] == ["train", "evaluate"] * 2
     attempts += Path("attempts").read_text().split()
-    assert len(set(attempts)) == len(attempts) == 10
+    assert len(set(attempts)) == len(attempts) == 9
 
 
 def test_a_signal_does_not_wait_for_a_site_that_is_silent_in_an_evaluation():
