@@ -50,7 +50,7 @@ OUTSIDE_CLASSES = {
 }
 
 
-def _is_part_of_the_model(value: Any) -> bool:
+def is_part_of_the_model(value: Any) -> bool:
     if isinstance(value, nn.Module | nn.Parameter | Optimizer | LRScheduler | SimpleNamespace | Namespace):
         return True
     if isinstance(value, Tensor) or not hasattr(value, "__dict__"):
@@ -100,7 +100,7 @@ class Attributes:
             self._collections[path] = value, list(value)
         if isinstance(value, list | deque | tuple):
             return enumerate(value)
-        if _is_part_of_the_model(value):
+        if is_part_of_the_model(value):
             return self._save(path, vars(value))
         if isinstance(value, Tensor) and value.is_leaf and value.layout == torch.strided and not value.is_meta:
             if not self.is_view_of_a_parameter(value):
@@ -220,9 +220,15 @@ class Attributes:
     ) -> tuple[ChangedValues, list[str]]:
         """Since the snapshot: copies of the values that have changed, and the paths of those that no file can hold.
         `leave_out` is asked about each value that has been assigned."""
+        changed = self.changed_objects(leave_out)
+        lost = [key for key, (value, _) in changed.items() if not is_storable(value)]
+        return storable_part(changed), [f"{path}/{name}".strip("/") for _, path, name in lost]
+
+    def changed_objects(self, leave_out: Callable[[Any, Any], bool]) -> ChangedValues:
+        """The same values, together with those that no file can hold. These are not copied."""
         found: dict[tuple[str, str, str | int], Any] = {}
         for path, (live, saved) in self._dicts.items():
-            if "/_forward_" in path:  # torch's notes on hooks, whose ids hold only in this process
+            if not live or "/_forward_" in path:  # torch's notes on hooks have ids that hold only in this process
                 continue
             for name, value in live.items() if _differs(live, saved) else ():
                 is_replaced_buffer = id(saved.get(name)) in self._persistent
@@ -237,14 +243,19 @@ class Attributes:
         for path, (generator, state) in self._generators.items():
             if pickle.dumps(_as_arrays(_state_of(generator))) != pickle.dumps(_as_arrays(state)):
                 found["generator", path, ""] = _state_of(generator)
-        lost = [key for key, value in found.items() if not is_storable(value) and not _is_a_link(value)]
-        kept = {key: (_copied(value), _is_on_a_gpu(value)) for key, value in found.items() if is_storable(value)}
-        return kept, [f"{path}/{name}".strip("/") for _, path, name in lost]
+        return {
+            key: (copied_if_storable(value), is_storable(value) and _is_on_a_gpu(value))
+            for key, value in found.items()
+            if is_storable(value) or not _is_a_link(value)
+        }
 
     def take_values(self, changed: ChangedValues, device: torch.device) -> None:
         """Write what `changed_values` gave, in another process perhaps, into the live objects."""
-        for (kind, path, name), (stored, was_on_a_gpu) in changed.items():
-            value = move_data_to_device(_copied(stored), device if was_on_a_gpu else torch.device("cpu"))
+        for (kind, path, name), (value, was_on_a_gpu) in changed.items():
+            if value is UNSTORABLE:
+                continue
+            if is_storable(value):
+                value = move_data_to_device(copied_if_storable(value), device if was_on_a_gpu else torch.device("cpu"))
             if kind == "entry" and path in self._dicts:
                 self._dicts[path][0][name] = value
             elif kind == "items" and path in self._collections:
@@ -255,6 +266,10 @@ class Attributes:
                 self._arrays[path][0][...] = value
             elif kind == "generator" and path in self._generators:
                 _set_state(self._generators[path][0], value)
+
+
+def storable_part(changed: ChangedValues) -> ChangedValues:
+    return {key: (value, is_on_a_gpu) for key, (value, is_on_a_gpu) in changed.items() if is_storable(value)}
 
 
 def is_storable(value: Any) -> bool:
@@ -286,8 +301,8 @@ def _is_a_link(value: Any) -> bool:
     return callable(value) or bool({kind.__name__ for kind in type(value).__mro__} & OUTSIDE_CLASSES)
 
 
-def _copied(value: Any) -> Any:
-    return copy.deepcopy(apply_to_collection(value, Tensor, Tensor.detach))
+def copied_if_storable(value: Any) -> Any:
+    return copy.deepcopy(apply_to_collection(value, Tensor, Tensor.detach)) if is_storable(value) else value
 
 
 def _as_arrays(value: Any) -> Any:

@@ -53,14 +53,18 @@ class ClientModule:
     def make_ready(self) -> None:
         """For work outside a fit: the ready module is the one that this client's own fit begins, and has kept."""
         working, module = self.working, self.working.module
-        if len(self.shard) and (self.prepared.setup.unbuilt or any(overrides(module, hook) for hook in STARTING_HOOKS)):
-            working.reset(working.fresh)
-            with torch.enable_grad():
-                begin_a_fit(working, self.prepared.setup, self.shard)
+        self.begin_own_fit()
         if kept := self.states.get(FIT):
             working.reset(working.ready)
             take_kept_attributes(module, kept, working.device)
             working.ready = Attributes(module)
+
+    def begin_own_fit(self) -> None:
+        working, module = self.working, self.working.module
+        if len(self.shard) and (self.prepared.setup.unbuilt or any(overrides(module, hook) for hook in STARTING_HOOKS)):
+            working.reset(working.fresh)
+            with torch.enable_grad():
+                begin_a_fit(working, self.prepared.setup, self.shard)
 
     def begin(self, purpose: str) -> None:
         """Put the module as the client gets it, and seed everything."""

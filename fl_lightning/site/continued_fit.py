@@ -25,7 +25,7 @@ from fl_lightning.site.dataset_changes import DatasetChanges
 from fl_lightning.site.first_start import StartHooks
 from fl_lightning.site.local_training import LocalTraining
 from fl_lightning.site.optimisers import innermost
-from fl_lightning.site.validation_records import records_since, without_records
+from fl_lightning.site.validation_records import without_records
 
 SET_BY_HOOKS = ("accumulate_grad_batches", "gradient_clip_val")  # on the Trainer, perhaps as an earlier epoch began
 
@@ -47,14 +47,12 @@ class ContinuedFit:
         self._received = self._working.start.snapshot(self._working.tensors.names) if self._kept else {}
         self._attributes: Attributes | None = None  # as the hooks that start a fit leave them
         self._is_within_kept_epoch = bool(self.position[1])
-        self._validation_records = set(self._kept.get("validation_records", ()))
         fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         for loop, name, wrapper in (
             (fit_loop, "run", self._run),
             (fit_loop, "on_advance_start", self._begin_epoch),
             (epoch_loop, "reset", self._begin_batches),
             (epoch_loop, "advance", self._train_batch),
-            (epoch_loop.val_loop, "run", self._validate),
             (fit_loop, "on_advance_end", self._end_epoch),
             (fit_loop, "on_run_end", self._end_fit),
         ):
@@ -108,7 +106,7 @@ class ContinuedFit:
     def _begin_epoch(self, begin_epoch: Callable[[], None]) -> None:
         if self._attributes is None:
             self._first_start = self._start_hooks.as_in_the_first_round(self._kept.get("first_start"))
-            self._attributes = self._snapshot()
+            self._attributes = self._training.attributes_at_start = self._snapshot()
             self._restore()
             self._buffers_at_start = self._working.start.snapshot(self._working.tensors.statistic_names)
         self._pause_if_due()
@@ -124,12 +122,6 @@ class ContinuedFit:
     def _train_batch(self, train_batch: Callable[[Any], None], fetcher: Any) -> None:
         self._pause_if_due()
         train_batch(fetcher)
-
-    def _validate(self, validate: Callable[[], Any]) -> Any:
-        before = Attributes(self._module, without=self._trainer.optimizers)
-        outputs = validate()
-        self._validation_records |= records_since(before, self._module)
-        return outputs
 
     def _end_epoch(self, end_epoch: Callable[[], None]) -> None:
         if (
@@ -190,7 +182,7 @@ class ContinuedFit:
             "progress_bar_metrics": dict(trainer.progress_bar_metrics),
             "first_start": self._first_start,
             "attributes": attributes,
-            "validation_records": sorted(self._validation_records),
+            "validation_records": sorted(self._training.validation_records),
             "requires_grad": self._frozen_or_thawed(),
             "extra_states": extra_states(module),
             "trained_buffers": sorted({*changed, *self._kept.get("trained_buffers", ())}),

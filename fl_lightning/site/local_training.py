@@ -13,6 +13,7 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
 
+from fl_common.attributes import Attributes
 from fl_common.errors import UserError
 from fl_common.isolation import Values, keeping_its_mode, norm_layers, patched, unobserved
 from fl_common.probe import HeadActivity, watching
@@ -55,6 +56,8 @@ class LocalTraining:
         self.lr_factor, self.progress, self.book = lr_factor, Progress(), LogBook()
         self.fit_seed, self.kept = fit_seed, kept or {}
         self.trainer: Any = None  # Lightning's, if that runs it
+        self.attributes_at_start: Attributes | None = None  # before the steps, if hooks have run by then
+        self.validation_records = set(self.kept.get("validation_records", ()))  # paths, in the module
         earlier_epochs = max(round_number - 1, 0) * self.plan.epochs_for(shard) if fit_seed is None else 0
         self.loader: Any = shard.seeded_loader(seed, order_seed=fit_seed, first_epoch=earlier_epochs)
         self.thawed: set[str] = set()  # frozen parameters that have had a gradient at a step

@@ -24,18 +24,23 @@ def names_assigned_in(kind: type, hooks: frozenset[str]) -> frozenset[str]:
     return _read(kind, hooks)[1]
 
 
+def names_read_in(kind: type, hooks: frozenset[str]) -> frozenset[str]:
+    return _read(kind, hooks)[2]
+
+
 def forget_code() -> None:
     """A notebook may change a class in place between two fits."""
     _read.cache_clear()
 
 
 @cache
-def _read(kind: type, hooks: frozenset[str]) -> tuple[frozenset[str], frozenset[str]]:
+def _read(kind: type, hooks: frozenset[str]) -> tuple[frozenset[str], frozenset[str], frozenset[str]]:
     codes = list(_code_of(kind, hooks))
     instructions = [instruction for code in codes for instruction in dis.get_instructions(code)]
     used = frozenset(name for code in codes for name in code.co_names)
     assigned = frozenset(instruction.argval for instruction in instructions if instruction.opname == "STORE_ATTR")
-    return used, assigned
+    read = frozenset(own.argval for own in instructions if own.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+    return used, assigned, read
 
 
 def _code_of(kind: type, hooks: frozenset[str]) -> Iterator[CodeType]:

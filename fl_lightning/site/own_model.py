@@ -49,6 +49,11 @@ def score(client: ClientModule) -> tuple[Upload, ChangedValues]:
     prepared, working, job, module = client.prepared, client.working, client.job, client.working.module
     upload, stages, head = Upload(job.client), stages_of(module), working.predicting_head
     client.make_ready()
+    trained = trained_attributes.TrainedAttributes.from_state(client.states.get(TRAINED, {}))
+    if trained.paths:
+        working.reset(working.ready)
+        trained.put_on_the_module(prepared)
+        working.ready = Attributes(module)
     if job.round and not client.states.keys() & {FIT, TRAINED}:
         upload.notices += trained_attributes.notices_for_an_untrained_client(prepared)
 
@@ -66,25 +71,26 @@ def score(client: ClientModule) -> tuple[Upload, ChangedValues]:
             # As after a fit, the test gets what validation has set on the module, such as a tuned threshold.
             if not (has_validated and split == "test"):
                 working.reset(working.ready)
-                trained_attributes.take_own_values(prepared, client.states.get(TRAINED, {}))
                 adapt()
             has_validated = task.keeps_attributes
-            before = _take_records(client) if has_validated else None
+            before = _take_records(client, trained.changed) if has_validated else None
             own = run_own_steps(prepared, task, job.round, {}, tuned=tuned)
             if before:
                 records = left_by_reported_validation(before)
         else:
             size = working.inference_batch_size
-            own = by_loader([score_batches(working, member, size, 0, 1, adapt) for member in shard.members], split)
+            working.reset(working.ready)
+            with trained_attributes.showing_the_last_step(module, progress):
+                own = by_loader([score_batches(working, member, size, 0, 1, adapt) for member in shard.members], split)
         upload.logged |= {name: Logged(value, weight=own.weights.get(name)) for name, value in own.metrics.items()}
         upload.accuracy_is_share &= own.accuracy_is_share
         upload.notices += [*own.notices, *missing_metrics(own, working, split)]
     return upload, records
 
 
-def _take_records(client: ClientModule) -> Attributes:
-    """Of the last reported validation, unless the kept fit has a value. Returns the module as it was without them."""
-    before, of_the_fit = Attributes(client.working.module), trained_values(client.states.get(FIT, {}))
+def _take_records(client: ClientModule, trained: ChangedValues) -> Attributes:
+    """Of the last reported validation, unless training has left a value. Returns the module as it was without them."""
+    before, of_the_fit = Attributes(client.working.module), trained_values(client.states.get(FIT, {})) | trained
     records = client.states.get(VALIDATED, {}).get("records", {})
     before.take_values({key: value for key, value in records.items() if key not in of_the_fit}, client.working.device)
     return before

@@ -60,6 +60,8 @@ class Prepared:
     head_only_layers: Sequence[str] = ()  # that local training may skip, given their features
     in_eval_mode: Sequence[str] = ()  # the layers that are, as training starts
     captured: "CapturedLoop | None" = None
+    # By reader and attribute, the last round in which a trial showed that no score depends on it.
+    tried_in_round: dict[tuple[str, str], int] = field(default_factory=dict)
 
     def needs_own_features(self, train: Shard) -> bool:
         """Whether the module may compute them differently at this site, so that no other can do it."""

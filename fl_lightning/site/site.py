@@ -1,8 +1,8 @@
 """A client: its data, its state, and the jobs that it does with them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from lightning.fabric.utilities import move_data_to_device
 
@@ -35,6 +35,7 @@ class Host:
     methods: Sequence[Method]
     features: Features
     files: StateFiles
+    server_sets: Mapping[str, Shard] = field(default_factory=dict)
 
 
 class Site:
@@ -83,7 +84,7 @@ class Site:
         job, methods = client.job, self.host.methods
         match job.kind:
             case "train":
-                return train_and_upload(client, methods)
+                return train_and_upload(client, methods, self.host.server_sets)
             case "survey":
                 (method,) = (method for method in methods if method.name in job.messages)
                 client.make_ready()

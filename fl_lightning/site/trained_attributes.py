@@ -1,27 +1,40 @@
-"""Plain attributes that training assigns and evaluation reads, such as a threshold or an annealed weight in the loss.
+"""Plain attributes that training changes and evaluation reads, such as a threshold or an annealed weight in the loss.
 
 They are no part of the averaged model. A client is scored with its own values, and the server with the cohort's mean.
 """
 
 import math
-from collections.abc import Iterator, Mapping, MutableMapping
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, MutableMapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
 import numpy as np
 from lightning.fabric.utilities import move_data_to_device
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torchmetrics import Metric
 
-from fl_common.attributes import is_storable
-from fl_common.errors import UserError
+from fl_common.attributes import (
+    Attributes,
+    ChangedValues,
+    copied_if_storable,
+    is_part_of_the_model,
+    is_storable,
+    storable_part,
+)
+from fl_common.isolation import patched
 from fl_common.steps import overrides
 from fl_lightning.core.logged import Logged
+from fl_lightning.core.plan import Plan
 from fl_lightning.core.publication import SCORES
 from fl_lightning.core.working_model import WorkingModel
-from fl_lightning.site.module_code import TRAINING_HOOKS, names_assigned_in, names_used_in
+from fl_lightning.site.local_training import LocalTraining
+from fl_lightning.site.module_code import TRAINING_HOOKS, TRAINING_STEP, names_assigned_in, names_read_in, names_used_in
 from fl_lightning.site.preparation import Prepared
+from fl_lightning.site.validation_records import are_equal, is_within, path_of, without_records
 
 COLUMN_PREFIX = "attributes/"
 STAGES = ("validation", "test")
@@ -34,57 +47,124 @@ ENDS = frozenset(hook.format(stage) for hook in ("on_{}_batch_end", "on_{}_epoch
 STEPS = frozenset({"validation_step", "test_step", "forward"})
 PROGRESS = ("current_epoch", "global_step")
 LOGGING = {"log", "log_dict", "log_metrics"}
+MACHINERY = (Metric, Optimizer, LRScheduler)  # their state belongs to the fit
+
+
+@dataclass(frozen=True)
+class TrainedAttributes:
+    """What one local training has left on the module."""
+
+    assigned: dict[str, Any]  # by path, all that the training code assigns for evaluation, even to its initial value
+    changed: ChangedValues  # all that has changed, in whatever way
+
+    @classmethod
+    def after(cls, training: LocalTraining, prepared: Prepared) -> "TrainedAttributes":
+        found = {path: owner[name] for path, owner, name in _places(prepared) if name in owner}
+        assigned = {path: copied_if_storable(value) for path, value in found.items() if not callable(value)}
+        changed = (training.attributes_at_start or prepared.working.fresh).changed_objects(leave_out=are_equal)
+        changed = {key: value for key, value in changed.items() if _is_state_of_the_module(key)}
+        if changed:
+            changed = without_records(changed, [*_machinery_in(training.module), *training.validation_records])
+        return cls(assigned, changed)
+
+    @property
+    def paths(self) -> set[str]:
+        return {*self.assigned, *map(path_of, self.changed)}
+
+    def within(self, paths: Collection[str]) -> "TrainedAttributes":
+        return TrainedAttributes(
+            {path: value for path, value in self.assigned.items() if is_within(path, paths)},
+            {key: value for key, value in self.changed.items() if is_within(path_of(key), paths)},
+        )
+
+    def for_the_client(self) -> "TrainedAttributes":
+        assigned = {path: value for path, value in self.assigned.items() if is_storable(value)}
+        return TrainedAttributes(assigned, storable_part(self.changed))
+
+    def for_the_server(self, plan: Plan) -> "TrainedAttributes":
+        if not plan.publication.allows("fact", SCORES):
+            return TrainedAttributes({}, {})
+        return self.within([path for path, value in self.assigned.items() if _as_number(value) is not None])
+
+    def as_columns(self) -> dict[str, Logged]:
+        numbers = {COLUMN_PREFIX + path: _as_number(value) for path, value in self.assigned.items()}
+        return {column: Logged(own) for column, own in numbers.items() if own is not None and math.isfinite(own)}
+
+    def as_state(self) -> dict[str, Any]:
+        return {"assigned": self.assigned, "changed": self.changed} if self.paths else {}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "TrainedAttributes":
+        return cls(state.get("assigned", {}), state.get("changed", {}))
+
+    def put_on_the_module(self, prepared: Prepared) -> None:
+        working = prepared.working
+        for path, owner, name in _places(prepared):
+            if path in self.assigned:
+                owner[name] = move_data_to_device(copied_if_storable(self.assigned[path]), working.device)
+        Attributes(working.module).take_values(self.changed, working.device)
+
+
+def _is_state_of_the_module(key: tuple[str, str, str | int]) -> bool:
+    """A callback's state is not, nor is a layer's mode. Evaluation draws its own random numbers."""
+    kind, owner, name = key
+    return kind != "generator" and name != "training" and not owner.partition("/")[0]
+
+
+def _machinery_in(module: nn.Module) -> Iterator[str]:
+    for path, layer in module.named_modules():
+        if isinstance(layer, MACHINERY):
+            yield path
+        yield from (f"{path}.{name}".lstrip(".") for name, own in vars(layer).items() if isinstance(own, MACHINERY))
+
+
+def _owners(module: nn.Module, read: frozenset[str]) -> Iterator[tuple[str, Any]]:
+    """The layers, and the helper objects that evaluation reads, such as an annealing schedule. Each with its path."""
+    for path, layer in module.named_modules():
+        yield path, layer
+        for name in sorted(vars(layer).keys() & read):
+            value = vars(layer)[name]
+            if not isinstance(value, nn.Module | Tensor | dict) and is_part_of_the_model(value):
+                yield f"{path}.{name}".lstrip("."), value
 
 
 def _places(prepared: Prepared) -> Iterator[tuple[str, MutableMapping[str, Any], str]]:
-    """Each as its dotted path, the dict that holds it and its name. What evaluation assigns too is its own."""
+    """Where the training code assigns what evaluation reads: each as its dotted path, the dict that holds it and its
+    name. What evaluation assigns too is left out, since it may be a cache, whose parts must agree."""
     module = prepared.working.module
-    if not any(overrides(module, f"{stage}_step") for stage in STAGES):
-        return
     kind, callbacks = type(module), [type(callback) for callback in prepared.trainer.callbacks[1:]]
-    # A last hook that only prints or draws changes no score.
-    logging_ends = {hook for hook in ENDS if LOGGING & names_used_in(kind, frozenset({hook}))}
-    scoring = STEPS_AND_STARTS | logging_ends | {"forward"}
-    read = names_used_in(kind, scoring) | {"forward"}
-    called_in_training = names_used_in(kind, TRAINING_HOOKS)
     assigned = frozenset[str]().union(*(names_assigned_in(own, TRAINING_HOOKS) for own in (kind, *callbacks)))
-    assigned_by_evaluation = names_assigned_in(kind, scoring | ENDS) | {"training"}
+    if _has_evaluation_step(module):
+        scoring = STEPS_AND_STARTS | logging_ends(kind) | {"forward"}
+        read = names_used_in(kind, scoring) | {"forward"}
+        assigned_by_evaluation = names_assigned_in(kind, scoring | ENDS) | {"training"}
+    else:
+        read = names_read_in(kind, TRAINING_STEP) | {"forward"}
+        assigned_by_evaluation = names_assigned_in(kind, frozenset({"forward"})) | {"training"}
+    called_in_training = names_used_in(kind, TRAINING_HOOKS)
     for name in sorted((assigned - assigned_by_evaluation) & read & module.hparams.keys()):
         yield f"hparams.{name}", module.hparams, name
-    for path, layer in module.named_modules():
-        own_kind = type(layer)
+    for path, owner in _owners(module, read):
+        own_kind = type(owner)
         names = (assigned | names_assigned_in(own_kind, called_in_training)) - assigned_by_evaluation
-        if names and not isinstance(layer, Metric):
+        if names and not isinstance(owner, MACHINERY):
             names &= read | names_used_in(own_kind, read)
-            for name in sorted(names - names_assigned_in(own_kind, read)):
-                yield f"{path}.{name}".lstrip("."), vars(layer), name
+            for name in sorted(names - names_assigned_in(own_kind, read - {"training_step"})):
+                yield f"{path}.{name}".lstrip("."), vars(owner), name
 
 
-def values_of(prepared: Prepared) -> dict[str, Any]:
-    found = {path: owner[name] for path, owner, name in _places(prepared) if name in owner}
-    return {path: value for path, value in found.items() if not callable(value)}
+def _has_evaluation_step(module: nn.Module) -> bool:
+    return any(overrides(module, f"{stage}_step") for stage in STAGES)
 
 
-def for_the_server(prepared: Prepared, before: Mapping[str, Any]) -> dict[str, Logged]:
-    """After local training, the columns that the server's evaluation needs. `before` are the values before it."""
-    plan, columns = prepared.working.plan, {}
-    for path, value in values_of(prepared).items():
-        number = _as_number(value)
-        if number is not None and plan.publication.allows("fact", SCORES):
-            if math.isfinite(number):
-                columns[COLUMN_PREFIX + path] = Logged(number)
-        elif _has_changed(before.get(path), value):
-            cure = "Only a single number can reach the server. Make it a float buffer, so that it is averaged"
-            if number is not None:
-                cure = "A private run does not let it reach the server. Assign it in a callback of the trainer instead"
-            raise UserError(
-                f"Training assigns the module's {path}, and the evaluation on the server would read its initial "
-                f"value. {cure}, or leave out the server's val and test data."
-            )
-    return columns
+def logging_ends(kind: type) -> set[str]:
+    """A last hook that only prints or draws changes no score."""
+    return {hook for hook in ENDS if LOGGING & names_used_in(kind, frozenset({hook}))}
 
 
 def take_cohort_means(prepared: Prepared, row: Mapping[str, float]) -> None:
+    if not any(column.startswith(COLUMN_PREFIX) for column in row):
+        return
     for path, owner, name in _places(prepared):
         if (mean := row.get(COLUMN_PREFIX + path)) is None:
             continue
@@ -98,18 +178,6 @@ def take_cohort_means(prepared: Prepared, row: Mapping[str, float]) -> None:
             owner[name] = mean
 
 
-def for_the_client(prepared: Prepared) -> dict[str, Any]:
-    """After local training, what the client must remember for its own evaluation."""
-    values = {path: own.detach() if isinstance(own, Tensor) else own for path, own in values_of(prepared).items()}
-    return {path: value for path, value in values.items() if is_storable(value)}
-
-
-def take_own_values(prepared: Prepared, values: Mapping[str, Any]) -> None:
-    for path, owner, name in _places(prepared):
-        if path in values:
-            owner[name] = move_data_to_device(values[path], prepared.working.device)
-
-
 def progress_of(kept: Mapping[str, Any] | None) -> tuple[int, int] | None:
     """The epoch of a kept fit's last batch, and its number of steps."""
     if not kept:
@@ -119,7 +187,8 @@ def progress_of(kept: Mapping[str, Any] | None) -> tuple[int, int] | None:
 
 def progress_for_the_server(working: WorkingModel, kept: Mapping[str, Any] | None) -> dict[str, Logged]:
     """A step may compute a weight in its loss from the progress. A hook that only labels a plot keeps the round."""
-    is_read = names_used_in(type(working.module), STEPS).intersection(PROGRESS)
+    steps = STEPS if _has_evaluation_step(working.module) else TRAINING_STEP
+    is_read = names_used_in(type(working.module), steps).intersection(PROGRESS)
     if not (is_read and (progress := progress_of(kept)) and working.plan.publication.allows("fact", SCORES)):
         return {}
     return {COLUMN_PREFIX + name: Logged(float(value)) for name, value in zip(PROGRESS, progress, strict=True)}
@@ -130,8 +199,13 @@ def cohorts_progress(row: Mapping[str, float]) -> tuple[int, int] | None:
     return None if epoch is None or step is None else (round(epoch), round(step))
 
 
+def showing_the_last_step(module: Any, progress: tuple[int, int] | None) -> AbstractContextManager[None]:
+    """For scoring by `training_step`, which may look the step up in a schedule that ends with the fit."""
+    return patched(module.trainer, shown_progress=progress and (progress[0], max(progress[1] - 1, 0)))
+
+
 def notices_for_an_untrained_client(prepared: Prepared) -> list[str]:
-    paths = list(values_of(prepared))
+    paths = [path for path, owner, name in _places(prepared) if name in owner and not callable(owner[name])]
     return [f"A client is scored with the initial value of {path} until it has trained once." for path in paths[:1]]
 
 
@@ -143,9 +217,3 @@ def _as_number(value: Any) -> float | None:
 
 def _is_whole(mean: float) -> bool:
     return math.isclose(mean, round(mean), rel_tol=1e-12)
-
-
-def _has_changed(before: Any, after: Any) -> bool:
-    with suppress(RuntimeError, ValueError):  # tensors and arrays have no single truth value
-        return after is not before and bool(after != before) and bool(after or before)
-    return True

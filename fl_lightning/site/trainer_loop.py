@@ -1,6 +1,6 @@
 """Local training by Lightning's own Trainer, for every module that the built-in loop cannot run."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fl_common.attributes import Attributes
 from fl_common.errors import UserError
 from fl_common.isolation import patched
 from fl_common.steps import loss_of, overrides
@@ -26,6 +27,7 @@ from fl_lightning.site.solo_trainer import (
 )
 from fl_lightning.site.steering import is_steered_by_validation
 from fl_lightning.site.trainer_loaders import evaluation_loaders, training_loaders
+from fl_lightning.site.validation_records import records_since
 
 
 class TrainerLoop:
@@ -49,6 +51,8 @@ class TrainerLoop:
         self.continued = ContinuedFit(self.trainer, training, self.dataset_changes) if is_one_part else None
         self.ignores_monitors = False
         self._own_step, self.trainer.strategy.training_step = self.trainer.strategy.training_step, self._training_step
+        validation_loop = self.trainer.fit_loop.epoch_loop.val_loop
+        validation_loop.run = partial(self._validate, validation_loop.run)
         self._batches_of_step: list[tuple[Any, ...]] = []  # the arguments of each training_step since the last step
         self._is_new_batch = self._epoch_has_ended = False
         self._steps_at_batch = self._steps_at_epoch = training.kept.get("global_step", 0)
@@ -107,7 +111,15 @@ class TrainerLoop:
         if self._epoch_has_ended:  # the module's hook runs after ours
             self.training.book.end_epoch(reset=False)
 
+    def _validate(self, validate: Callable[[], Any]) -> Any:
+        before = Attributes(self.module, without=self.trainer.optimizers)
+        outputs = validate()
+        self.training.validation_records |= records_since(before, self.module)
+        return outputs
+
     def _training_step(self, *arguments: Any) -> Any:
+        if self.training.attributes_at_start is None:
+            self.training.attributes_at_start = Attributes(self.module, without=self.trainer.optimizers)
         output = self._with_terms(arguments)
         if self._is_new_batch:  # an optimiser may run the step several times
             self._batches_of_step.append(arguments)

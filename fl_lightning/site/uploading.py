@@ -18,31 +18,29 @@ from fl_lightning.core.method import Method, compressed, uses, uses_any, uses_ve
 from fl_lightning.core.progress import Progress
 from fl_lightning.core.stacking import check_result
 from fl_lightning.data.shard import Shard
-from fl_lightning.site import trained_attributes
+from fl_lightning.site.attribute_trial import check_the_client_needs_no_more, check_the_server_needs_no_more
 from fl_lightning.site.client_module import ClientModule
 from fl_lightning.site.continued_fit import extra_states
 from fl_lightning.site.fresh_start import check_nothing_is_lost, notices_of_an_idle_scheduler
 from fl_lightning.site.local_training import LocalTraining
 from fl_lightning.site.state_files import FIT, LOCAL, TRAINED, States
+from fl_lightning.site.trained_attributes import TrainedAttributes, progress_for_the_server
 
 
-def train_and_upload(client: ClientModule, methods: Sequence[Method]) -> tuple[Upload, States | None]:
+def train_and_upload(
+    client: ClientModule, methods: Sequence[Method], server_sets: Mapping[str, Shard]
+) -> tuple[Upload, States | None]:
+    """`server_sets` is empty at a remote site."""
     working, states = client.working, client.states
     client.begin("train")
     must_lose_nothing = working.plan.local_state is None and working.plan.rounds > 1
     extra_states_before = extra_states(working.module) if must_lose_nothing and working.tensors.has_extra_state else {}
     training = client.round_of_training()
-    is_scored_on_server = working.plan.server_sets and not working.tensors.local
-    attributes_before = trained_attributes.values_of(client.prepared) if is_scored_on_server else {}
     clients = client.train(training, methods, states)
     upload = _measured(client.job, training, methods)
     if not upload.accepted:
         return upload, None
-    if is_scored_on_server:
-        upload.logged |= trained_attributes.for_the_server(client.prepared, attributes_before)
-        upload.logged |= trained_attributes.progress_for_the_server(working, states.get(FIT))
-    if client.data.held_out and working.plan.local_state != "keep":
-        states[TRAINED] = trained_attributes.for_the_client(client.prepared)
+    trained = TrainedAttributes.after(training, client.prepared) if working.plan.evaluates else None
     if must_lose_nothing:
         check_nothing_is_lost(training, extra_states_before)
         upload.notices += notices_of_an_idle_scheduler(training)
@@ -58,7 +56,24 @@ def train_and_upload(client: ClientModule, methods: Sequence[Method]) -> tuple[U
     privacy_rules.check_client_states(working.plan, methods, states)
     if working.tensors.local:
         states[LOCAL] = working.start.snapshot(working.tensors.local)
+    if trained:
+        _pass_on_to_evaluation(trained, client, upload, server_sets)
     return upload, states
+
+
+def _pass_on_to_evaluation(
+    trained: TrainedAttributes, client: ClientModule, upload: Upload, server_sets: Mapping[str, Shard]
+) -> None:
+    working, held_out = client.working, list(client.data.held_out.values())
+    if working.plan.server_sets and not working.tensors.local:
+        sent = trained.for_the_server(working.plan)
+        upload.logged |= sent.as_columns() | progress_for_the_server(working, client.states.get(FIT))
+        shard, *_ = *server_sets.values(), *held_out, client.prepared.trial_data
+        check_the_server_needs_no_more(client, trained, sent, shard)
+    if held_out:
+        stored = trained.for_the_client()
+        client.states[TRAINED] = stored.as_state()
+        check_the_client_needs_no_more(client, trained, stored, held_out[0])
 
 
 def _transform(upload: Upload, methods: Sequence[Method], clients: Mapping[str, Client], progress: Progress) -> None:

@@ -22,22 +22,22 @@ def records_since(before: Attributes, module: Any) -> set[str]:
     used_by_training = names_used_in(type(module), TRAINING_STEP)
     metrics = [name for name, layer in module.named_modules() if isinstance(layer, Metric)]
     changed, _ = before.changed_values()
-    paths = {_path_of(key) for key in changed}
-    return {path for path in paths if _is_within(path, metrics) or path.partition(".")[0] not in used_by_training}
+    paths = {path_of(key) for key in changed}
+    return {path for path in paths if is_within(path, metrics) or path.partition(".")[0] not in used_by_training}
 
 
 def left_by_reported_validation(before: Attributes) -> ChangedValues:
     """A metric that has been reset and a list that has been emptied are no records, and need no file."""
-    changed, _ = before.changed_values(leave_out=_are_equal)
+    changed, _ = before.changed_values(leave_out=are_equal)
     emptied = [
-        _path_of((kind, owner, name))
+        path_of((kind, owner, name))
         for (kind, owner, name), (value, _) in changed.items()
         if isinstance(value, list | dict) and not value and before.was_empty(f"{owner}/{name}")
     ]
     return without_records(changed, emptied)
 
 
-def _are_equal(before: Any, after: Any) -> bool:
+def are_equal(before: Any, after: Any) -> bool:
     if type(before) is not type(after):
         return False
     if isinstance(after, Tensor):
@@ -46,15 +46,15 @@ def _are_equal(before: Any, after: Any) -> bool:
 
 
 def without_records(values: ChangedValues, records: Collection[str]) -> ChangedValues:
-    return {key: value for key, value in values.items() if not _is_within(_path_of(key), records)}
+    return {key: value for key, value in values.items() if not is_within(path_of(key), records)}
 
 
-def _path_of(key: tuple[str, str, str | int]) -> str:
+def path_of(key: tuple[str, str, str | int]) -> str:
     """With dots, as `named_modules` gives it."""
     _, owner, name = key
-    parts = [*owner.split("/"), str(name)]
+    parts = ["hparams" if part == "_hparams" else part for part in (*owner.split("/"), str(name))]
     return ".".join(part for part in parts if part not in ("", "_modules", "_buffers"))
 
 
-def _is_within(path: str, owners: Collection[str]) -> bool:
+def is_within(path: str, owners: Collection[str]) -> bool:
     return any(path == owner or path.startswith(f"{owner}.") for owner in owners)

@@ -139,9 +139,9 @@ class Prototypes(Net):
 
 
 def test_what_cannot_reach_the_server_is_refused_by_name():
-    with pytest.raises(UserError, match=r"assigns the module's means.*float buffer"):
+    with pytest.raises(UserError, match=r"changes the module's means.*float buffer"):
         fit(Prototypes(), val=blobs(8, 7))
-    with pytest.raises(UserError, match=r"assigns the module's threshold.*private run"):
+    with pytest.raises(UserError, match=r"changes the module's threshold.*private run"):
         fit(Thresholded(), val=blobs(8, 7), methods=[DP(noise_multiplier=1.0, clip=1.0)])
     assert fit(Prototypes(), three_sites()).history[-1]["clients/val/has_means"] == 1
 

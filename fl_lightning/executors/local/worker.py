@@ -37,6 +37,7 @@ from fl_lightning.site.features import Features, features_of
 from fl_lightning.site.notices import gathering_notices
 from fl_lightning.site.site import Host, Site
 from fl_lightning.site.state_files import StateFiles, version_after
+from fl_lightning.site.trained_attributes import cohorts_progress, showing_the_last_step, take_cohort_means
 
 
 @dataclass
@@ -128,7 +129,7 @@ class Worker:
             [shard for shard in self.clients.train if not prepared.needs_own_features(shard)],
             self.server_sets.get("test"),
         )
-        self.host = Host(prepared, self.methods, features, StateFiles(self.scratch))
+        self.host = Host(prepared, self.methods, features, StateFiles(self.scratch), self.server_sets)
 
     def capture_step(self) -> str | None:
         """Returns why it is not captured, if so."""
@@ -224,19 +225,28 @@ class Worker:
         with self.working.lent():
             return {index: features_of(self.working, batch, index) for index, batch in self._kept.get(key, {}).items()}
 
-    def score_batches(self, split: str, loader: int) -> list[evaluation.BatchScore]:
+    def score_batches(self, split: str, loader: int, row: Mapping[str, float]) -> list[evaluation.BatchScore]:
         working, head, shard = self.working, self.working.predicting_head, self.server_sets[split].members[loader]
         score = partial(evaluation.score_batches, working, rank=self.rank, ranks=self.world_size)
-        with working.lent():
+
+        def adapt() -> None:
+            take_cohort_means(self.host.prepared, row)
+            if head:
+                head.attach(self.module)
+
+        def adapt_to_features(layers: Sequence[str]) -> None:
+            take_cohort_means(self.host.prepared, row)
+            bypass(self.module, layers, head.classify if head else working.probe.head)
+
+        with working.lent(), showing_the_last_step(self.module, cohorts_progress(row)):
             features = self.host.features.of_test_set() if split == "test" else None
             if features:
                 layers = working.bypassed or head_only.layers_to_bypass(
                     working, working.example_of(shard), training=False
                 )
                 if layers:
-                    classify = head.classify if head else working.probe.head
-                    return score(features, 256, adapt=partial(bypass, self.module, layers, classify))
-            return score(shard, working.inference_batch_size, adapt=lambda: head and head.attach(self.module))
+                    return score(features, 256, adapt=partial(adapt_to_features, layers))
+            return score(shard, working.inference_batch_size, adapt=adapt)
 
     def run_lent(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         with self.working.lent():

@@ -103,7 +103,8 @@ class Workers:
             if self._stages:
                 own = self._run_own_steps(self._task(shard, split), round_number, row)
             else:
-                own = by_loader([self._score_batches(split, loader) for loader in range(len(shard.members))], split)
+                loaders = range(len(shard.members))
+                own = by_loader([self._score_batches(split, loader, row) for loader in loaders], split)
             notices = [*evaluation.notices, *own.notices, *missing_metrics(own, self._working, split)]
             is_share = evaluation.accuracy_is_share and own.accuracy_is_share
             evaluation = Evaluation(evaluation.metrics | own.metrics, own.class_accuracy, notices, {}, is_share)
@@ -118,8 +119,8 @@ class Workers:
             return Task(self._stages[0], shard, split, is_only_set=True)
         return Task.of(self._stages, shard, split)
 
-    def _score_batches(self, split: str, loader: int) -> list[BatchScore]:
-        return [score for scores in self.run(Worker.score_batches, split, loader) for score in scores]
+    def _score_batches(self, split: str, loader: int, row: Mapping[str, float]) -> list[BatchScore]:
+        return [score for scores in self.run(Worker.score_batches, split, loader, dict(row)) for score in scores]
 
     def test_at_the_end(self, round_number: int, row: Mapping[str, float]) -> Evaluation:
         """With both steps and only a test set, a module is validated as it trains and tested once, as by `fit` and
