@@ -36,42 +36,50 @@ from fl_lightning.site.trained_attributes import (
 from fl_lightning.site.validation_records import are_equal, is_within, path_of
 
 BATCHES = 2
-Outcome = dict[str, Tensor]  # the numbers that a trial has given, by name
+SCORED = ("training", "validation", "test")  # the sources of scores. Any other source is what steps have gathered
+Outcome = dict[tuple[str, str], Tensor]  # the numbers that a trial has given, by their source and name
 
 
 def check_the_server_needs_no_more(
     client: ClientModule, trained: TrainedAttributes, sent: TrainedAttributes, shard: Shard
-) -> None:
-    if name := _needed(client, trained, sent, shard, "server"):
-        cure = "Make it a float buffer, so that it is averaged"
+) -> list[str]:
+    """Returns notices of the scores that will be missing."""
+    name, missing = _needed(client, trained, sent, shard, "server")
+    if name:
+        cure = "Keep it in a float buffer, which is averaged, or set it anew in on_validation_start and on_test_start"
         if not client.working.plan.publication.allows("fact", SCORES):
             cure = "A private run does not let it reach the server. Set it in a callback of the trainer instead"
         raise UserError(
             f"Training changes the module's {name}, and the scores on the server would be computed with its initial "
             f"value. {cure}, or leave out the server's val and test data."
         )
+    return [f"The server gives no {score}: that score needs an attribute that training sets." for score in missing]
 
 
 def check_the_client_needs_no_more(
     client: ClientModule, trained: TrainedAttributes, stored: TrainedAttributes, shard: Shard
-) -> None:
-    if name := _needed(client, trained, stored, shard, "client"):
+) -> list[str]:
+    """Returns notices of the scores that will be missing."""
+    name, missing = _needed(client, trained, stored, shard, "client")
+    if name:
         raise UserError(
             f"Training sets the module's {name} to an object that cannot be stored, and the client's scores would be "
             "computed without it. Keep what the scores need as numbers, tensors or arrays."
         )
+    return [f"A client gives no {score}: that score needs an object that cannot be stored." for score in missing]
 
 
 def _needed(
     client: ClientModule, trained: TrainedAttributes, given: TrainedAttributes, shard: Shard, reader: str
-) -> str | None:
-    """An attribute that the scores depend on, though it is not among the `given` ones."""
+) -> tuple[str | None, list[str]]:
+    """An attribute that the scores depend on, though it is not among the `given` ones. Or else the scores that are
+    only missing with those, and so are not wrong."""
     prepared, working, number = client.prepared, client.working, client.job.round
     withheld = _attributes_at(trained.paths - given.paths, working.module)
     # A module may begin to use a value late, so the trial is repeated whenever the round's number has doubled.
     last_tried = min((prepared.tried_in_round.get((reader, name), 0) for name in withheld), default=number)
     if last_tried == number or (number < 2 * last_tried and number < working.plan.rounds):
-        return None
+        return None, []
     prepared.tried_in_round |= {(reader, name): number for name in withheld}
     with ExitStack() as stack:
         # The upload may still point at the trained tensors, so they must be there afterwards.
@@ -85,17 +93,19 @@ def _needed(
             client.begin_own_fit()
         trial = _Trial(client, shard, withheld)
         if (right := trial.outcome(trained)) is None:
-            return None  # the step does not take these samples
-        if not (differing := _differing(right, trial.outcome(given))):
-            return None
+            return None, []  # the step does not take these samples
+        found = trial.outcome(given)
+        missing = sorted({name for source, name in right.keys() - (found or {}).keys() if source in SCORED})
+        if not (differing := _differing(right, found)):
+            return None, missing
         varying = _differing(right, trial.outcome(trained))  # such as a duration
         if differing <= varying:
-            return None
+            return None, missing
         for name in withheld:
             without_it = trained.within([path for path in trained.paths if not is_within(path, [name])])
             if _differing(right, trial.outcome(without_it)) - varying:
-                return name
-        return " and ".join(withheld)
+                return name, []
+        return " and ".join(withheld), []
 
 
 def _attributes_at(paths: Collection[str], module: Any) -> list[str]:
@@ -135,10 +145,11 @@ class _Trial:
         working = self._working
         with patched(working, ready=Attributes(self._module)), showing_the_last_step(self._module, self._progress):
             scores = score_batches(working, self._samples, working.inference_batch_size, 0, 1, do_nothing)
-        return {name: _numbers_in(value) for name, value in summarise(scores, "test").metrics.items()}
+        metrics = summarise(scores, "test").metrics
+        return {("training", name): _numbers_in(value) for name, value in metrics.items()}
 
     def _by_own_step(self, stage: str) -> Outcome:
-        module, before, found = self._module, Attributes(self._module), dict[str, Any]()
+        module, before, found = self._module, Attributes(self._module), Outcome()
         last_hook = f"on_{stage}_end"
         hooks: dict[str, Any] = dict.fromkeys(self._skipped_hooks, do_nothing)
         own_last_hook = hooks.get(last_hook, getattr(module, last_hook))
@@ -147,14 +158,14 @@ class _Trial:
             """It stands in for the scores of the hooks that are skipped."""
             for key, (value, _) in before.changed_values(are_equal)[0].items() if self._skips_a_score else ():
                 if not is_within(path_of(key), self._withheld):
-                    found[path_of(key)] = value
+                    found[f"gathered in {stage}", path_of(key)] = _numbers_in(value)
             own_last_hook()
 
         hooks |= {last_hook: note_what_the_steps_have_gathered, "configure_callbacks": list}
         task = Task(stage, self._samples, "test", is_clients=True, progress=self._progress)
         with patched(module, **hooks), patched(torch, save=do_nothing):
-            found |= run_own_steps(self._client.prepared, task, self._client.job.round, {}).metrics
-        return {f"{stage} {name}": _numbers_in(value) for name, value in found.items()}
+            metrics = run_own_steps(self._client.prepared, task, self._client.job.round, {}).metrics
+        return found | {(stage, name.removeprefix("test/")): _numbers_in(value) for name, value in metrics.items()}
 
 
 def _numbers_in(value: Any) -> Tensor:
@@ -167,13 +178,13 @@ def _numbers_in(value: Any) -> Tensor:
     return torch.cat(parts)
 
 
-def _differing(right: Outcome, other: Outcome | None) -> set[str]:
-    """A score that is only missing is no wrong score."""
+def _differing(right: Outcome, other: Outcome | None) -> set[tuple[str, str]]:
     if other is None:
-        return {"whether it runs"}
-    return {
+        return {("the trial", "whether it runs")}
+    gathered_in_one = {(source, name) for source, name in right.keys() ^ other.keys() if source not in SCORED}
+    return gathered_in_one | {
         name
         for name in right.keys() & other.keys()
         if right[name].shape != other[name].shape
-        or not torch.allclose(right[name], other[name], rtol=1e-4, atol=1e-6, equal_nan=True)
+        or not torch.allclose(right[name], other[name], rtol=1e-5, atol=1e-7, equal_nan=True)
     }

@@ -25,6 +25,7 @@ from fl_lightning.site.dataset_changes import DatasetChanges
 from fl_lightning.site.first_start import StartHooks
 from fl_lightning.site.local_training import LocalTraining
 from fl_lightning.site.optimisers import innermost
+from fl_lightning.site.solo_trainer import lightning_of
 from fl_lightning.site.validation_records import without_records
 
 SET_BY_HOOKS = ("accumulate_grad_batches", "gradient_clip_val")  # on the Trainer, perhaps as an earlier epoch began
@@ -213,15 +214,29 @@ class ContinuedFit:
         return progress | {"state_dict": self._module.state_dict(), "hyper_parameters": dict(self._module.hparams)}
 
     def _what_hooks_save(self) -> dict[str, Any] | None:
-        savers = [own for own in self._callbacks if overrides(own, "on_save_checkpoint")]
+        savers = [
+            own
+            for own in self._callbacks
+            if overrides(own, "on_save_checkpoint") or lightning_of(own, "WeightAveraging")
+        ]
         if not (savers or overrides(self._module, "on_save_checkpoint")):
             return None
         checkpoint = self._checkpoint(self._trainer.current_epoch, self._trainer.global_step)
-        given = set(checkpoint)
+        given = dict(checkpoint)
         for callback in savers:
             callback.on_save_checkpoint(self._trainer, self._module, checkpoint)
         self._module.on_save_checkpoint(checkpoint)
-        return copy.deepcopy({key: value for key, value in checkpoint.items() if key not in given})
+        # A hook may replace an entry, as WeightAveraging puts its average in the place of the weights.
+        own = {key: value for key, value in checkpoint.items() if key not in given or value is not given[key]}
+        return copy.deepcopy(own)
+
+    @torch.no_grad()
+    def _take_received_tensors(self) -> None:
+        tensors = self._working.tensors
+        for name, value in {**self._working.start.others, **self._received}.items():
+            is_the_hooks = name in tensors.statistic_names and name not in self._kept["trained_buffers"]
+            if not is_the_hooks and not same_values(tensors[name], value):
+                tensors[name].copy_(value)
 
     def _restore(self) -> None:
         """Over whatever the hooks that start a fit have done, since one long fit would run them only once."""
@@ -229,11 +244,7 @@ class ContinuedFit:
             return
         assert self._attributes is not None
         trainer, module, tensors, device = self._trainer, self._module, self._working.tensors, self._working.device
-        with torch.no_grad():
-            for name, value in {**self._working.start.others, **self._received}.items():
-                is_the_hooks = name in tensors.statistic_names and name not in kept["trained_buffers"]
-                if not is_the_hooks and not same_values(tensors[name], value):
-                    tensors[name].copy_(value)
+        self._take_received_tensors()
         held_still, flags = (
             set(self._training.progress.frozen),
             self._working.start.requires_grad | kept["requires_grad"],
@@ -259,6 +270,7 @@ class ContinuedFit:
             module.on_load_checkpoint(checkpoint)
             for callback in self._callbacks:
                 callback.on_load_checkpoint(trainer, module, checkpoint)
+            self._take_received_tensors()  # a hook may have loaded the client's earlier weights
         self._attributes.take_values(kept["attributes"], device)
         _take_extra_states(module, kept)
 

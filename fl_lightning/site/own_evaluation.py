@@ -45,6 +45,7 @@ from fl_lightning.site.solo_trainer import (
 from fl_lightning.site.trained_attributes import cohorts_progress, take_cohort_means
 from fl_lightning.site.trainer_loaders import evaluation_loaders
 from fl_lightning.site.undefined_metrics import undefined_as_nan
+from fl_lightning.site.validation_records import forgetting_what_training_clears
 
 VALIDATION_NAMES = ("val", "valid", "validation")
 STAGE_NAMES = (*VALIDATION_NAMES, "test")
@@ -125,7 +126,10 @@ def run_own_steps(
         stack.callback(working.start.restore)
         stack.callback(setattr, module, "trainer", trainer_of(module))
         stack.enter_context(refusals_as_user_errors())
-        if not task.keeps_attributes:
+        if task.keeps_attributes:
+            forgetting = forgetting_what_training_clears(module, prepared.trainer.callbacks[1:], working.device)
+            trainer.callbacks[0].on_validation_epoch_end = stack.enter_context(forgetting)
+        else:
             stack.enter_context(restoring_attributes(module))
         stack.callback(leave_eval_mode)
         switched = stack.enter_context(noting_training_mode(module, eval_modes))

@@ -141,6 +141,7 @@ def _places(prepared: Prepared) -> Iterator[tuple[str, MutableMapping[str, Any],
     else:
         read = names_read_in(kind, TRAINING_STEP) | {"forward"}
         assigned_by_evaluation = names_assigned_in(kind, frozenset({"forward"})) | {"training"}
+    read |= {"__call__"}
     called_in_training = names_used_in(kind, TRAINING_HOOKS)
     for name in sorted((assigned - assigned_by_evaluation) & read & module.hparams.keys()):
         yield f"hparams.{name}", module.hparams, name

@@ -69,11 +69,11 @@ def _pass_on_to_evaluation(
         sent = trained.for_the_server(working.plan)
         upload.logged |= sent.as_columns() | progress_for_the_server(working, client.states.get(FIT))
         shard, *_ = *server_sets.values(), *held_out, client.prepared.trial_data
-        check_the_server_needs_no_more(client, trained, sent, shard)
+        upload.notices += check_the_server_needs_no_more(client, trained, sent, shard)
     if held_out:
         stored = trained.for_the_client()
         client.states[TRAINED] = stored.as_state()
-        check_the_client_needs_no_more(client, trained, stored, held_out[0])
+        upload.notices += check_the_client_needs_no_more(client, trained, stored, held_out[0])
 
 
 def _transform(upload: Upload, methods: Sequence[Method], clients: Mapping[str, Client], progress: Progress) -> None:

@@ -5,7 +5,8 @@ model, and its records stay in the fit. The reported validation sees the model a
 last until the next reported one.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,7 +14,10 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from fl_common.attributes import Attributes, ChangedValues, Setting
+from fl_common.isolation import do_nothing
 from fl_lightning.site.module_code import TRAINING_STEP, names_used_in
+
+EPOCH_HOOKS = frozenset({"on_train_epoch_start", "on_train_epoch_end"})
 
 
 def records_since(before: Attributes, module: Any) -> set[str]:
@@ -24,6 +28,30 @@ def records_since(before: Attributes, module: Any) -> set[str]:
     changed, _ = before.changed_values()
     paths = {path_of(key) for key in changed}
     return {path for path in paths if is_within(path, metrics) or path.partition(".")[0] not in used_by_training}
+
+
+@contextmanager
+def forgetting_what_training_clears(
+    module: Any, callbacks: Collection[Any], device: torch.device
+) -> Iterator[Callable[..., None]]:
+    """A training hook may be what empties the list or metric in which the validation steps gather, and no such hook
+    runs between two reported validations. So what the steps gather in an attribute that such a hook names is
+    forgotten after the block. Call what this yields after the last step."""
+    named = frozenset[str]().union(*(names_used_in(type(own), EPOCH_HOOKS) for own in (module, *callbacks)))
+    if not named:
+        yield do_nothing
+        return
+    before, gathered = Attributes(module), set[str]()
+
+    def note_what_is_gathered(*_: Any) -> None:
+        paths = map(path_of, before.changed_objects(leave_out=are_equal))
+        gathered.update(path for path in paths if path.partition(".")[0] in named)
+
+    yield note_what_is_gathered
+    if gathered:
+        records = without_records(before.changed_objects(leave_out=are_equal), gathered)
+        before.restore()
+        before.take_values(records, device)
 
 
 def left_by_reported_validation(before: Attributes) -> ChangedValues:

@@ -24,6 +24,9 @@ class Schedule:
     def step(self):
         self.value += 0.5
 
+    def __call__(self):
+        return self.value
+
 
 class Counts(nn.Module):
     def __init__(self):
@@ -62,7 +65,7 @@ class Weighted(Net):
 
     def validation_step(self, batch, batch_idx):
         weight = self.tensor * self.unsaved * sum(self.items) * self.table["weight"] * self.hparams["weight"]
-        self.log("score", self.counts(weight * self.schedule.value * F.cross_entropy(self(batch[0]), batch[1])))
+        self.log("score", self.counts(weight * self.schedule() * F.cross_entropy(self(batch[0]), batch[1])))
 
 
 def stock_score(module, epochs):
@@ -154,6 +157,31 @@ def test_a_cache_or_a_record_that_changes_no_score_is_accepted():
     last, expected = fit(Caches(), **options).history[-1], fit(Net(), **options).history[-1]
     for column in ("val/loss", "clients/val/loss"):
         assert last[column] == pytest.approx(expected[column], rel=1e-5)
+
+
+@pytest.mark.parametrize("logged_in", ["step", "last hook"])
+def test_a_score_that_the_server_would_lack_is_named_or_refused(logged_in, caplog):
+    class Guards(Net):
+        hits = 0
+
+        def on_train_epoch_end(self):
+            self.bank = torch.ones(3)
+
+        def validation_step(self, batch, batch_idx):
+            if hasattr(self, "bank") and logged_in == "step":
+                self.log("neighbours", self.bank.sum())
+            elif hasattr(self, "bank"):
+                self.hits += 1
+
+        def on_validation_epoch_end(self):
+            self.log("hits", float(self.hits))
+
+    if logged_in == "step":
+        fit(Guards(), val=blobs(8, 7))
+        assert "The server gives no neighbours" in caplog.text
+    else:
+        with pytest.raises(UserError, match="changes the module's bank"):
+            fit(Guards(), val=blobs(8, 7))
 
 
 def test_an_object_that_a_client_cannot_store_is_refused_if_its_score_needs_it():

@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import (
     EarlyStopping,
     GradientAccumulationScheduler,
     StochasticWeightAveraging,
+    WeightAveraging,
 )
 from torch import nn
 from torch.optim import lr_scheduler
@@ -465,3 +466,29 @@ def test_a_scheduler_that_never_acts_in_a_fresh_fit_is_pointed_out(caplog):
     assert "starts anew in each round" not in caplog.text
     fit(Decays())
     assert "starts anew in each round" in caplog.text
+
+
+class Averaged(Net):
+    def configure_callbacks(self):
+        return WeightAveraging()
+
+
+def test_a_callbacks_weight_average_lasts_through_a_kept_fit():
+    loader = DataLoader(blobs(24), 8)
+    stock_trainer(stock := Averaged(), max_epochs=3).fit(stock, loader)
+    fit(kept := Averaged(), [loader], rounds=3, local_state="keep")
+    torch.testing.assert_close(flat(kept), flat(stock))
+
+
+def test_a_checkpoint_hook_does_not_replace_the_global_weights():
+    class Reloads(Net):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["weights"] = self.state_dict()
+
+        def on_load_checkpoint(self, checkpoint):
+            self.load_state_dict(checkpoint["weights"])
+
+    options = {"clients": [DataLoader(blobs(24, seed), 8) for seed in (1, 2)], "local_state": "keep"}
+    fit(reloading := Reloads(), **options)
+    fit(plain := Net(), **options)
+    torch.testing.assert_close(flat(reloading), flat(plain))

@@ -218,3 +218,36 @@ def test_a_module_takes_a_datamodule_of_lightnings_other_package():
     fit(from_datamodule := zoo.OldImport(), [Data()], local_state="keep")
     fit(from_loader := zoo.OldImport(), [Data().train_dataloader()], local_state="keep")
     assert torch.equal(flat(from_datamodule), flat(from_loader))
+
+
+@pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_epoch_end"])
+@pytest.mark.parametrize("place", ["val", "clients/val"])
+def test_what_a_training_hook_clears_does_not_pile_up_over_the_rounds(hook, place):
+    class Gathers(Net):
+        def __init__(self):
+            super().__init__()
+            self.losses, self.means, self.history = [], {"val": MeanMetric()}, []
+
+        def validation_step(self, batch, batch_idx):
+            self.losses.append(F.cross_entropy(self(batch[0]), batch[1]).item())
+            self.means["val"].update(self.losses[-1])
+
+        def on_validation_epoch_end(self):
+            self.history.append(sum(self.losses) / len(self.losses))
+            self.log_dict({"listed": self.history[-1], "metric": self.means["val"].compute()})
+            self.log("validations", float(len(self.history)))
+
+        def clear(self):
+            self.losses.clear()
+            for mean in self.means.values():
+                mean.reset()
+            print(self.history)
+
+    setattr(Gathers, hook, Gathers.clear)
+    train, val = DataLoader(blobs(24), 8), DataLoader(blobs(16, 1), 8)
+    stock_trainer(stock := Gathers(), num_sanity_val_steps=0, max_epochs=3).fit(stock, train, val)
+    data = {"clients": [train], "val": val} if place == "val" else {"clients": [ClientData(train, val=val)]}
+    history = fit(Gathers(), **data).history
+    for name in ("listed", "metric"):
+        assert [row[f"{place}/{name}"] for row in history] == pytest.approx(stock.history, rel=1e-5)
+    assert [row[f"{place}/validations"] for row in history] == [1, 2, 3]
