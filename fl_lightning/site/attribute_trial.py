@@ -91,6 +91,8 @@ def _needed(
         stack.enter_context(redirect_stdout(io.StringIO()))
         if prepared.setup.unbuilt:
             client.begin_own_fit()
+        size = shard.members[0].batch_size(working.inference_batch_size)  # a recurrent state fits only that size
+        stack.enter_context(patched(working, inference_batch_size=size))
         trial = _Trial(client, shard, withheld)
         if (right := trial.outcome(trained)) is None:
             return None, []  # the step does not take these samples

@@ -184,6 +184,31 @@ def test_a_score_that_the_server_would_lack_is_named_or_refused(logged_in, caplo
             fit(Guards(), val=blobs(8, 7))
 
 
+def test_a_recurrent_state_from_training_is_refused_on_the_server_unless_evaluation_starts_its_own():
+    class Recurrent(Net):
+        state = 0
+
+        def forward(self, x):
+            logits = super().forward(x) + self.state
+            self.state = logits.detach() / 2
+            return logits
+
+        def validation_step(self, batch, batch_idx):
+            return F.cross_entropy(self(batch[0]), batch[1])
+
+    class StartsAnew(Recurrent):
+        def on_validation_start(self):
+            self.state = 0
+
+    with pytest.raises(UserError, match=r"changes the module's state.*on_validation_start"):
+        fit(Recurrent(), [TRAIN], val=VAL, rounds=1)
+    trainer = stock_trainer(stock := StartsAnew(), max_epochs=1)
+    trainer.fit(stock, TRAIN)
+    stock.on_validation_start()
+    expected = sum(stock.validation_step(batch, 0).item() for batch in VAL) / len(VAL)
+    assert fit(StartsAnew(), [TRAIN], val=VAL, rounds=1).history[-1]["val/loss"] == pytest.approx(expected, rel=1e-5)
+
+
 def test_an_object_that_a_client_cannot_store_is_refused_if_its_score_needs_it():
     class Fits(Net):
         density = None
