@@ -106,9 +106,10 @@ class TrainedAttributes:
 
 
 def _is_state_of_the_module(key: tuple[str, str, str | int]) -> bool:
-    """A callback's state is not, nor is a layer's mode. Evaluation draws its own random numbers."""
+    """A callback's state is not, nor a layer's mode, nor the `forward` that lets training skip frozen layers.
+    Evaluation draws its own random numbers."""
     kind, owner, name = key
-    return kind != "generator" and name != "training" and not owner.partition("/")[0]
+    return kind != "generator" and name not in ("training", "forward") and not owner.partition("/")[0]
 
 
 def _machinery_in(module: nn.Module) -> Iterator[str]:

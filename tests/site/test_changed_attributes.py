@@ -209,6 +209,22 @@ def test_a_recurrent_state_from_training_is_refused_on_the_server_unless_evaluat
     assert fit(StartsAnew(), [TRAIN], val=VAL, rounds=1).history[-1]["val/loss"] == pytest.approx(expected, rel=1e-5)
 
 
+def test_skipping_frozen_layers_in_training_is_no_change_of_the_module():
+    class Probes(Net):
+        def __init__(self):
+            super().__init__()
+            width = TRAIN.dataset.tensors[0].shape[1]
+            self.body, self.head = nn.Linear(width, width).requires_grad_(False), nn.Linear(width, 3)
+
+        def validation_step(self, batch, batch_idx):
+            return F.cross_entropy(self(batch[0]), batch[1])
+
+    last = fit(module := Probes(), [ClientData(blobs(24), val=VAL)], val=VAL).history[-1]
+    inputs, labels = VAL.dataset.tensors
+    expected = F.cross_entropy(module(inputs), labels).item()
+    assert (last["val/loss"], last["clients/val/loss"]) == pytest.approx((expected, expected), rel=1e-5)
+
+
 def test_an_object_that_a_client_cannot_store_is_refused_if_its_score_needs_it():
     class Fits(Net):
         density = None
