@@ -109,6 +109,8 @@ def _is_state_of_the_module(key: tuple[str, str, str | int]) -> bool:
     """A callback's state is not, nor a layer's mode, nor the `forward` that lets training skip frozen layers.
     Evaluation draws its own random numbers."""
     kind, owner, name = key
+    if "/_parameters/" in owner:  # a library's notes on a parameter, such as Opacus's gradient for each sample
+        return False
     return kind != "generator" and name not in ("training", "forward") and not owner.partition("/")[0]
 
 

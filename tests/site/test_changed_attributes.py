@@ -225,6 +225,18 @@ def test_skipping_frozen_layers_in_training_is_no_change_of_the_module():
     assert (last["val/loss"], last["clients/val/loss"]) == pytest.approx((expected, expected), rel=1e-5)
 
 
+def test_notes_on_a_parameter_are_not_stored_with_the_client():
+    class Notes(Net):
+        def training_step(self, batch, batch_idx):
+            self.head.weight.grad_sample = batch[0]
+            return super().training_step(batch, batch_idx)
+
+        def validation_step(self, batch, batch_idx):
+            self.log("has_notes", float(hasattr(self.head.weight, "grad_sample")))
+
+    assert fit(Notes(), [ClientData(TRAIN, val=VAL)]).history[-1]["clients/val/has_notes"] == 0
+
+
 def test_an_object_that_a_client_cannot_store_is_refused_if_its_score_needs_it():
     class Fits(Net):
         density = None
