@@ -226,6 +226,12 @@ class Attributes:
 
     def changed_objects(self, leave_out: Callable[[Any, Any], bool]) -> ChangedValues:
         """The same values, together with those that no file can hold. These are not copied."""
+        return {
+            key: (copied_if_storable(value), is_storable(value) and _is_on_a_gpu(value))
+            for key, value in self.changed_without_copying(leave_out).items()
+        }
+
+    def changed_without_copying(self, leave_out: Callable[[Any, Any], bool]) -> dict[tuple[str, str, str | int], Any]:
         found: dict[tuple[str, str, str | int], Any] = {}
         for path, (live, saved) in self._dicts.items():
             if not live or "/_forward_" in path:  # torch's notes on hooks have ids that hold only in this process
@@ -243,11 +249,7 @@ class Attributes:
         for path, (generator, state) in self._generators.items():
             if pickle.dumps(_as_arrays(_state_of(generator))) != pickle.dumps(_as_arrays(state)):
                 found["generator", path, ""] = _state_of(generator)
-        return {
-            key: (copied_if_storable(value), is_storable(value) and _is_on_a_gpu(value))
-            for key, value in found.items()
-            if is_storable(value) or not _is_a_link(value)
-        }
+        return {key: value for key, value in found.items() if is_storable(value) or not _is_a_link(value)}
 
     def take_values(self, changed: ChangedValues, device: torch.device) -> None:
         """Write what `changed_values` gave, in another process perhaps, into the live objects."""

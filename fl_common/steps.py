@@ -26,6 +26,11 @@ def overrides(owner: object, hook: str) -> bool:
     return hook in vars(owner) or class_overrides(type(owner), hook)
 
 
+def stages_of(module: Any) -> list[str]:
+    """Those for which the module has an evaluation step of its own."""
+    return [stage for stage in ("validation", "test") if overrides(module, f"{stage}_step")]
+
+
 def class_overrides(kind: type, hook: str) -> bool:
     definer = next((base for base in kind.__mro__ if hook in vars(base)), nn.Module)
     return definer is not nn.Module and not is_part_of_lightning(definer)

@@ -8,10 +8,11 @@ from typing import Any
 from lightning.pytorch import LightningModule
 
 from fl_common.plain_values import plain
+from fl_common.steps import stages_of
 from fl_lightning.core.method import Method
 from fl_lightning.core.publication import SCORES
 from fl_lightning.run.inputs import Inputs
-from fl_lightning.site.own_evaluation import VALIDATION_NAMES, stages_of
+from fl_lightning.site.own_evaluation import VALIDATION_NAMES
 
 IS_READ_DIFFERENTLY = "is_read_differently"  # marks a migrated checkpoint whose run cannot continue exactly
 OF_DATA = (

@@ -19,20 +19,17 @@ from torch import Tensor
 from fl_common.attributes import Attributes, restoring_attributes
 from fl_common.errors import UserError
 from fl_common.isolation import do_nothing, own_randomness, patched
+from fl_common.steps import stages_of
 from fl_lightning.core.publication import SCORES
 from fl_lightning.data.shard import Shard
+from fl_lightning.site.attribute_places import ENDS, logging_ends
 from fl_lightning.site.client_module import ClientModule
 from fl_lightning.site.evaluation import score_batches, summarise
 from fl_lightning.site.module_code import names_used_in
-from fl_lightning.site.own_evaluation import Task, run_own_steps, stages_of
+from fl_lightning.site.own_evaluation import Task, run_own_steps
+from fl_lightning.site.shown_progress import progress_of, showing_the_last_step
 from fl_lightning.site.state_files import FIT
-from fl_lightning.site.trained_attributes import (
-    ENDS,
-    TrainedAttributes,
-    logging_ends,
-    progress_of,
-    showing_the_last_step,
-)
+from fl_lightning.site.trained_attributes import TrainedAttributes
 from fl_lightning.site.validation_records import are_equal, is_within, path_of
 
 BATCHES = 2

@@ -10,7 +10,7 @@ import torch
 
 from fl_common.isolation import derive_seed, evaluating, seed_all
 from fl_common.logits import Prediction, count_hits
-from fl_common.steps import copy_of, overrides, step_loss
+from fl_common.steps import copy_of, stages_of, step_loss
 from fl_lightning.core.executor import Evaluation
 from fl_lightning.core.logged import weighted_mean
 from fl_lightning.core.working_model import WorkingModel
@@ -99,7 +99,7 @@ def missing_metrics(evaluation: Evaluation, working: WorkingModel, split: str) -
     if names - {f"{split}/loss", f"{split}/accuracy"}:
         return []  # the module logs the metrics that its user wants
     if f"{split}/loss" not in names:
-        if overrides(module, "validation_step") or overrides(module, "test_step"):
+        if stages_of(module):
             cause = "the evaluation step gives none. Return one from it, or log `loss` there"
         else:
             failure = "" if probe.step_runs else f" (its training_step fails there: {probe.failure})"

@@ -10,10 +10,10 @@ from torch.overrides import TorchFunctionMode
 from fl_common.attributes import Attributes, restoring_attributes
 from fl_common.errors import UserError
 from fl_common.isolation import patched
-from fl_common.steps import tensors_in
+from fl_common.steps import stages_of, tensors_in
 from fl_lightning.core.method import PLAIN_HEAD, Method
 from fl_lightning.data.shard import Shard
-from fl_lightning.site.own_evaluation import Task, run_own_steps, stages_of
+from fl_lightning.site.own_evaluation import Task, run_own_steps
 from fl_lightning.site.preparation import Prepared
 from fl_lightning.site.solo_trainer import FarEnough
 

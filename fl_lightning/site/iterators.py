@@ -1,7 +1,7 @@
 """An iterator's position cannot be saved or restored, so a module that holds one is refused."""
 
 from fl_common.errors import UserError
-from fl_common.steps import overrides
+from fl_common.steps import stages_of
 from fl_lightning.core.working_model import WorkingModel
 
 
@@ -16,7 +16,7 @@ def check_none_is_shared_by_clients(working: WorkingModel) -> None:
 
 def check_none_is_advanced_by_scoring(working: WorkingModel) -> None:
     """Ask once a fit has begun. A module without an evaluation step is scored by its training_step."""
-    has_evaluation_step = overrides(working.module, "validation_step") or overrides(working.module, "test_step")
+    has_evaluation_step = bool(stages_of(working.module))
     if (paths := working.ready.iterators) and working.plan.evaluates and not has_evaluation_step:
         raise UserError(
             f"The module's attribute {paths[0][1:]} is an iterator, and the module is scored by its training_step, so "

@@ -27,7 +27,7 @@ from fl_common.isolation import (
     seed_all,
 )
 from fl_common.lightning_internals import trainer_of
-from fl_common.steps import loss_of, overrides
+from fl_common.steps import loss_of, stages_of
 from fl_common.torchmetrics_internals import last_batch_value
 from fl_lightning.core.executor import Evaluation
 from fl_lightning.core.working_model import WorkingModel
@@ -35,6 +35,7 @@ from fl_lightning.data.shard import Shard
 from fl_lightning.site.evaluation import BatchScore, by_loader, hits_of
 from fl_lightning.site.log_book import ClientLogger, LogBook, weight_of
 from fl_lightning.site.preparation import Prepared
+from fl_lightning.site.shown_progress import cohorts_progress
 from fl_lightning.site.solo_trainer import (
     lightning_of,
     lightnings_log,
@@ -42,7 +43,7 @@ from fl_lightning.site.solo_trainer import (
     skipping,
     solo_trainer,
 )
-from fl_lightning.site.trained_attributes import cohorts_progress, take_cohort_means
+from fl_lightning.site.trained_attributes import take_cohort_means
 from fl_lightning.site.trainer_loaders import evaluation_loaders
 from fl_lightning.site.undefined_metrics import undefined_as_nan
 from fl_lightning.site.validation_records import forgetting_what_training_clears
@@ -51,10 +52,6 @@ VALIDATION_NAMES = ("val", "valid", "validation")
 STAGE_NAMES = (*VALIDATION_NAMES, "test")
 LOSS_NAMES = ("loss", *(f"{stage}{mark}loss" for stage in STAGE_NAMES for mark in "_/"))
 LOSS_WORDS = re.compile("loss|mse|mae|nll|entropy")
-
-
-def stages_of(module: Any) -> list[str]:
-    return [stage for stage in ("validation", "test") if overrides(module, f"{stage}_step")]
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from fl_common.attributes import Attributes, ChangedValues
+from fl_common.steps import stages_of
 from fl_lightning.core.logged import Logged
 from fl_lightning.core.messages import Upload
 from fl_lightning.core.method import Method, uses
@@ -13,14 +14,15 @@ from fl_lightning.core.progress import Progress
 from fl_lightning.core.stacking import check_result
 from fl_lightning.core.working_model import WorkingModel
 from fl_lightning.data.several_loaders import SeveralLoaders
-from fl_lightning.site import trained_attributes
 from fl_lightning.site.client_module import ClientModule
 from fl_lightning.site.continued_fit import trained_values
 from fl_lightning.site.evaluation import by_loader, missing_metrics, score_batches
 from fl_lightning.site.fresh_start import is_an_idle_counter
-from fl_lightning.site.own_evaluation import Task, run_own_steps, stages_of
+from fl_lightning.site.own_evaluation import Task, run_own_steps
 from fl_lightning.site.preparation import Prepared
+from fl_lightning.site.shown_progress import progress_of, showing_the_last_step
 from fl_lightning.site.state_files import EXPORTED, FIT, TRAINED, VALIDATED, States
+from fl_lightning.site.trained_attributes import TrainedAttributes, notices_for_an_untrained_client
 from fl_lightning.site.validation_records import left_by_reported_validation
 
 
@@ -49,20 +51,20 @@ def score(client: ClientModule) -> tuple[Upload, ChangedValues]:
     prepared, working, job, module = client.prepared, client.working, client.job, client.working.module
     upload, stages, head = Upload(job.client), stages_of(module), working.predicting_head
     client.make_ready()
-    trained = trained_attributes.TrainedAttributes.from_state(client.states.get(TRAINED, {}))
+    trained = TrainedAttributes.from_state(client.states.get(TRAINED, {}))
     if trained.paths:
         working.reset(working.ready)
         trained.put_on_the_module(prepared)
         working.ready = Attributes(module)
     if job.round and not client.states.keys() & {FIT, TRAINED}:
-        upload.notices += trained_attributes.notices_for_an_untrained_client(prepared)
+        upload.notices += notices_for_an_untrained_client(prepared)
 
     def adapt() -> None:
         if head:
             head.attach(module)
 
     has_validated, records = False, ChangedValues()
-    progress = trained_attributes.progress_of(client.states.get(FIT))
+    progress = progress_of(client.states.get(FIT))
     tuned: dict[str, Tensor] = {}
     for split, shard in client.data.held_out.items():
         if stages and not (split == "train" and isinstance(client.shard, SeveralLoaders)):
@@ -80,7 +82,7 @@ def score(client: ClientModule) -> tuple[Upload, ChangedValues]:
         else:
             size = working.inference_batch_size
             working.reset(working.ready)
-            with trained_attributes.showing_the_last_step(module, progress):
+            with showing_the_last_step(module, progress):
                 own = by_loader([score_batches(working, member, size, 0, 1, adapt) for member in shard.members], split)
         upload.logged |= {name: Logged(value, weight=own.weights.get(name)) for name, value in own.metrics.items()}
         upload.accuracy_is_share &= own.accuracy_is_share

@@ -4,8 +4,7 @@ They are no part of the averaged model. A client is scored with its own values, 
 """
 
 import math
-from collections.abc import Collection, Iterator, Mapping, MutableMapping
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -13,41 +12,23 @@ from typing import Any
 import numpy as np
 from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
-from torchmetrics import Metric
 
 from fl_common.attributes import (
     Attributes,
     ChangedValues,
     copied_if_storable,
-    is_part_of_the_model,
     is_storable,
     storable_part,
 )
-from fl_common.isolation import patched
-from fl_common.steps import overrides
 from fl_lightning.core.logged import Logged
 from fl_lightning.core.plan import Plan
 from fl_lightning.core.publication import SCORES
-from fl_lightning.core.working_model import WorkingModel
+from fl_lightning.site.attribute_places import MACHINERY, places_of
 from fl_lightning.site.local_training import LocalTraining
-from fl_lightning.site.module_code import TRAINING_HOOKS, TRAINING_STEP, names_assigned_in, names_read_in, names_used_in
 from fl_lightning.site.preparation import Prepared
 from fl_lightning.site.validation_records import are_equal, is_within, path_of, without_records
 
 COLUMN_PREFIX = "attributes/"
-STAGES = ("validation", "test")
-STEPS_AND_STARTS = frozenset(
-    hook.format(stage)
-    for hook in ("{}_step", "on_{}_start", "on_{}_epoch_start", "on_{}_batch_start")
-    for stage in STAGES
-)
-ENDS = frozenset(hook.format(stage) for hook in ("on_{}_batch_end", "on_{}_epoch_end", "on_{}_end") for stage in STAGES)
-STEPS = frozenset({"validation_step", "test_step", "forward"})
-PROGRESS = ("current_epoch", "global_step")
-LOGGING = {"log", "log_dict", "log_metrics"}
-MACHINERY = (Metric, Optimizer, LRScheduler)  # their state belongs to the fit
 
 
 @dataclass(frozen=True)
@@ -59,7 +40,7 @@ class TrainedAttributes:
 
     @classmethod
     def after(cls, training: LocalTraining, prepared: Prepared) -> "TrainedAttributes":
-        found = {path: owner[name] for path, owner, name in _places(prepared) if name in owner}
+        found = {path: owner[name] for path, owner, name in places_of(prepared) if name in owner}
         assigned = {path: copied_if_storable(value) for path, value in found.items() if not callable(value)}
         changed = (training.attributes_at_start or prepared.working.fresh).changed_objects(leave_out=are_equal)
         changed = {key: value for key, value in changed.items() if _is_state_of_the_module(key)}
@@ -99,7 +80,7 @@ class TrainedAttributes:
 
     def put_on_the_module(self, prepared: Prepared) -> None:
         working = prepared.working
-        for path, owner, name in _places(prepared):
+        for path, owner, name in places_of(prepared):
             if path in self.assigned:
                 owner[name] = move_data_to_device(copied_if_storable(self.assigned[path]), working.device)
         Attributes(working.module).take_values(self.changed, working.device)
@@ -121,55 +102,10 @@ def _machinery_in(module: nn.Module) -> Iterator[str]:
         yield from (f"{path}.{name}".lstrip(".") for name, own in vars(layer).items() if isinstance(own, MACHINERY))
 
 
-def _owners(module: nn.Module, read: frozenset[str]) -> Iterator[tuple[str, Any]]:
-    """The layers, and the helper objects that evaluation reads, such as an annealing schedule. Each with its path."""
-    for path, layer in module.named_modules():
-        yield path, layer
-        for name in sorted(vars(layer).keys() & read):
-            value = vars(layer)[name]
-            if not isinstance(value, nn.Module | Tensor | dict) and is_part_of_the_model(value):
-                yield f"{path}.{name}".lstrip("."), value
-
-
-def _places(prepared: Prepared) -> Iterator[tuple[str, MutableMapping[str, Any], str]]:
-    """Where the training code assigns what evaluation reads: each as its dotted path, the dict that holds it and its
-    name. What evaluation assigns too is left out, since it may be a cache, whose parts must agree."""
-    module = prepared.working.module
-    kind, callbacks = type(module), [type(callback) for callback in prepared.trainer.callbacks[1:]]
-    assigned = frozenset[str]().union(*(names_assigned_in(own, TRAINING_HOOKS) for own in (kind, *callbacks)))
-    if _has_evaluation_step(module):
-        scoring = STEPS_AND_STARTS | logging_ends(kind) | {"forward"}
-        read = names_used_in(kind, scoring) | {"forward"}
-        assigned_by_evaluation = names_assigned_in(kind, scoring | ENDS) | {"training"}
-    else:
-        read = names_read_in(kind, TRAINING_STEP) | {"forward"}
-        assigned_by_evaluation = names_assigned_in(kind, frozenset({"forward"})) | {"training"}
-    read |= {"__call__"}
-    called_in_training = names_used_in(kind, TRAINING_HOOKS)
-    for name in sorted((assigned - assigned_by_evaluation) & read & module.hparams.keys()):
-        yield f"hparams.{name}", module.hparams, name
-    for path, owner in _owners(module, read):
-        own_kind = type(owner)
-        names = (assigned | names_assigned_in(own_kind, called_in_training)) - assigned_by_evaluation
-        if names and not isinstance(owner, MACHINERY):
-            names &= read | names_used_in(own_kind, read)
-            for name in sorted(names - names_assigned_in(own_kind, read - {"training_step"})):
-                yield f"{path}.{name}".lstrip("."), vars(owner), name
-
-
-def _has_evaluation_step(module: nn.Module) -> bool:
-    return any(overrides(module, f"{stage}_step") for stage in STAGES)
-
-
-def logging_ends(kind: type) -> set[str]:
-    """A last hook that only prints or draws changes no score."""
-    return {hook for hook in ENDS if LOGGING & names_used_in(kind, frozenset({hook}))}
-
-
 def take_cohort_means(prepared: Prepared, row: Mapping[str, float]) -> None:
     if not any(column.startswith(COLUMN_PREFIX) for column in row):
         return
-    for path, owner, name in _places(prepared):
+    for path, owner, name in places_of(prepared):
         if (mean := row.get(COLUMN_PREFIX + path)) is None:
             continue
         present = owner.get(name)
@@ -182,34 +118,8 @@ def take_cohort_means(prepared: Prepared, row: Mapping[str, float]) -> None:
             owner[name] = mean
 
 
-def progress_of(kept: Mapping[str, Any] | None) -> tuple[int, int] | None:
-    """The epoch of a kept fit's last batch, and its number of steps."""
-    if not kept:
-        return None
-    return (kept["epoch"] if kept["batch"] else max(kept["epoch"] - 1, 0)), kept["global_step"]
-
-
-def progress_for_the_server(working: WorkingModel, kept: Mapping[str, Any] | None) -> dict[str, Logged]:
-    """A step may compute a weight in its loss from the progress. A hook that only labels a plot keeps the round."""
-    steps = STEPS if _has_evaluation_step(working.module) else TRAINING_STEP
-    is_read = names_used_in(type(working.module), steps).intersection(PROGRESS)
-    if not (is_read and (progress := progress_of(kept)) and working.plan.publication.allows("fact", SCORES)):
-        return {}
-    return {COLUMN_PREFIX + name: Logged(float(value)) for name, value in zip(PROGRESS, progress, strict=True)}
-
-
-def cohorts_progress(row: Mapping[str, float]) -> tuple[int, int] | None:
-    epoch, step = (row.get(COLUMN_PREFIX + name) for name in PROGRESS)
-    return None if epoch is None or step is None else (round(epoch), round(step))
-
-
-def showing_the_last_step(module: Any, progress: tuple[int, int] | None) -> AbstractContextManager[None]:
-    """For scoring by `training_step`, which may look the step up in a schedule that ends with the fit."""
-    return patched(module.trainer, shown_progress=progress and (progress[0], max(progress[1] - 1, 0)))
-
-
 def notices_for_an_untrained_client(prepared: Prepared) -> list[str]:
-    paths = [path for path, owner, name in _places(prepared) if name in owner and not callable(owner[name])]
+    paths = [path for path, owner, name in places_of(prepared) if name in owner and not callable(owner[name])]
     return [f"A client is scored with the initial value of {path} until it has trained once." for path in paths[:1]]
 
 

@@ -118,7 +118,7 @@ class TrainerLoop:
         return outputs
 
     def _training_step(self, *arguments: Any) -> Any:
-        if self.training.attributes_at_start is None:
+        if self.training.attributes_at_start is None and self.training.plan.evaluates:
             self.training.attributes_at_start = Attributes(self.module, without=self.trainer.optimizers)
         output = self._with_terms(arguments)
         if self._is_new_batch:  # an optimiser may run the step several times

@@ -23,8 +23,9 @@ from fl_lightning.site.client_module import ClientModule
 from fl_lightning.site.continued_fit import extra_states
 from fl_lightning.site.fresh_start import check_nothing_is_lost, notices_of_an_idle_scheduler
 from fl_lightning.site.local_training import LocalTraining
+from fl_lightning.site.shown_progress import progress_for_the_server
 from fl_lightning.site.state_files import FIT, LOCAL, TRAINED, States
-from fl_lightning.site.trained_attributes import TrainedAttributes, progress_for_the_server
+from fl_lightning.site.trained_attributes import TrainedAttributes
 
 
 def train_and_upload(

@@ -44,7 +44,7 @@ def forgetting_what_training_clears(
     before, gathered = Attributes(module), set[str]()
 
     def note_what_is_gathered(*_: Any) -> None:
-        paths = map(path_of, before.changed_objects(leave_out=are_equal))
+        paths = map(path_of, before.changed_without_copying(leave_out=are_equal))
         gathered.update(path for path in paths if path.partition(".")[0] in named)
 
     yield note_what_is_gathered

@@ -35,9 +35,10 @@ from fl_lightning.executors.sums import Bin, Form, Sums
 from fl_lightning.site import capturing, evaluation, head_only, preparation, site_setup
 from fl_lightning.site.features import Features, features_of
 from fl_lightning.site.notices import gathering_notices
+from fl_lightning.site.shown_progress import cohorts_progress, showing_the_last_step
 from fl_lightning.site.site import Host, Site
 from fl_lightning.site.state_files import StateFiles, version_after
-from fl_lightning.site.trained_attributes import cohorts_progress, showing_the_last_step, take_cohort_means
+from fl_lightning.site.trained_attributes import take_cohort_means
 
 
 @dataclass
@@ -229,14 +230,12 @@ class Worker:
         working, head, shard = self.working, self.working.predicting_head, self.server_sets[split].members[loader]
         score = partial(evaluation.score_batches, working, rank=self.rank, ranks=self.world_size)
 
-        def adapt() -> None:
+        def adapt(bypassed: Sequence[str] = ()) -> None:
             take_cohort_means(self.host.prepared, row)
-            if head:
+            if bypassed:
+                bypass(self.module, bypassed, head.classify if head else working.probe.head)
+            elif head:
                 head.attach(self.module)
-
-        def adapt_to_features(layers: Sequence[str]) -> None:
-            take_cohort_means(self.host.prepared, row)
-            bypass(self.module, layers, head.classify if head else working.probe.head)
 
         with working.lent(), showing_the_last_step(self.module, cohorts_progress(row)):
             features = self.host.features.of_test_set() if split == "test" else None
@@ -245,7 +244,7 @@ class Worker:
                     working, working.example_of(shard), training=False
                 )
                 if layers:
-                    return score(features, 256, adapt=partial(adapt_to_features, layers))
+                    return score(features, 256, adapt=partial(adapt, layers))
             return score(shard, working.inference_batch_size, adapt=adapt)
 
     def run_lent(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from torch import Tensor
 
 from fl_common.isolation import CPU, own_randomness
+from fl_common.steps import stages_of
 from fl_common.training_data import spread
 from fl_lightning.core.executor import Evaluation
 from fl_lightning.core.global_model import GlobalModel
@@ -17,7 +18,7 @@ from fl_lightning.data.shard import Shard
 from fl_lightning.executors.local.worker import Worker
 from fl_lightning.site.evaluation import BatchScore, by_loader, missing_metrics
 from fl_lightning.site.evaluation_trials import check_evaluation
-from fl_lightning.site.own_evaluation import Task, run_own_steps, stages_of
+from fl_lightning.site.own_evaluation import Task, run_own_steps
 
 log = logging.getLogger("fl_lightning")
 SHARED_BATCH_SIZE = 32
